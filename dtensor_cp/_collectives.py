@@ -1,0 +1,168 @@
+"""Differentiable moves of a tensor's parts between ranks.
+
+Note [True gradients]
+A tensor is either split, or whole and the same on every rank. Its gradient is of the same kind, and
+is the single-device one. So a move's backward is the opposite move, and a whole tensor that feeds
+each rank's own work passes through `share`, whose backward adds up the ranks' parts.
+
+Ranks must reach collectives in the same order in backward too. So no function here depends on the
+rank in whether it is recorded, and none saves a tensor, which could set off a checkpoint's
+recomputation on some ranks only.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._layout import Layout
+from dtensor_cp._runs import as_index
+from dtensor_cp._states import wide
+
+
+@dataclass(frozen=True)
+class Ranks:
+    group: dist.ProcessGroup
+    rank: int
+    size: int
+
+
+class Split(NamedTuple):
+    dim: int
+    layout: Layout
+
+    def resized(self, shape: torch.Size | tuple[int, ...], size: int) -> tuple[int, ...]:
+        return (*shape[: self.dim], size, *shape[self.dim + 1 :])
+
+
+def move(part: Tensor, source: Split | None, target: Split | None, ranks: Ranks) -> Tensor:
+    """This rank's part under ``target``, from its part under ``source``. None is the whole."""
+    if source == target:
+        return part
+    if part.requires_grad:
+        return _Move.apply(part, source, target, ranks)
+    return _moved(part, source, target, ranks)
+
+
+def total(part: Tensor, ranks: Ranks) -> Tensor:
+    """The sum of the ranks' parts, added in fp32 or wider."""
+    return part if ranks.size == 1 else _Total.apply(part, ranks)
+
+
+def share(whole: Tensor, ranks: Ranks) -> Tensor:
+    """``whole``, for work that differs between ranks."""
+    needed = ranks.size > 1 and whole.requires_grad and torch.is_grad_enabled()
+    return _Share.apply(whole, ranks) if needed else whole
+
+
+def gather_integers(values: list[int], ranks: Ranks, device: torch.device) -> list[list[int]]:
+    """Each rank's ``values``, of which every rank must have equally many."""
+    if ranks.size == 1:
+        return [values]
+    sent = torch.tensor([values] * ranks.size, dtype=torch.int64, device=device)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=ranks.group)
+    return received.tolist()
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, source: Any, target: Any, ranks: Ranks) -> Tensor:
+        ctx.back = target, source, ranks
+        return _moved(part, source, target, ranks)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return move(grad, *ctx.back), None, None, None
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        result = part.to(wide(part.dtype), memory_format=torch.contiguous_format, copy=True)
+        dist.all_reduce(result, group=ranks.group)
+        return result.to(part.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return share(grad, ctx.ranks), None
+
+
+class _Share(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return whole.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return total(grad, ctx.ranks), None
+
+
+def _moved(part: Tensor, source: Split | None, target: Split | None, ranks: Ranks) -> Tensor:
+    def index(split: Split, rank: int) -> Tensor:
+        return as_index(split.layout.runs[rank], part.device)
+
+    if source is None:
+        assert target is not None
+        return part.index_select(target.dim, index(target, ranks.rank))
+
+    everyone, shape = range(ranks.size), source.resized(part.shape, source.layout.length)
+    crosses_ranks = ranks.size > 1
+    if target is not None and target.dim == source.dim:
+        picks, slots = _routes(source.layout, target.layout, ranks.rank, part.device)
+        pieces = [part.index_select(source.dim, pick) for pick in picks]
+        crosses_ranks = source.layout.ascending != target.layout.ascending
+    else:
+        slots = [index(source, rank) for rank in everyone]
+        pieces = [
+            part if target is None else part.index_select(target.dim, index(target, rank))
+            for rank in everyone
+        ]
+    if target is not None:
+        shape = target.resized(shape, target.layout.sizes[ranks.rank])
+
+    result = part.new_empty(shape)
+    result.index_copy_(source.dim, slots[ranks.rank], pieces[ranks.rank])
+    if crosses_ranks:
+        shapes = [source.resized(shape, len(slot)) for slot in slots]
+        for rank, piece in _swap(pieces, shapes, ranks).items():
+            result.index_copy_(source.dim, slots[rank], piece)
+    return result
+
+
+@lru_cache(maxsize=64)
+@_compat.bookkeeping
+def _routes(
+    source: Layout, target: Layout, rank: int, device: torch.device
+) -> tuple[list[Tensor], list[Tensor]]:
+    """For each peer: the offsets that ``rank`` sends it, and those that ``rank`` fills from it."""
+    located = [source.locate(as_index(runs)) for runs in target.runs]
+    picks = [offsets[owners == rank].to(device) for owners, offsets in located]
+    senders = located[rank][0]
+    return picks, [(senders == peer).nonzero().flatten().to(device) for peer in range(len(picks))]
+
+
+def _swap(pieces: list[Tensor], shapes: list[tuple[int, ...]], ranks: Ranks) -> dict[int, Tensor]:
+    """Sends each other rank its piece, and receives one of the given shape from each."""
+    others = [rank for rank in range(ranks.size) if rank != ranks.rank]
+    sent = torch.cat([pieces[rank].reshape(-1) for rank in others])
+    send = [piece.numel() for piece in pieces]
+    receive = [math.prod(shape) for shape in shapes]
+    send[ranks.rank] = receive[ranks.rank] = 0
+    received = sent.new_empty(sum(receive))
+    # As bytes, since backends differ in the dtypes that they take.
+    sizes = ([n * sent.element_size() for n in counts] for counts in (receive, send))
+    dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), *sizes, group=ranks.group)
+    parts = received.split(receive)
+    return {rank: parts[rank].view(shapes[rank]) for rank in others}
+
+
+def _as_bytes(flat: Tensor) -> Tensor:
+    return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)

@@ -1,0 +1,206 @@
+"""Every private torch name that the library uses, and its patches to torch.
+
+There are two patches, both installed when the first sharded tensor is made, and both without
+effect on code that has none: `route_flex_attention` and `trace_as_plain`.
+"""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils._python_dispatch import _disable_current_modes
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+aten = torch.ops.aten
+
+cpu_flash = aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+cuda_flash = aten._scaled_dot_product_flash_attention.default
+cuda_flash_backward = aten._scaled_dot_product_flash_attention_backward.default
+cudnn_attention = aten._scaled_dot_product_cudnn_attention.default
+cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward.default
+efficient_attention = aten._scaled_dot_product_efficient_attention.default
+efficient_attention_backward = aten._scaled_dot_product_efficient_attention_backward.default
+to_copy = aten._to_copy.default
+
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+def new_wrapper(
+    cls: type, like: Tensor, shape: Sequence[int], strides: Sequence[int] | None
+) -> Any:
+    """An instance of a tensor subclass that has no storage of its own."""
+    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        cls, shape, strides=strides, dtype=like.dtype, device=like.device
+    )
+
+
+def dtensor_spec(mesh: DeviceMesh, placement: Placement, tensor: Tensor) -> DTensorSpec:
+    return DTensorSpec(mesh, (placement,), TensorMeta(tensor.shape, tensor.stride(), tensor.dtype))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def version(tensor: Tensor) -> int:
+    """Counts in-place changes. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view_of(tensor: Tensor, base: Tensor) -> bool:
+    return torch._C._is_alias_of(tensor, base)
+
+
+def declared_writes(func: Any, args: Sequence[Any]) -> list[Any]:
+    """The positional arguments that an operator's schema says it writes to."""
+    declared = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
+    return [arg for arg, formal in zip(args, declared, strict=False) if formal.is_write]
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """A module's own parameters, in a dict that takes any tensor."""
+    return module._parameters
+
+
+def bookkeeping(function: _Function) -> _Function:
+    """For a function whose tensors are cached: they outlive the modes of the first caller."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any) -> Any:
+        with torch.inference_mode(False), _disable_current_modes():
+            return function(*args)
+
+    return wrapper  # type: ignore[return-value]
+
+
+def _copy_of(function: Any, namespace: dict[str, Any]) -> Any:
+    code, defaults = function.__code__, function.__defaults__
+    copy = types.FunctionType(code, namespace, None, defaults, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@functools.cache
+def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A Python function of torch's, less its first step of handing over to a subclass."""
+    never = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    return _copy_of(function, {**function.__globals__, **never})
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keeps Dynamo from starting to trace in this function or below it. It costs nothing per call.
+
+    Dynamo can still inline the function; what traced code may call needs `torch.compiler.disable`.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def fake_mode() -> FakeTensorMode:
+    return FakeTensorMode()
+
+
+def mark_size_dynamic(tensor: Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+# The graphs, among those being traced, that have a sharded input.
+_graphs_with_shards: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def trace_as_plain(
+    classes: Sequence[type],
+    compile_graph: Callable[[torch.fx.GraphModule, Any, list[types.CodeType]], Any],
+) -> None:
+    """Makes Dynamo trace instances of ``classes`` as plain tensors of their global shape.
+
+    A graph with such an input goes to ``compile_graph(graph, backend, traced_code)``, which returns
+    what to run, or None to run the frame uncompiled. Dynamo has no hook for either step.
+    """
+    from torch._dynamo.exc import SkipFrame
+    from torch._dynamo.output_graph import OutputGraph
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def wrap_input(builder: Any, value: Tensor) -> Any:
+        _graphs_with_shards.add(builder.tx.output)
+        with _disable_current_modes(), fake_mode():
+            stand_in: Any = torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device=value.device
+            ).requires_grad_(value.requires_grad)
+        # The guard checks these two against the real input.
+        stand_in.pytype, stand_in.dispatch_keys = type(value), torch._C._dispatch_keys(value)
+        return builder.wrap_tensor(stand_in)
+
+    call_backend = OutputGraph.call_user_compiler
+
+    @functools.wraps(call_backend)
+    def call_user_compiler(output: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
+        if output not in _graphs_with_shards:
+            return call_backend(output, graph, *args)
+        compiled = compile_graph(graph, output.compiler_fn, output.traced_code)
+        if compiled is None:
+            raise SkipFrame("this frame must see that its tensors are sharded")
+        return compiled
+
+    for traces_numpy in (False, True):
+        VariableBuilder._type_dispatch_impl(traces_numpy).update(dict.fromkeys(classes, wrap_input))
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]
+
+
+def _tracing_shards() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output in _graphs_with_shards
+
+
+def route_flex_attention(sharded_type: type, on_shards: Callable[..., Any]) -> None:
+    """Sends calls of flex_attention that may have sharded inputs to ``on_shards(original, ...)``.
+
+    flex_attention has no override hook, and is often imported by name. So the function object stays
+    and its code is replaced.
+    """
+    import inspect
+
+    from torch.nn.attention import flex_attention as module
+
+    function: Any = module.flex_attention
+    original = _copy_of(function, function.__globals__)
+    tracing_shards = torch.compiler.assume_constant_result(_tracing_shards)
+    eager = torch.compiler.disable(on_shards)
+
+    def route(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # Reading `ndim` makes Dynamo look at the inputs, which it does lazily.
+            ours = query.ndim + key.ndim + value.ndim and tracing_shards()
+        else:
+            ours = any(isinstance(tensor, sharded_type) for tensor in (query, key, value))
+        if ours:
+            return eager(original, query, key, value, *args, **kwargs)
+        return original(query, key, value, *args, **kwargs)
+
+    def flex_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return _dtensor_cp_route(query, key, value, *args, **kwargs)  # type: ignore[name-defined] # noqa: F821
+
+    module._dtensor_cp_route = route  # type: ignore[attr-defined]
+    function.__signature__ = inspect.signature(function)
+    function.__code__ = flex_attention.__code__
+    function.__defaults__ = function.__kwdefaults__ = None

@@ -1,0 +1,1 @@
+"""From tiles and layouts to each rank's work and traffic. Needs no process group."""

@@ -1,0 +1,110 @@
+"""Clips global tiles to the rows and keys that a rank has at hand.
+
+Rows and keys are stored in ascending order. So a rectangle stays one rectangle, however scattered
+its positions are, and a causal tile becomes a staircase of rectangles and square triangles.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from dtensor_cp._runs import Ascending, Runs, union
+from dtensor_cp.masks._base import Kind, Tile
+
+
+def keys_read(tiles: Iterable[Tile], rows: Ascending) -> Runs:
+    """The global positions of the keys that some of ``rows`` may see."""
+    read = []
+    for tile in tiles:
+        first, end = map(rows.below, tile.rows)
+        if first == end:
+            continue
+        start, stop = tile.keys
+        if tile.kind is Kind.CAUSAL:
+            stop = min(stop, rows.position(end - 1) + tile.diagonal + 1)
+        read.append((start, stop))
+    return union(read)
+
+
+def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile, ...]:
+    """Tiles in storage offsets. None is empty, and the causal ones are square, as kernels need."""
+    clipped: list[Tile] = []
+    for tile in tiles:
+        (top, bottom), (left, right) = map(rows.below, tile.rows), map(keys.below, tile.keys)
+        if top == bottom or left == right:
+            continue
+        if tile.kind is Kind.CAUSAL:
+            for step in _staircase(tile, rows, keys):
+                clipped += step.tiles(left)
+        else:
+            clipped.append(Tile((top, bottom), (left, right), tile.kind))
+    return tuple(tile for tile in clipped if tile.area)
+
+
+def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
+    """Splits clipped tiles into two lists, each with some of the work."""
+    if len(tiles) != 1:
+        return tiles[::2], tiles[1::2]
+    (top, bottom), (left, right), kind, _ = tile = tiles[0]
+    middle = (top + bottom) // 2
+    if middle == top:
+        return tiles, ()
+    if kind is not Kind.CAUSAL:
+        return (tile._replace(rows=(top, middle)),), (tile._replace(rows=(middle, bottom)),)
+    corner = left + middle - top
+    upper = tile._replace(rows=(top, middle), keys=(left, corner))
+    lower = tile._replace(rows=(middle, bottom), keys=(corner, right))
+    return (upper, lower), (Tile((middle, bottom), (left, corner), Kind.FULL),)
+
+
+@dataclass
+class _Step:
+    """Rows whose visible keys end at ``end`` in the first row, and ``slope`` later in each next."""
+
+    top: int
+    bottom: int
+    end: int
+    slope: int
+
+    def absorb(self, below: "_Step") -> bool:
+        height = self.bottom - self.top
+        for slope in (0, 1):
+            fits = all(s.slope == slope or s.bottom - s.top == 1 for s in (self, below))
+            if fits and below.end == self.end + slope * height:
+                self.bottom, self.slope = below.bottom, slope
+                return True
+        return False
+
+    def tiles(self, left: int) -> list[Tile]:
+        top, end = self.top, self.end
+        if not self.slope or self.bottom - top == 1:
+            return [Tile((top, self.bottom), (left, end), Kind.FULL)]
+        if end == left:  # the first row sees nothing
+            top, end = top + 1, end + 1
+        rows, corner = (top, self.bottom), end - 1
+        square = Tile(rows, (corner, corner + self.bottom - top), Kind.CAUSAL, corner - top)
+        return [Tile(rows, (left, corner), Kind.FULL), square]
+
+
+def _staircase(tile: Tile, rows: Ascending, keys: Ascending) -> list[_Step]:
+    steps: list[_Step] = []
+    for step in _unjoined_steps(tile, rows, keys):
+        if not steps or not steps[-1].absorb(step):
+            steps.append(step)
+    return steps
+
+
+def _unjoined_steps(tile: Tile, rows: Ascending, keys: Ascending) -> Iterator[_Step]:
+    (left, right), diagonal = tile.keys, tile.diagonal
+
+    def step(first: int, stop: int, slope: int) -> Iterator[_Step]:
+        if first < stop:
+            top, end = rows.below(first), keys.below(min(max(first + diagonal + 1, left), right))
+            yield _Step(top, top + stop - first, end, slope)
+
+    for row, end_row in rows.within(*tile.rows):
+        # A row sees one key more than the row above exactly when its diagonal key is at hand.
+        for low, high in keys.within(max(row + diagonal, left), min(end_row + diagonal, right)):
+            yield from step(row, low - diagonal, 0)
+            yield from step(low - diagonal, high - diagonal, 1)
+            row = high - diagonal
+        yield from step(row, end_row, 0)

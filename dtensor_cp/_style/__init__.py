@@ -1,0 +1,1 @@
+"""The `ContextParallel` style: what happens where tensors enter and leave a module."""

@@ -1,0 +1,210 @@
+"""Choosing the main input of a call, and sharding it."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from dtensor_cp._collectives import Split
+from dtensor_cp._style.options import Options
+from dtensor_cp._tensor.context import Context, ranks_of
+from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
+from dtensor_cp._tensor.sharded import Sharded, resplit, whole_of, wrap
+from dtensor_cp._trees import map_tensors, tensors_in
+from dtensor_cp.placements import ZigZagShard, _along, _is_split, _Split
+
+_USUAL_MAIN_INPUTS = ("input_ids", "inputs_embeds", "hidden_states")
+# Sharding one of these is exact too, but spreads no work if the sequence is beside it.
+_SIDE_INPUT_WORDS = ("mask", "label", "position")
+
+
+class Inputs:
+    """The arguments of one call, keyed by position or keyword, in the order of the signature."""
+
+    def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._module, self._positional = module, len(args)
+        self._declared = _parameter_names(module)
+        self._keywords = list(kwargs)
+        order = {name: i for i, name in enumerate(self._declared)}
+        named = sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order)))
+        self.values: dict[int | str, Any] = {**dict(enumerate(args)), **dict(named)}
+
+    def as_call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args = tuple(self.values[i] for i in range(self._positional))
+        return args, {name: self.values[name] for name in self._keywords}
+
+    def name(self, key: int | str) -> str:
+        if isinstance(key, str):
+            return key
+        return self._declared[key] if key < len(self._declared) else f"argument {key}"
+
+    def layout(self, key: int | str, layouts: Any) -> Placement | None:
+        """The entry for an argument in a tuple or dict of layouts."""
+        if isinstance(layouts, Mapping):
+            return layouts.get(self.name(key))
+        if isinstance(key, str):
+            key = self._declared.index(key) if key in self._declared else len(layouts)
+        return layouts[key] if key < len(layouts) else None
+
+    def check_layouts(self, layouts: Any) -> None:
+        if isinstance(layouts, Mapping):
+            known = [*self._declared, *self._keywords]
+            if unknown := [name for name in layouts if name not in known]:
+                raise ValueError(
+                    f"input_layouts names {unknown[0]!r}, which is not an argument of "
+                    f"{type(self._module).__name__}.forward. Use one of {known}."
+                )
+        elif not self._positional <= len(layouts) <= max(self._positional, len(self._declared)):
+            raise ValueError(
+                f"input_layouts has {len(layouts)} entries, but the call has {self._positional} "
+                "positional arguments. Give one entry for each, None for one that is whole."
+            )
+
+    def main(self, seq_dim: int) -> tuple[int | str, Tensor]:
+        """The argument that holds the sequence, and the tensor in it."""
+        preferred = (getattr(self._module, "main_input_name", None), *_USUAL_MAIN_INPUTS)
+        found = [(key, t) for key, value in self.values.items() for t in tensors_in(value)]
+        owner = type(self._module).__name__
+        if not found:
+            raise ValueError(
+                f"No input of {owner} could be sharded: the call holds no tensor. Pass the sequence "
+                "as a tensor, or apply ContextParallel to a submodule that gets it as one."
+            )
+
+        def rank(entry: tuple[int | str, Tensor]) -> tuple[bool, bool]:
+            name = self.name(entry[0])
+            return name not in preferred, any(word in name for word in _SIDE_INPUT_WORDS)
+
+        found.sort(key=rank)
+        fitting = [entry for entry in found if -entry[1].ndim <= seq_dim < entry[1].ndim]
+        if not fitting or rank(fitting[0]) != rank(found[0]):
+            key, tensor = found[0]
+            raise ValueError(
+                f"seq_dim={seq_dim} is out of range for {self.name(key)} of {owner}, which has "
+                f"shape {tuple(tensor.shape)}. Set seq_dim to the dimension of the sequence."
+            )
+        return fitting[0]
+
+
+def _parameter_names(module: nn.Module) -> list[str]:
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except (TypeError, ValueError):  # a scripted or builtin forward
+        return []
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def shard_inputs(
+    inputs: Inputs, options: Options, mesh: DeviceMesh
+) -> tuple[Sharded, Split | None]:
+    """Shards the main input. Returns it, and how it was split when it arrived."""
+    key, given = inputs.main(options.seq_dim)
+    place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
+    _wrap_local_shards(inputs, given, options, mesh)
+    given = tensors_in(inputs.values[key])[place]
+
+    main = _adopted(given, mesh)
+    arrival = main._split if isinstance(main, Sharded) else None
+    split, context = _choose_split(main, options, mesh)
+    sharded = resplit(main, split, context)
+
+    def prepared(tensor: Tensor, is_main_argument: bool) -> Tensor:
+        # Token ids often serve as the labels too, and those stay whole.
+        if tensor is given and (is_main_argument or tensor.is_floating_point()):
+            return sharded
+        return _beside(_adopted(tensor, mesh), sharded) if _is_on(tensor, mesh) else tensor
+
+    for name, value in inputs.values.items():
+        inputs.values[name] = map_tensors(lambda t, name=name: prepared(t, name == key), value)  # type: ignore[misc]
+    return sharded, arrival
+
+
+def _is_on(tensor: Tensor, mesh: DeviceMesh) -> bool:
+    return isinstance(tensor, (Sharded, DTensor)) and tensor.device_mesh == mesh
+
+
+def _adopted(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    if isinstance(tensor, (Sharded, DTensor)) and tensor.device_mesh != mesh:
+        raise NotImplementedError(
+            f"The main input is a DTensor on {tensor.device_mesh}, but ContextParallel works on "
+            f"{mesh}. Pass its `.full_tensor()` or `.to_local()`."
+        )
+    return (
+        adopt(tensor) if isinstance(tensor, DTensor) and not isinstance(tensor, Sharded) else tensor
+    )
+
+
+def _choose_split(main: Tensor, options: Options, mesh: DeviceMesh) -> tuple[Split, Context]:
+    dim, placement = options.seq_dim % main.ndim, options.placement
+    if placement is not None and dim_of(placement, main.ndim) != dim:
+        raise ValueError(
+            f"placement={placement!r} and seq_dim={options.seq_dim} name different dimensions. "
+            "Give both the dimension of the sequence."
+        )
+    if placement is None and isinstance(main, Sharded) and main._split.dim == dim:
+        return main._split, Context(mesh, ranks_of(mesh), main._context.placement, main.size(dim))
+    return placed(placement or ZigZagShard(dim), main.shape, mesh)
+
+
+def _beside(tensor: Tensor, main: Sharded) -> Tensor:
+    """Another input that arrived sharded. Labels, positions and masks are made whole."""
+    if not isinstance(tensor, Sharded):
+        return tensor
+    dim = main._split.dim
+    if not tensor.is_floating_point():
+        return whole_of(tensor)
+    if tensor.shape[: dim + 1] == main.shape[: dim + 1]:
+        return resplit(tensor, main._split, main._context)
+    if tensor._split.dim < dim:  # by batch rows
+        return whole_of(tensor)
+    return resplit(tensor, tensor._split, main._context)
+
+
+def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: DeviceMesh) -> None:
+    """Replaces the inputs that ``input_layouts`` declares as shards by sharded tensors."""
+    layouts = options.input_layouts
+    if layouts is None or isinstance(layouts, Replicate):
+        return
+    for_all = isinstance(layouts, Placement)
+    if not for_all:
+        inputs.check_layouts(layouts)
+    declared: list[tuple[int | str, Tensor, Any]] = [
+        (key, tensor, layout)
+        for key, value in inputs.values.items()
+        if _is_split(layout := layouts if for_all else inputs.layout(key, layouts))
+        for tensor in tensors_in(value)
+        if not isinstance(tensor, (Sharded, DTensor))
+    ]
+    if not declared or (for_all and isinstance(main, (Sharded, DTensor))):
+        return
+    shapes = gather_shapes([tensor for _, tensor, _ in declared], ranks_of(mesh), mesh)
+    main_shapes = next((s for s, (_, t, _) in zip(shapes, declared, strict=True) if t is main), [])
+
+    wrapped: dict[tuple[int, _Split], Tensor] = {}
+    for (key, tensor, layout), own_shapes in zip(declared, shapes, strict=True):
+        if for_all:
+            dim = dim_of(layout, main.ndim)
+            if not _is_split_alike(own_shapes, main_shapes, dim):
+                continue
+            layout = _along(layout, dim)
+        if (id(tensor), layout) not in wrapped:
+            split, context = placed_as_given(layout, own_shapes, mesh)
+            wrapped[id(tensor), layout] = wrap(tensor.view_as(tensor), split, context)
+        new = wrapped[id(tensor), layout]
+        inputs.values[key] = map_tensors(
+            lambda t, old=tensor, new=new: new if t is old else t, inputs.values[key]
+        )  # type: ignore[misc]
+
+
+def _is_split_alike(
+    shapes: Sequence[tuple[int, ...]], main_shapes: Sequence[tuple[int, ...]], dim: int
+) -> bool:
+    return all(
+        len(shape) > dim
+        and shape[dim] == main[dim]
+        and all(size in (1, full) for size, full in zip(shape[:dim], main, strict=False))
+        for shape, main in zip(shapes, main_shapes, strict=True)
+    )

@@ -1,0 +1,24 @@
+"""The settings of a style."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch.distributed.tensor import Placement
+
+from dtensor_cp.placements import LoadBalancedShard, _check_ranks, _Split
+
+Layouts = Placement | Sequence[Placement | None] | Mapping[str, Placement | None] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    placement: _Split | None
+    strategy: str
+    seq_dim: int
+    input_layouts: Layouts
+    output_layouts: Layouts
+    use_local_output: bool
+
+    def check_world_size(self, world_size: int) -> None:
+        if isinstance(self.placement, LoadBalancedShard):
+            _check_ranks(self.placement.assignment, world_size)

@@ -1,0 +1,98 @@
+"""The one line."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from dtensor_cp._planning.schedules import schedule_for
+from dtensor_cp._style.boundary import Boundary
+from dtensor_cp._style.options import Layouts, Options
+from dtensor_cp._style.replicas import broadcast_state
+from dtensor_cp._tensor.context import ranks_of
+from dtensor_cp._tensor.factories import check_source_rank
+from dtensor_cp.placements import _is_split
+
+
+class ContextParallel(ParallelStyle):
+    """Splits the sequence of a module's main input over the ranks of a 1-D mesh.
+
+    The module is not edited, and sees global shapes. Its other inputs, such as labels, positions
+    and masks, stay whole. By default every rank passes the same batch, and gets the single-device
+    loss and gradients; outputs that run along the sequence are sharded DTensors.
+
+    Keyword Args:
+        placement: How to split the sequence. By default, ``ZigZagShard(seq_dim)``, or the layout
+            in which the sequence arrives.
+        strategy: How K/V travel in attention: ``"auto"`` or ``"sparse"``.
+        seq_dim: The sequence dimension of the main input.
+        input_layouts: Says that inputs arrive as local shards, and how they are split. A single
+            placement describes the main input, and the others that have its size there. A tuple
+            describes the inputs by position and a dict by name; None or ``Replicate()`` is whole.
+        output_layouts: The placement to return outputs in. A single one applies to every sharded
+            output, a tuple goes by position and a dict by name; None leaves an output as it is.
+        use_local_output: Return plain local tensors instead of DTensors. If one of them is a
+            shard, each rank's loss is taken as its own: inputs get the gradient of the sum of the
+            ranks' losses, and parameters that of their mean, as under DDP.
+
+    Example::
+
+        parallelize_module(model, mesh, ContextParallel())
+        out = model(input_ids=ids, labels=ids)  # the same batch on every rank
+        out.loss.backward()
+    """
+
+    def __init__(
+        self,
+        *,
+        placement: Placement | None = None,
+        strategy: str = "auto",
+        seq_dim: int = 1,
+        input_layouts: Layouts = None,
+        output_layouts: Layouts = None,
+        use_local_output: bool = False,
+    ) -> None:
+        super().__init__()
+        schedule_for(strategy)
+        if placement is not None and not _is_split(placement):
+            raise TypeError(
+                f"placement must be a ZigZagShard, a LoadBalancedShard or a Shard, not {placement!r}."
+            )
+        _check_layouts("input_layouts", input_layouts)
+        _check_layouts("output_layouts", output_layouts)
+        self._options = Options(
+            placement,  # type: ignore[arg-type]
+            strategy,
+            operator.index(seq_dim),
+            input_layouts,
+            output_layouts,
+            use_local_output,
+        )
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        ranks = ranks_of(device_mesh)
+        self._options.check_world_size(ranks.size)
+        Boundary.check_vacant(module)
+        if self.src_data_rank is not None:
+            check_source_rank(self.src_data_rank, ranks)
+            broadcast_state(module, self.src_data_rank, ranks, device_mesh)
+        Boundary(self._options, device_mesh).install(module)
+        return module
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self._options).items())
+        return f"ContextParallel({settings})"
+
+
+def _check_layouts(name: str, layouts: Any) -> None:
+    listed = layouts.values() if isinstance(layouts, Mapping) else layouts
+    for layout in listed if isinstance(layouts, (Mapping, Sequence)) else [layouts]:
+        if not (layout is None or isinstance(layout, Replicate) or _is_split(layout)):
+            raise TypeError(
+                f"{name} holds {layout!r}. Use ZigZagShard, LoadBalancedShard, Shard, Replicate or "
+                "None: one alone, a tuple of them, or a dict by name."
+            )

@@ -1,0 +1,211 @@
+"""`attention`: checks its inputs, lays them out for the executor, and wraps the result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from dtensor_cp._collectives import Split, move
+from dtensor_cp._executor.autograd import attend
+from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._layout import Layout, consecutive, zigzag
+from dtensor_cp._planning.rank_plan import plan_rank
+from dtensor_cp._planning.schedules import schedule_for
+from dtensor_cp._random import draw_seed
+from dtensor_cp._states import wide
+from dtensor_cp._tensor import factories
+from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.sharded import Sharded, part_of, whole_of, wrap
+from dtensor_cp.masks._base import Everything, Mask
+from dtensor_cp.masks._block import FlexMask
+from dtensor_cp.masks._dense import DenseMask
+from dtensor_cp.masks._recorded import RecordedMod
+
+_SEQ = 2
+
+
+@torch.compiler.disable
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | Tensor | BlockMask | None = None,
+    *,
+    score_mod: Callable[..., Tensor] | None = None,
+    scale: float | None = None,
+    strategy: str = "auto",
+    return_lse: bool = False,
+) -> Any:
+    """Attention over a sequence that may be sharded. SDPA and flex_attention dispatch to it.
+
+    Args:
+        q: ``[batch, heads, queries, head_dim]``, sharded or plain.
+        k: ``[batch, kv_heads, keys, head_dim]``, sharded or plain. ``kv_heads`` divides ``heads``.
+        v: ``[batch, kv_heads, keys, value_dim]``, sharded or plain.
+        mask: Over the whole sequence: ``masks.causal()``, a flex ``BlockMask``, or a bool or
+            additive tensor that broadcasts to ``[batch, heads, queries, keys]``.
+        score_mod: As for flex_attention. It sees global positions.
+        scale: Multiplies the scores; by default ``head_dim ** -0.5``.
+        strategy: How K/V travel. ``"sparse"`` sends each key only to the ranks that read it.
+            ``"auto"`` follows the style that sharded the inputs.
+        return_lse: Also return the natural log of each row's sum of exponentiated scores.
+
+    Returns:
+        ``out``, ``[batch, heads, queries, value_dim]`` and placed like ``q``; or ``(out, lse)``.
+        A query that sees no key gives zeros, and an lse of -inf.
+
+    Example:
+        >>> from dtensor_cp import masks
+        >>> q = k = v = torch.ones(1, 4, 10, 16)
+        >>> attention(q, k, v, masks.causal()).shape
+        torch.Size([1, 4, 10, 16])
+    """
+    out, lse = sharded_attention(q, k, v, mask, score_mod, scale, strategy, return_lse=return_lse)
+    return (out, lse) if return_lse else out
+
+
+def sharded_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    score_mod: Callable[..., Tensor] | None = None,
+    scale: float | None = None,
+    strategy: str = "auto",
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v = (_autocast(_adopted(tensor)) for tensor in (q, k, v))
+    _check(q, k, v)
+    if k.size(0) != q.size(0):
+        k, v = (tensor.expand(q.size(0), -1, -1, -1) for tensor in (k, v))
+    context = _common_context(q, k, v)
+    schedule = schedule_for(context.strategy if context and strategy == "auto" else strategy)
+    rank = context.ranks.rank if context else 0
+
+    def shared(tensor: Tensor) -> Tensor:
+        whole = whole_of(_adopted(tensor))
+        return context.share(whole) if context else whole
+
+    problem = Problem(
+        mask=_as_mask(mask, q, k, shared),
+        scale=max(q.size(-1), 1) ** -0.5 if scale is None else float(scale),
+        score_mod=score_mod and RecordedMod(score_mod, q.device, shared, wide(q.dtype)),
+        dropout_p=dropout_p,
+        seed=draw_seed(rank) if dropout_p else 0,
+    )
+    tiles = problem.mask.tiles(q.size(_SEQ), k.size(_SEQ))
+    if not (q.numel() and v.numel()):
+        tiles = ()
+
+    if context is None:
+        plan = plan_rank(tiles, consecutive([q.size(_SEQ)]), k.size(_SEQ), 0, schedule)
+        out, lse = attend(q, k, v, problem, plan, None)
+    else:
+        rows = Split(_SEQ, _ascending_layout([q], context))
+        keys: Layout | int = k.size(_SEQ)
+        if isinstance(k, Sharded) or isinstance(v, Sharded):
+            keys = _ascending_layout([k, v], context)
+            k, v = (part_of(tensor, Split(_SEQ, keys), context) for tensor in (k, v))
+        else:
+            k, v = shared(k), shared(v)
+        plan = plan_rank(tiles, rows.layout, keys, rank, schedule)
+        out, lse = attend(part_of(q, rows, context), k, v, problem, plan, context.ranks.group)
+        out = _placed_like(q, out, rows, context)
+        lse = _placed_like(q, lse, rows, context) if return_lse else lse
+    if not return_lse:
+        return out, None
+    shift = problem.mask.row_shift
+    return out, lse if shift is None else lse + shift.squeeze(-1)
+
+
+def _adopted(tensor: Tensor) -> Tensor:
+    is_stock = isinstance(tensor, DTensor) and not isinstance(tensor, Sharded)
+    return factories.adopt(tensor) if is_stock else tensor  # type: ignore[arg-type]
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if enabled and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
+    shapes = f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}"
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise ValueError(f"Attention takes [batch, heads, seq, head_dim] tensors, but {shapes}.")
+    if k.shape[:3] != v.shape[:3] or q.size(3) != k.size(3) or k.size(0) not in (1, q.size(0)):
+        raise ValueError(
+            "q and k must agree in batch and head_dim, and k and v in batch, heads and length, "
+            f"but {shapes}."
+        )
+    if q.size(1) % max(k.size(1), 1) or (q.size(1) and not k.size(1)):
+        raise ValueError(f"The number of KV heads must divide that of query heads, but {shapes}.")
+    if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+        raise ValueError(
+            f"q, k and v must share a floating-point dtype, but are {q.dtype}, {k.dtype} and "
+            f"{v.dtype}. Cast them, or use torch.autocast."
+        )
+    if not q.device == k.device == v.device:
+        raise ValueError(
+            f"q, k and v lie on {q.device}, {k.device} and {v.device}. Move them to one."
+        )
+
+
+def _common_context(*tensors: Tensor) -> Context | None:
+    contexts = [tensor._context for tensor in tensors if isinstance(tensor, Sharded)]
+    for other in contexts[1:]:
+        if other.mesh != contexts[0].mesh:
+            raise factories.mixed_meshes(contexts[0].mesh, other.mesh)
+    return contexts[0] if contexts else None
+
+
+def _as_mask(mask: Any, q: Tensor, k: Tensor, shared: Callable[[Tensor], Tensor]) -> Mask:
+    if mask is None or isinstance(mask, Mask):
+        return mask or Everything()
+    scores = (*q.shape[:3], k.size(_SEQ))
+    if isinstance(mask, BlockMask):
+        _check_broadcasts((*mask.kv_num_blocks.shape[:-1], 1, 1), scores, "BlockMask")
+        mask_mod = RecordedMod(mask.mask_mod, q.device, lambda tensor: shared(tensor.detach()))
+        return FlexMask(mask, mask_mod, q.size(0), q.size(1))
+    if not isinstance(mask, Tensor):
+        raise TypeError(
+            "mask must be None, a mask from dtensor_cp.masks, a BlockMask or a tensor, not "
+            f"{type(mask).__name__}. For a mask_mod, build a BlockMask with create_block_mask."
+        )
+    if not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise ValueError(f"A mask must be bool or floating point, not {mask.dtype}. Use `.bool()`.")
+    _check_broadcasts(tuple(mask.shape), scores, "mask")
+    mask = shared(_autocast(mask))
+    mask = mask[(None,) * (4 - mask.ndim)]
+    if not mask.requires_grad:  # an expanded mask need not be read more than once
+        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    return DenseMask(mask)
+
+
+def _check_broadcasts(shape: tuple[int, ...], scores: tuple[int, ...], what: str) -> None:
+    pairs = zip(reversed(shape), reversed(scores), strict=False)
+    if len(shape) > 4 or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"The {what} has shape {shape}, which does not broadcast to the scores, {scores}. "
+            "Build it for the whole batch and sequence, as on one device."
+        )
+
+
+def _ascending_layout(tensors: list[Tensor], context: Context) -> Layout:
+    for tensor in tensors:
+        if isinstance(tensor, Sharded) and tensor._split.dim == _SEQ:
+            return tensor._split.layout.ascending
+    return zigzag(tensors[0].size(_SEQ), context.ranks.size)
+
+
+def _placed_like(q: Tensor, shard: Tensor, rows: Split, context: Context) -> Tensor:
+    if not isinstance(q, Sharded):
+        return move(shard, rows, None, context.ranks)
+    split = q._split if q._split.dim <= _SEQ else rows
+    return wrap(move(shard, rows, split, context.ranks), split, context)

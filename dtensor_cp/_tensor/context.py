@@ -1,0 +1,77 @@
+"""What travels with sharded tensors, so that a checkpoint's recomputation finds it again."""
+
+import os
+import sys
+import warnings
+from dataclasses import dataclass, field
+from types import FrameType
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from dtensor_cp._collectives import Ranks, share
+from dtensor_cp._tensor.buckets import GradientBuckets
+from dtensor_cp.placements import _Split
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
+
+
+class GatherWarning(UserWarning):
+    """An op needed the whole sequence on every rank. Its result is exact, but it does not scale.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", GatherWarning)  # to find the op with a traceback
+    """
+
+
+@dataclass(eq=False)
+class Context:
+    mesh: DeviceMesh
+    ranks: Ranks
+    placement: _Split  # what the user asked for; derived tensors report it where it still holds
+    length: int  # of the dimension that it was asked for
+    strategy: str = "auto"
+    buckets: GradientBuckets | None = None
+    warned: set[tuple[str, str, int]] = field(default_factory=set)
+
+    def share(self, whole: Tensor) -> Tensor:
+        """`share`, through a bucket if ``whole`` is a parameter that has one."""
+        if not (whole.requires_grad and torch.is_grad_enabled()):
+            return whole
+        bucketed = None if self.buckets is None else self.buckets.share(whole)
+        return share(whole, self.ranks) if bucketed is None else bucketed
+
+    def warn_of_gather(self, op: str) -> None:
+        """Warns once for each op and line of the user's code."""
+        frame: FrameType = sys._getframe()
+        level = 1
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame, level = frame.f_back, level + 1
+        site = op, frame.f_code.co_filename, frame.f_lineno
+        if self.ranks.size > 1 and site not in self.warned:
+            warnings.warn(
+                f"{op} needs tokens from other ranks, so the whole sequence is gathered for it. "
+                "The result is exact, but its time and memory do not shrink with more ranks.",
+                GatherWarning,
+                stacklevel=level,
+            )
+            self.warned.add(site)
+
+
+def ranks_of(mesh: DeviceMesh) -> Ranks:
+    if mesh.ndim != 1:
+        names = mesh.mesh_dim_names
+        cure = (
+            f'Slice out the one for context parallelism, as in mesh["{names[-1]}"].'
+            if names
+            else 'Name them with mesh_dim_names=("dp", "cp"), and pass the slice mesh["cp"].'
+        )
+        raise ValueError(f"The mesh must have one dimension, but has {mesh.ndim}. {cure}")
+    if mesh.get_coordinate() is None:
+        raise ValueError("This rank is not part of the mesh. Use the mesh only on its own ranks.")
+    return Ranks(mesh.get_group(), mesh.get_local_rank(), mesh.size())

@@ -1,0 +1,139 @@
+"""Finds the route for an op on sharded tensors, and takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from dtensor_cp import _compat
+from dtensor_cp._collectives import Split, total
+from dtensor_cp._random import draw_seed, seeded
+from dtensor_cp._tensor import factories, rules  # noqa: F401  (importing registers the rules)
+from dtensor_cp._tensor.gathering import run_gathered
+from dtensor_cp._tensor.routes import RULES, Call, Cut, Local, LocalLength, Route
+from dtensor_cp._tensor.sharded import (
+    Sharded,
+    check_writable,
+    note_view,
+    note_write,
+    part_of,
+    whole_of,
+    wrap,
+)
+from dtensor_cp._tensor.wrapper_ops import WRAPPER_OPS
+from dtensor_cp._trees import map_tensors, tensors_in
+
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def call_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (handler := WRAPPER_OPS.get(func)) is not None:
+        return handler(func, *args, **kwargs)
+    if func not in RULES and getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
+        with _compat.without_subclass_overrides():
+            return func(*args, **kwargs)
+    call = make_call(func, args, kwargs)
+    route = find_route(call)
+    if isinstance(route, Local):
+        return run_local(call.name, route)
+    return run_gathered(call) if route is None else route()
+
+
+def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+    tensors = tensors_in((args, kwargs))
+    sharded = [tensor for tensor in tensors if isinstance(tensor, Sharded)]
+    if not sharded:
+        raise NotImplementedError(
+            f"{func} holds a sharded tensor where it cannot be found. Pass its `.full_tensor()`."
+        )
+    context = sharded[0]._context
+    for tensor in tensors:
+        if isinstance(tensor, Sharded):
+            if tensor._context.mesh is not context.mesh and tensor._context.mesh != context.mesh:
+                raise factories.mixed_meshes(context.mesh, tensor._context.mesh)
+        elif isinstance(tensor, DTensor):
+
+            def adopted(t: Tensor, stock: Any = tensor) -> Tensor:
+                return factories.adopt(stock, context) if t is stock else t
+
+            return make_call(func, *map_tensors(adopted, (args, kwargs)))
+    return Call(func, args, kwargs, tensors, sharded)
+
+
+def find_route(call: Call) -> Route:
+    rule = RULES.get(call.func)
+    if rule is None:
+        return None
+    kwargs = {_NUMPY_KEYWORDS.get(name, name): value for name, value in call.kwargs.items()}
+    writes_out = kwargs.pop("out", None) is not None
+    try:
+        route = rule(call, *call.args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+            raise
+        return None  # an overload that the rule does not know
+    if writes_out and not (isinstance(route, Local) and route.target is not None):
+        return None
+    return route
+
+
+def substitute(route: Local, operand: Callable[[Any], Any], length: Any) -> tuple[list[Any], Any]:
+    """The route's arguments, with ``operand(x)`` for each `Cut` or tensor."""
+
+    def resolved(value: Any) -> Any:
+        if isinstance(value, (Cut, Tensor)):
+            return operand(value)
+        if type(value) in (list, tuple):
+            return type(value)(resolved(item) for item in value)
+        return length if value is LocalLength else value
+
+    args = [resolved(arg) for arg in route.args]
+    return args, {name: resolved(value) for name, value in route.kwargs.items()}
+
+
+def local_operand(operand: Cut | Tensor, anchor: Sharded, op: str) -> Tensor:
+    context = anchor._context
+    if isinstance(operand, Cut):
+        return part_of(operand.tensor, Split(operand.dim, anchor._split.layout), context)
+    if isinstance(operand, Sharded) and operand._split.layout.length > 1:
+        context.warn_of_gather(op)
+    return context.share(whole_of(operand))
+
+
+def run_local(op: str, route: Local) -> Any:
+    anchor, split, context = route.anchor, route.split, route.anchor._context
+    if route.target is not None:
+        check_writable(route.target)
+    length = split and split.layout.sizes[context.ranks.rank]
+    args, kwargs = substitute(route, lambda operand: local_operand(operand, anchor, op), length)
+    if route.random:
+        with seeded(anchor._shard.device, draw_seed(context.ranks.rank)):
+            result = route.func(*args, **kwargs)
+    else:
+        result = route.func(*args, **kwargs)
+
+    if route.target is not None:
+        note_write(route.target)
+        return route.target
+    if split is None:
+        return total(result, context.ranks)
+    if args and result is args[0] and getattr(route.args[0], "tensor", None) is anchor:
+        return anchor  # the op had nothing to do, as `x.to(x.dtype)`
+    return wrap_results(result, route)
+
+
+def wrap_results(result: Any, route: Local) -> Any:
+    split, anchor, twins = route.split, route.anchor, iter(route.twins)
+    assert split is not None
+
+    def wrapped(shard: Tensor) -> Sharded:
+        twin = next(twins, None)
+        x = wrap(shard, split, anchor._context, None if twin is None else twin.stride())
+        if twin is not None:
+            note_view(x, anchor)
+        return x
+
+    return map_tensors(wrapped, result)

@@ -1,0 +1,266 @@
+"""Making sharded tensors, and converting between them and stock DTensors."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed.tensor as stock
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from dtensor_cp import _compat
+from dtensor_cp._collectives import Ranks, Split, gather_integers, move
+from dtensor_cp._layout import consecutive
+from dtensor_cp._tensor.context import Context, ranks_of
+from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, part_of, resplit, wrap
+from dtensor_cp.placements import _is_split, _layout_of, _OrderedShard, _Split
+
+_install_lock = threading.Lock()
+
+
+class ReplicatedDTensor(DTensor):
+    """A stock DTensor, except that `redistribute` accepts our placements."""
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        return redistribute(self, *args, **kwargs)
+
+    # nn.Parameter and deepcopy insist that these two keep the class.
+    def detach(self) -> Tensor:
+        return _as_replicated(super().detach())
+
+    def clone(self, **kwargs: Any) -> Tensor:
+        return _as_replicated(super().clone(**kwargs))
+
+
+@torch.compiler.disable
+def distribute_tensor(
+    tensor: Tensor,
+    device_mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    *,
+    src_data_rank: int | None = 0,
+) -> DTensor:
+    """As torch's ``distribute_tensor``, and it accepts our placements too.
+
+    Args:
+        tensor: The whole tensor. The result is a new leaf, which requires grad if this one does.
+        device_mesh: A 1-D mesh.
+        placements: One placement, in a sequence.
+        src_data_rank: The rank of the mesh whose values count. With None each rank cuts its part
+            from its own ``tensor``, and nothing travels.
+
+    Example::
+
+        x = distribute_tensor(torch.randn(2, 1000, 64), mesh, [ZigZagShard(1)])
+        x.to_local().shape  # (2, 500, 64) on two ranks
+    """
+    if not _is_ours(device_mesh, placements):
+        whole = stock.distribute_tensor(
+            tensor, device_mesh, placements, src_data_rank=src_data_rank
+        )
+        return _as_replicated(whole)
+    if isinstance(tensor, DTensor):
+        raise ValueError("The tensor is a DTensor already. Call its `redistribute` instead.")
+    split, context = placed(placements[0], tensor.shape, device_mesh)
+    ranks, data = context.ranks, tensor.detach()
+    if data.device.type != device_mesh.device_type and not data.is_meta:
+        data = data.to(device_mesh.device_type)
+    source = None
+    if src_data_rank is not None and not data.is_meta:
+        check_source_rank(src_data_rank, ranks)
+        sizes = [split.layout.length * (rank == src_data_rank) for rank in range(ranks.size)]
+        source = Split(split.dim, consecutive(sizes))
+        data = data.narrow(split.dim, 0, sizes[ranks.rank])
+    shard = data.clone() if source == split else move(data, source, split, ranks)
+    return wrap(shard, split, context).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+
+
+@torch.compiler.disable
+def from_local(
+    local_tensor: Tensor,
+    device_mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    *,
+    shape: Sequence[int] | None = None,
+) -> DTensor:
+    """As torch's ``DTensor.from_local``, and it accepts our placements too. Differentiable.
+
+    Args:
+        local_tensor: This rank's tokens, in the order of ``placement.indices``.
+        device_mesh: A 1-D mesh.
+        placements: One placement, in a sequence.
+        shape: The global shape. Without it, the ranks exchange their shapes, which may be uneven.
+
+    Example::
+
+        own = ZigZagShard(1).indices(1000, mesh.size(), mesh.get_local_rank())
+        x = from_local(ids[:, own], mesh, [ZigZagShard(1)])
+    """
+    if not _is_ours(device_mesh, placements):
+        size = None if shape is None else torch.Size(shape)
+        stride = None if size is None else torch.empty(size, device="meta").stride()
+        made = DTensor.from_local(local_tensor, device_mesh, placements, shape=size, stride=stride)
+        return _as_replicated(made)
+    if isinstance(local_tensor, DTensor):
+        raise ValueError("The tensor is a DTensor already. Call its `redistribute` instead.")
+    if local_tensor.device.type != device_mesh.device_type and not local_tensor.is_meta:
+        local_tensor = local_tensor.to(device_mesh.device_type)
+    placement, ranks = placements[0], ranks_of(device_mesh)
+    if shape is None:
+        (shapes,) = gather_shapes([local_tensor], ranks, device_mesh)
+        split, context = placed_as_given(placement, shapes, device_mesh)
+    else:
+        split, context = placed(placement, shape, device_mesh)
+        _check_shard_shape(local_tensor.shape, shape, split, ranks.rank, placement)
+    return wrap(local_tensor.view_as(local_tensor), split, context)  # type: ignore[return-value]
+
+
+def redistribute(
+    x: Any,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    async_op: bool = False,
+    forward_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
+) -> Any:
+    """``async_op`` only allows returning early; this returns when the move is done."""
+    mesh = x.device_mesh
+    if device_mesh is not None and device_mesh != mesh:
+        raise NotImplementedError(
+            "A tensor cannot move to another mesh. Distribute its `.full_tensor()` there."
+        )
+    if placements is None:
+        raise ValueError("redistribute needs placements, as in [Replicate()].")
+    if backward_dtype is not None:
+        raise NotImplementedError(
+            "backward_dtype is not supported. Cast with `.to(dtype)` instead."
+        )
+    x = x if forward_dtype is None else x.to(forward_dtype)
+    if _is_ours(mesh, placements):
+        split, context = placed(placements[0], x.shape, mesh)
+        if isinstance(x, Sharded):
+            context = replace(x._context, placement=context.placement, length=context.length)
+        return resplit(x, split, context)
+    if isinstance(x, Sharded):
+        x = DTensor.from_local(part_of(x, None, x._context), mesh, [Replicate()])
+    return _as_replicated(DTensor.redistribute(x, mesh, placements))
+
+
+def adopt(x: DTensor, context: Context | None = None) -> Tensor:
+    """A stock DTensor as one of ours, or as a plain tensor if it is not split."""
+    if context is not None and x.device_mesh != context.mesh:
+        raise mixed_meshes(context.mesh, x.device_mesh)
+    ranks_of(x.device_mesh)
+    if not _is_split(x.placements[0]):
+        return x.full_tensor()
+    split, own_context = placed(x.placements[0], x.shape, x.device_mesh)
+    return wrap(x.to_local(), split, context or own_context)
+
+
+def mixed_meshes(ours: DeviceMesh, other: DeviceMesh) -> Exception:
+    return NotImplementedError(
+        f"A sequence sharded over {ours} met a DTensor on another mesh, {other}. Tensor-parallel "
+        "layers must lie inside the module that has the ContextParallel style; for other "
+        "tensors, use `.full_tensor()`."
+    )
+
+
+def placed(placement: Any, shape: Sequence[int], mesh: DeviceMesh) -> tuple[Split, Context]:
+    """How ``placement`` splits a tensor of this global shape."""
+    with _install_lock:
+        _install_patches()
+    ranks, dim = ranks_of(mesh), dim_of(placement, len(shape))
+    layout = _layout_of(placement, shape[dim], ranks.size)
+    return Split(dim, layout), Context(mesh, ranks, placement, shape[dim])
+
+
+def placed_as_given(
+    placement: Any, shapes: Sequence[Sequence[int]], mesh: DeviceMesh
+) -> tuple[Split, Context]:
+    """The same from the shapes of all ranks' shards. Under ``Shard`` they may have any sizes."""
+    dim = dim_of(placement, min(map(len, shapes)))
+    sizes = [shape[dim] for shape in shapes]
+    whole = (*shapes[0][:dim], sum(sizes), *shapes[0][dim + 1 :])
+    split, context = placed(placement, whole, mesh)
+    if not isinstance(placement, _OrderedShard):
+        split = Split(dim, consecutive(sizes))
+    for rank, shape in enumerate(shapes):
+        _check_shard_shape(shape, whole, split, rank, placement)
+    return split, context
+
+
+def gather_shapes(
+    tensors: Sequence[Tensor], ranks: Ranks, mesh: DeviceMesh
+) -> list[list[tuple[int, ...]]]:
+    """For each tensor, its shape on each rank."""
+    width = 16  # the message has one size, whatever the ranks' tensors are
+    if any(tensor.ndim > width for tensor in tensors):
+        raise ValueError(f"A shard can have at most {width} dimensions.")
+    own = [size for t in tensors for size in (*t.shape, *[-1] * (width - t.ndim))]
+    table = gather_integers(own, ranks, torch.device(mesh.device_type))
+    return [
+        [tuple(size for size in row[start : start + width] if size >= 0) for row in table]
+        for start in range(0, len(own), width)
+    ]
+
+
+def dim_of(placement: _Split, ndim: int) -> int:
+    if not -ndim <= placement.dim < ndim:
+        raise ValueError(
+            f"{placement!r} is out of range for a tensor of {ndim} dimensions. "
+            "Give it the number of the sequence dimension."
+        )
+    return placement.dim % ndim
+
+
+def check_source_rank(src_data_rank: int, ranks: Ranks) -> None:
+    if not 0 <= src_data_rank < ranks.size:
+        raise ValueError(
+            f"src_data_rank={src_data_rank} is not a rank of this mesh. "
+            f"Pass one from 0 to {ranks.size - 1}, or None to keep each rank's own values."
+        )
+
+
+def _check_shard_shape(
+    shape: Sequence[int], whole: Sequence[int], split: Split, rank: int, placement: Placement
+) -> None:
+    expected = split.resized(tuple(whole), split.layout.sizes[rank])
+    if tuple(shape) != expected:
+        raise ValueError(
+            f"Rank {rank} has a shard of shape {tuple(shape)}, but {placement!r} gives it "
+            f"{expected} of {tuple(whole)}. Cut each shard at the positions of "
+            "`placement.indices`, and keep its other dimensions the same on all ranks."
+        )
+
+
+def _is_ours(mesh: DeviceMesh, placements: Sequence[Placement]) -> bool:
+    if isinstance(placements, Placement):
+        raise TypeError(f"placements must be a sequence, as in [{placements!r}].")
+    if mesh.ndim > 1 and not any(isinstance(p, _OrderedShard) for p in placements):
+        return False
+    ranks_of(mesh)
+    if len(placements) != 1:
+        raise ValueError(f"A mesh of one dimension takes one placement, not {len(placements)}.")
+    return _is_split(placements[0])
+
+
+def _as_replicated(x: Any) -> Any:
+    if type(x) is DTensor and x.placements == (Replicate(),):
+        x.__class__ = ReplicatedDTensor
+    return x
+
+
+@cache
+def _install_patches() -> None:
+    from dtensor_cp._tensor.compiled import compile_graph
+    from dtensor_cp._tensor.flex import flex_attention
+
+    _compat.trace_as_plain([Sharded, ShardedDTensor], compile_graph)
+    _compat.route_flex_attention(Sharded, flex_attention)

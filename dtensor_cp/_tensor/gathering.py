@@ -1,0 +1,69 @@
+"""The way of every op without a rule: gather the sequence, compute, and shard the result again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._tensor.routes import Call
+from dtensor_cp._tensor.sharded import Sharded, lost_view, resplit, whole_of
+from dtensor_cp._trees import map_tensors, tensors_in
+
+
+def run_gathered(call: Call) -> Any:
+    anchor = call.sharded[0]
+    if any(x._split.layout.length > 1 for x in call.sharded):
+        anchor._context.warn_of_gather(call.name)
+    operands = {id(x): x for x in call.sharded}
+    wholes = {key: _gathered(x) for key, x in operands.items()}
+    versions = {key: _compat.version(whole) for key, whole in wholes.items()}
+    args, kwargs = map_tensors(lambda t: wholes.get(id(t), t), (call.args, call.kwargs))
+    result = call.func(*args, **kwargs)
+
+    written = map(id, tensors_in([call.target, _compat.declared_writes(call.func, call.args)]))
+    changed = {key for key in wholes if _compat.version(wholes[key]) != versions[key]}
+    changed.update(written)
+    for key, x in operands.items():
+        if key in changed:
+            _write_back(call.name, x, wholes[key])
+
+    def placed(tensor: Tensor) -> Tensor:
+        for key, whole in wholes.items():
+            if tensor is whole:
+                return operands[key]
+            if tensor.layout == torch.strided and _compat.is_view_of(tensor, whole):
+                return lost_view(_resharded(tensor, anchor), operands[key], call.name)
+        if any(tensor is operand for operand in call.tensors):
+            return tensor
+        return _resharded(tensor, anchor)
+
+    return map_tensors(placed, result)
+
+
+def _gathered(x: Sharded) -> Tensor:
+    whole = whole_of(x)
+    # A dense tensor keeps its order in memory, which `as_strided` and `view` depend on.
+    if whole.stride() != x.stride():
+        like = torch.empty_strided(x.shape, x.stride(), device="meta")
+        if torch.empty_like(like).stride() == x.stride():
+            return whole.new_empty_strided(x.shape, x.stride()).copy_(whole)
+    return whole
+
+
+def _write_back(op: str, x: Sharded, whole: Tensor) -> None:
+    if whole.shape != x.shape:
+        raise NotImplementedError(
+            f"{op} would change the shape of a sharded tensor in place. Use the op's out-of-place "
+            "form, or give `out` its final shape."
+        )
+    x.copy_(whole)
+
+
+def _resharded(result: Tensor, anchor: Sharded) -> Tensor:
+    """Sharded like the operand if it still has that dimension; else it stays whole."""
+    dim, layout = anchor._split
+    fits = result.ndim == anchor.ndim and result.size(dim) == layout.length
+    if fits and result.layout == torch.strided and result.device == anchor.device:
+        return resplit(result, anchor._split, anchor._context)
+    return result

@@ -1,0 +1,13 @@
+"""The op rules, by family. `routes` says what a rule is."""
+
+from dtensor_cp._tensor.rules import (  # noqa: F401
+    attention,
+    indexing,
+    joining,
+    layers,
+    losses,
+    pointwise,
+    products,
+    reductions,
+    views,
+)

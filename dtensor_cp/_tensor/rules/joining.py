@@ -1,0 +1,145 @@
+"""Ops that join tensors, or cut them into pieces, along a named dimension."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dtensor_cp._collectives import Split
+from dtensor_cp._layout import concatenated, zigzag
+from dtensor_cp._tensor.routes import Call, Route, axis, functional, ops, rule
+from dtensor_cp._tensor.rules.tokens import one_token, slice_tokens, take_tokens
+from dtensor_cp._tensor.rules.views import on_twin
+from dtensor_cp._tensor.sharded import Sharded, part_of, wrap
+
+
+@rule(ops("cat concat concatenate"))
+def cat(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Route:
+    anchor = call.sharded[0]
+    joined, own = axis(dim, anchor.ndim), anchor._split.dim
+    if joined is None:
+        return None
+
+    def others(tensor: Tensor) -> tuple[Any, ...]:
+        return tensor.ndim, *tensor.shape[:joined], *tensor.shape[joined + 1 :]
+
+    # torch skips a tensor of shape (0,), with which an empty KV cache starts.
+    if any(others(t) != others(anchor) and not _is_skipped(t, anchor) for t in tensors):
+        return None
+    if joined == own:
+        return partial(_cat_tokens, tensors, anchor)
+    return call.local(anchor, cut=lambda t: None if _is_skipped(t, anchor) else own)
+
+
+def _is_skipped(tensor: Tensor, anchor: Sharded) -> bool:
+    return anchor.ndim > 1 and tensor.shape == (0,)
+
+
+def _cat_tokens(tensors: Sequence[Tensor], anchor: Sharded) -> Tensor:
+    dim, context = anchor._split.dim, anchor._context
+    layouts, shards = [], []
+    for tensor in tensors:
+        if _is_skipped(tensor, anchor):
+            shards.append(part_of(tensor, None, context))
+            continue
+        along = isinstance(tensor, Sharded) and tensor._split.dim == dim
+        layout = tensor._split.layout if along else zigzag(tensor.size(dim), context.ranks.size)  # type: ignore[attr-defined]
+        layouts.append(layout)
+        shards.append(part_of(tensor, Split(dim, layout), context))
+    layout = layouts[0] if len(layouts) == 1 else concatenated(layouts)
+    return wrap(torch.cat(shards, dim), Split(dim, layout), context)
+
+
+@rule(ops("stack"))
+def stack(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Route:
+    anchor = call.sharded[0]
+    new, own = axis(dim, anchor.ndim + 1), anchor._split.dim
+    if new is None or any(tensor.shape != anchor.shape for tensor in tensors):
+        return None
+    return call.local(anchor, own + (new <= own), lambda _: own)
+
+
+@rule(ops("split split_with_sizes chunk tensor_split"))
+def split(call: Call, *args: Any, **kwargs: Any) -> Route:
+    x = call.sharded[0]
+    dim = axis(args[2] if len(args) > 2 else kwargs.get("dim", 0), x.ndim)
+    if dim is None or len(call.tensors) > 1:
+        return None
+    twins = on_twin(call, x)
+    if dim != x._split.dim:
+        return call.local(x, twins=twins)
+    bounds = list(accumulate((twin.size(dim) for twin in twins), initial=0))
+    if bounds[-1] != x.size(dim):  # overlapping pieces
+        return None
+    return lambda: tuple(slice_tokens(x, range(*run), call.name) for run in pairwise(bounds))
+
+
+@rule(ops("narrow"))
+def narrow(call: Call, input: Sharded, dim: int, start: int, length: int) -> Route:
+    if len(call.tensors) > 1:
+        return None
+    twin = on_twin(call, input)
+    if axis(dim, input.ndim) != input._split.dim:
+        return call.local(input, twins=[twin])
+    start += input.size(dim) if start < 0 else 0
+    return partial(slice_tokens, input, range(start, start + length), call.name)
+
+
+@rule(ops("select"))
+def select(call: Call, input: Sharded, dim: int, index: int) -> Route:
+    removed, own = axis(dim, input.ndim), input._split.dim
+    if removed is None or len(call.tensors) > 1:
+        return None
+    if removed == own:
+        return partial(one_token, input, index, call.name)
+    return call.local(input, own - (removed < own), twins=[on_twin(call, input)])
+
+
+@rule(ops("unbind"))
+def unbind(call: Call, input: Sharded, dim: int = 0) -> Route:
+    removed, own = axis(dim, input.ndim), input._split.dim
+    if removed is None or removed == own:
+        return None
+    return call.local(input, own - (removed < own), twins=on_twin(call, input))
+
+
+@rule(ops("flip"))
+def flip(call: Call, input: Sharded, *listed: Any, dims: Any = None) -> Route:
+    dims = dims if dims is not None else listed if type(listed[0]) is int else listed[0]
+    flipped, own = [axis(dim, input.ndim) for dim in dims], input._split.dim
+    if None in flipped or len(set(flipped)) < len(flipped):
+        return None
+    if own not in flipped:
+        return call.local(input)
+    rest = [dim for dim in flipped if dim is not None and dim != own]
+    return lambda: take_tokens(input, torch.arange(input.size(own), device="cpu").flip(0)).flip(
+        rest
+    )
+
+
+@rule(functional("pad"))
+def pad(
+    call: Call, input: Sharded, pad: Sequence[int], mode: str = "constant", value: Any = None
+) -> Route:
+    if mode != "constant" or len(call.tensors) > 1:
+        return None
+    at = 2 * (input.ndim - 1 - input._split.dim)
+    if not any(pad[at : at + 2]):
+        return call.local(input)
+    if len(pad) % 2 or input.size(input._split.dim) + sum(min(n, 0) for n in pad[at : at + 2]) < 0:
+        return None
+    return partial(_pad_tokens, input, list(pad), at, value or 0)
+
+
+def _pad_tokens(x: Sharded, pad: list[int], at: int, value: float) -> Tensor:
+    (before, after), (dim, layout) = pad[at : at + 2], x._split
+    padded: Any = F.pad(x, [*pad[:at], 0, 0, *pad[at + 2 :]], value=value)
+    kept = slice_tokens(padded, range(max(-before, 0), layout.length - max(-after, 0)), "pad")
+    ends = [
+        x._shard.new_full(x._split.resized(kept.shape, max(n, 0)), value) for n in (before, after)
+    ]
+    return torch.cat([ends[0], kept, ends[1]], dim)

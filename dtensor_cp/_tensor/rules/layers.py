@@ -1,0 +1,139 @@
+"""Layers, and other ops that work along some dimensions and leave the rest alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._states import wide
+from dtensor_cp._tensor.routes import (
+    Call,
+    Route,
+    axes,
+    axis,
+    broadcast,
+    functional,
+    ops,
+    rule,
+    spanning,
+)
+from dtensor_cp._tensor.sharded import Sharded
+
+
+def _along(call: Call, x: Tensor, dims: Any) -> Route:
+    """Local, unless the op works along the tokens."""
+    mixed = axes(dims, x.ndim)
+    if mixed is None or not isinstance(x, Sharded) or x._split.dim in mixed:
+        return None
+    return call.local(x, target=call.target if call.target is x else None)
+
+
+@rule(ops("cumsum cumsum_ cumprod cumprod_ cummax cummin logcumsumexp"))
+def scan(call: Call, input: Tensor, dim: int, *, dtype: Any = None) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(ops("sort argsort"))
+def sort(
+    call: Call, input: Tensor, dim: int = -1, descending: bool = False, **kwargs: Any
+) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(ops("topk"))
+def topk(call: Call, input: Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(ops("roll"))
+def roll(call: Call, input: Tensor, shifts: Any, dims: Any = None) -> Route:
+    return _along(call, input, dims)
+
+
+@rule(ops("tril triu tril_ triu_"))
+def triangle(call: Call, input: Tensor, diagonal: int = 0) -> Route:
+    return _along(call, input, (-2, -1))
+
+
+@rule(ops("repeat_interleave"))
+def repeat_interleave(
+    call: Call, input: Tensor, repeats: Any, dim: Any = None, **kwargs: Any
+) -> Route:
+    return _along(call, input, dim) if repeats is not input else None
+
+
+@rule(functional("glu"))
+def glu(call: Call, input: Tensor, dim: int = -1) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(functional("normalize"))
+def normalize(call: Call, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Route:
+    return _along(call, input, dim) or (lambda: _compat.body_of(call.func)(input, p, dim, eps))
+
+
+@rule(functional("cosine_similarity"))
+def cosine_similarity(call: Call, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Route:
+    shape = broadcast([x1, x2])
+    found = shape and spanning(call.sharded, shape)
+    if not shape or not found or (reduced := axis(dim, len(shape))) in (None, found[1]):
+        return None
+    anchor, own, cut = found
+    return call.local(anchor, own - (reduced < own), cut)  # type: ignore[operator]
+
+
+@rule(
+    ops("softmax log_softmax"),
+    ops("softmax log_softmax", torch.special),
+    functional("softmax log_softmax"),
+)
+def softmax(
+    call: Call, input: Tensor, dim: Any = None, dtype: Any = None, _stacklevel: int = 3
+) -> Route:
+    if axis(dim, input.ndim) is None or not input.numel():
+        return None
+
+    def over_tokens() -> Tensor:
+        result = dtype or input.dtype
+        values = input.to(result).to(wide(result))
+        shifted = values - values.detach().amax(dim, keepdim=True)
+        weights = shifted.exp()
+        total = weights.sum(dim, keepdim=True)
+        return (shifted - total.log() if "log" in call.name else weights / total).to(result)
+
+    return _along(call, input, dim) or (over_tokens if input.is_floating_point() else None)
+
+
+@rule(functional("layer_norm rms_norm"), ops("layer_norm rms_norm", torch))
+def norm_of_last(
+    call: Call, input: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
+) -> Route:
+    return _along(call, input, list(range(-len(normalized_shape), 0)))
+
+
+@rule(functional("embedding"))
+def embedding(
+    call: Call,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Route:
+    # These three options depend on which ids the whole sequence holds.
+    if max_norm is not None or scale_grad_by_freq or sparse or not isinstance(input, Sharded):
+        return None
+    return call.local(input)
+
+
+@rule(functional("one_hot"))
+def one_hot(call: Call, input: Sharded, num_classes: int = -1) -> Route:
+    if num_classes > 0:
+        return call.local(input)
+    if num_classes != -1 or not input.numel() or input.dtype != torch.int64:
+        return None
+    return lambda: call.func(input, int(input.max()) + 1)

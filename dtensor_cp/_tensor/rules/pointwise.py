@@ -1,0 +1,153 @@
+"""Ops in which each element of the result depends on the same element of the operands."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._compat import aten
+from dtensor_cp._tensor.routes import (
+    Call,
+    Cut,
+    Local,
+    LocalLength,
+    Route,
+    broadcast,
+    functional,
+    ops,
+    rule,
+    spanning,
+)
+from dtensor_cp._tensor.sharded import Sharded
+
+_MATH = """
+    abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
+    arctanh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor ceil celu clamp clamp_max clamp_min clip complex conj_physical
+    copy copysign cos cosh deg2rad digamma div divide eq erf erfc erfinv exp exp2 expm1 fill fix
+    float_power floor floor_divide fmax fmin fmod frac frexp gcd ge greater greater_equal gt
+    hardshrink heaviside hypot i0 igamma igammac isclose isfinite isinf isnan isneginf isposinf
+    isreal lcm ldexp le lerp less less_equal lgamma log log10 log1p log2 logaddexp logaddexp2
+    logical_and logical_not logical_or logical_xor logit lt masked_fill maximum minimum mul multiply
+    nan_to_num ne neg negative nextafter not_equal polar polygamma positive pow rad2deg reciprocal
+    relu remainder resolve_conj resolve_neg round rsqrt rsub selu sgn sigmoid sign signbit sin sinc
+    sinh sqrt square sub subtract tan tanh threshold true_divide trunc xlogy zero
+"""
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_OTHER_METHODS = """
+    __abs__ __neg__ __pos__ __invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__
+    bfloat16 bool byte cdouble cfloat char cpu cuda double float half int long short
+"""
+_ACTIVATIONS = """
+    celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6
+    selu silu softplus softshrink softsign tanhshrink threshold
+"""
+_SPECIAL = """
+    digamma entr erf erfc erfcx erfinv exp2 expit expm1 gammaln i0 i0e i1 i1e log1p log_ndtr logit
+    ndtr ndtri round sinc xlog1py xlogy
+"""
+
+
+def _with_in_place(names: str) -> str:
+    return " ".join(f"{name} {name}_" for name in names.split())
+
+
+@rule(
+    ops(_with_in_place(_MATH)),
+    ops(" ".join(f"__{name}__ __r{name}__ __i{name}__" for name in _OPERATORS.split()), Tensor),
+    ops(_OTHER_METHODS, Tensor),
+    ops("clone empty_like full_like ones_like zeros_like"),
+    functional(_with_in_place(_ACTIVATIONS)),
+    ops(_SPECIAL, torch.special),
+    # What autograd does to gradients.
+    [aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.clone.default, aten.copy_.default],
+    [aten.zeros_like.default, aten.zero_.default, _compat.to_copy],
+)
+def pointwise(call: Call, *args: Any, **kwargs: Any) -> Local | None:
+    shape, target = broadcast(call.tensors), call.target
+    if shape is None or not (target is None or isinstance(target, Sharded)):
+        return None
+    if target is not None and target.shape != shape:
+        return None
+    found = spanning(call.sharded if target is None else [target], shape)
+    return found and call.local(*found, target=target)
+
+
+@rule(ops("where"))
+def where(call: Call, *args: Any, **kwargs: Any) -> Route:
+    # With one argument it is `nonzero`.
+    return pointwise(call) if len(args) + len(kwargs) == 3 else None
+
+
+@rule(
+    ops("bernoulli bernoulli_ poisson rand_like randint_like randn_like"),
+    ops("cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"),
+)
+def random(call: Call, *args: Any, generator: Any = None, **kwargs: Any) -> Route:
+    # The user's own generator may be in the same state on every rank.
+    route = pointwise(call) if generator is None else None
+    if route is not None:
+        route.random = True
+    return route
+
+
+@rule(functional("dropout alpha_dropout"), ops("dropout dropout_ alpha_dropout alpha_dropout_"))
+def dropout(
+    call: Call, input: Tensor, p: float = 0.5, training: bool = True, **kwargs: Any
+) -> Route:
+    return random(call) if kwargs.get("train", training) and p > 0 else pointwise(call)
+
+
+@rule(ops("to type_as", Tensor))
+def convert(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Route:
+    like = args[0] if args else kwargs.pop("other", kwargs.pop("tensor", None))
+    if not isinstance(like, Tensor):
+        return pointwise(call)
+    # Only the other tensor's dtype and device matter.
+    rest = (like.device, like.dtype, *args[1:])
+    if not isinstance(x, Sharded):
+        return partial(x.to, *rest, **kwargs)
+    return Local(Tensor.to, (Cut(x, x._split.dim), *rest), kwargs, x, x._split)
+
+
+@rule(ops("type", Tensor))
+def type_(call: Call, x: Sharded, dtype: Any = None, *args: Any, **kwargs: Any) -> Route:
+    return x._shard.type if dtype is None else pointwise(call)
+
+
+@rule(
+    ops("new_empty new_zeros new_ones new_full new_empty_strided", Tensor),
+    [aten.new_empty_strided.default],
+)
+def new_with_size(call: Call, x: Sharded, *args: Any, **kwargs: Any) -> Route:
+    """A buffer of activations for the same tokens is sharded; masks and the like stay whole."""
+    if len(call.sharded) > 1:
+        return None
+    size = kwargs.pop("size", None)
+    if size is None:
+        size, args = (args[0], args[1:]) if args and type(args[0]) is not int else (args, ())
+    dim = x._split.dim
+    same_tokens = len(size) == x.ndim and tuple(size[: dim + 1]) == x.shape[: dim + 1]
+    floating = (kwargs.get("dtype") or x.dtype).is_floating_point or x.is_complex()
+    if not (same_tokens and floating) or kwargs.get("requires_grad"):
+        return partial(call.func, x._shard.detach(), size, *args, **kwargs)
+    func = call.func
+    if call.name == "new_empty_strided":
+        func, args, kwargs = Tensor.new_empty, (), {"dtype": kwargs.get("dtype")}
+    shape = x._split.resized(size, LocalLength)  # type: ignore[arg-type]
+    return Local(func, (Cut(x, dim), shape, *args), kwargs, x, x._split)
+
+
+@rule(ops("new new_tensor", Tensor))
+def new_from_data(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Route:
+    if isinstance(x, Sharded) and len(call.sharded) == 1:
+        return partial(call.func, x._shard.detach(), *args, **kwargs)
+    return None
+
+
+@rule(ops("broadcast_tensors"))
+def broadcast_tensors(call: Call, *tensors: Tensor) -> Route:
+    shape = broadcast(tensors)
+    return None if shape is None else lambda: tuple(tensor.expand(shape) for tensor in tensors)

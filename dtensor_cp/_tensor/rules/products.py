@@ -1,0 +1,125 @@
+"""Matrix products. Each is an einsum: it is local if the tokens' label survives, else a sum."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp._collectives import Split
+from dtensor_cp._tensor.routes import Call, Cut, Local, Route, functional, ops, rule
+from dtensor_cp._tensor.sharded import Sharded
+
+Labels = Sequence[Hashable]
+
+
+def _batch(ndim: int) -> list[Hashable]:
+    """Labels for dimensions that broadcast, which count from the right."""
+    return list(range(-ndim, 0))
+
+
+def _contraction(
+    func: Callable[..., Tensor],
+    operands: Sequence[Tensor],
+    labels: Sequence[Labels],
+    result: Labels,
+    before: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Local | None:
+    if any(len(own) != operand.ndim for operand, own in zip(operands, labels, strict=True)):
+        return None
+    sharded = [
+        (x, own[x._split.dim])
+        for x, own in zip(operands, labels, strict=True)
+        if isinstance(x, Sharded)
+    ]
+    anchor, tokens = min(sharded, key=lambda pair: pair[1] not in result)
+    args: list[Any] = []
+    for operand, own in zip(operands, labels, strict=True):
+        if tokens not in own:
+            args.append(operand)
+            continue
+        dim = own.index(tokens)
+        if own.count(tokens) == 1 and operand.size(dim) == anchor._split.layout.length:
+            args.append(Cut(operand, dim))
+        elif own.count(tokens) == 1 and operand.size(dim) == 1 and tokens in result:
+            args.append(operand)
+        else:
+            return None
+    split = Split(result.index(tokens), anchor._split.layout) if tokens in result else None
+    return Local(func, [*before, *args], kwargs or {}, anchor, split)
+
+
+def _matmul_labels(left: Tensor, right: Tensor) -> tuple[Labels, Labels, Labels]:
+    rows, columns = ["row"] * (left.ndim > 1), ["column"] * (right.ndim > 1)
+    return (
+        [*_batch(left.ndim - 2), *rows, "inner"],
+        [*_batch(right.ndim - 2), "inner", *columns],
+        [*_batch(max(left.ndim, right.ndim) - 2), *rows, *columns],
+    )
+
+
+@rule(ops("matmul mm bmm mv dot __matmul__"), ops("matmul", torch.linalg))
+def matmul(call: Call, left: Tensor, right: Tensor) -> Route:
+    *labels, result = _matmul_labels(left, right)
+    return _contraction(call.func, [left, right], labels, result)
+
+
+@rule([Tensor.__rmatmul__])
+def reflected_matmul(call: Call, right: Tensor, left: Tensor) -> Route:
+    return lambda: torch.matmul(left, right)
+
+
+@rule(ops("outer"))
+def outer(call: Call, left: Tensor, right: Tensor) -> Route:
+    return _contraction(call.func, [left, right], ["i", "j"], "ij")
+
+
+@rule(ops("addmm baddbmm"))
+def matmul_and_add(
+    call: Call, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Route:
+    *labels, result = _matmul_labels(left, right)
+    labels.insert(0, result[len(result) - bias.ndim :])
+    route = _contraction(call.func, [bias, left, right], labels, result, kwargs=call.kwargs)
+    if route is None or route.split is not None:
+        return route
+    # The bias must be added once, not on every rank.
+    return lambda: (
+        torch.add(bias * beta, left @ right, alpha=alpha) if beta else alpha * (left @ right)
+    )
+
+
+@rule(functional("linear"))
+def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Route:
+    if weight.ndim != 2 or not (bias is None or bias.ndim == 1):
+        return None
+    batch = _batch(input.ndim - 1)
+    operands = [input, weight] if bias is None else [input, weight, bias]
+    labels = [[*batch, "in"], ["out", "in"], ["out"]][: len(operands)]
+    route = _contraction(call.func, operands, labels, [*batch, "out"])
+    if route is None or route.split is not None or bias is None:
+        return route
+    return lambda: (product := call.func(input, weight)) + bias.to(product.dtype)
+
+
+@rule([torch.einsum])
+def einsum(call: Call, equation: Any, *operands: Any) -> Route:
+    if len(operands) == 1 and isinstance(operands[0], (list, tuple)):
+        operands = tuple(operands[0])
+    if not isinstance(equation, str):
+        return None
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if len(terms) != len(operands):
+        return None
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    spare = [x.ndim - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
+    labels = [_expanded(term, n) for term, n in zip(terms, spare, strict=True)]
+    return _contraction(torch.einsum, operands, labels, _expanded(output, max(spare)), [equation])
+
+
+def _expanded(term: str, spare: int) -> Labels:
+    head, dots, tail = term.partition("...")
+    return [*head, *_batch(spare if dots else 0), *tail]

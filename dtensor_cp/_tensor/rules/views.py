@@ -1,0 +1,175 @@
+"""Ops that move the token dimension, or merge and split it, without moving data between ranks.
+
+Each runs first on a *twin*: a meta tensor with the global shape and strides. So torch itself works
+out the result's shape, whether it is a view, and whether the call is valid, alike on every rank.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._collectives import Split
+from dtensor_cp._compat import aten
+from dtensor_cp._layout import tiled, untiled
+from dtensor_cp._tensor.routes import Call, Cut, Local, LocalLength, Route, axis, ops, rule
+from dtensor_cp._tensor.sharded import Sharded
+
+
+def twin_of(x: Sharded) -> Tensor:
+    with _compat.without_subclass_overrides():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def on_twin(call: Call, x: Sharded, twin: Tensor | None = None) -> Any:
+    twin = twin_of(x) if twin is None else twin
+    args = (twin if arg is x else arg for arg in call.args)
+    return call.func(*args, **{key: twin if v is x else v for key, v in call.kwargs.items()})
+
+
+def _is_alone(call: Call, x: Tensor) -> bool:
+    return isinstance(x, Sharded) and len(call.tensors) == 1
+
+
+@rule(
+    ops("detach data conj real imag"),
+    [aten.detach.default, aten.alias.default],
+)
+def alias(call: Call, input: Sharded) -> Route:
+    return call.local(input, twins=[on_twin(call, input)])
+
+
+@rule(ops("view_as_real view_as_complex"))
+def complex_view(call: Call, input: Sharded) -> Route:
+    twin = on_twin(call, input)
+    if input._split.dim >= twin.ndim:
+        return None
+    if call.name == "view_as_real":
+        return call.local(input, twins=[twin])
+    return Local(_as_complex, [Cut(input, input._split.dim)], {}, input, input._split, [twin])
+
+
+def _as_complex(pairs: Tensor) -> Tensor:
+    # An empty shard may have any strides and offset, and torch insists on even ones.
+    return torch.view_as_complex(pairs) if pairs.numel() else torch.complex(*pairs.unbind(-1))
+
+
+@rule(ops("contiguous", Tensor))
+def contiguous(call: Call, x: Sharded, memory_format: Any = torch.contiguous_format) -> Route:
+    options = {"memory_format": memory_format}
+    if x.is_contiguous(**options):
+        return Local(_unchanged, [Cut(x, x._split.dim)], {}, x, x._split)
+    return Local(torch.clone, [Cut(x, x._split.dim)], options, x, x._split)
+
+
+def _unchanged(shard: Tensor) -> Tensor:
+    return shard
+
+
+@rule(ops("transpose swapaxes swapdims permute movedim moveaxis t adjoint T mT H mH"))
+def permute(call: Call, input: Sharded, *args: Any, **kwargs: Any) -> Route:
+    twin, (dim, layout) = on_twin(call, input), input._split
+    if twin.shape.count(layout.length) == 1:
+        return call.local(input, twin.shape.index(layout.length), twins=[twin])
+    marked = twin.new_empty([3 if i == dim else 2 for i in range(input.ndim)])
+    return call.local(input, on_twin(call, input, marked).shape.index(3), twins=[twin])
+
+
+@rule(ops("unsqueeze"))
+def unsqueeze(call: Call, input: Sharded, dim: int) -> Route:
+    new, own = axis(dim, input.ndim + 1), input._split.dim
+    if new is None:
+        return None
+    return call.local(input, own + (new <= own), twins=[on_twin(call, input)])
+
+
+@rule(ops("view", Tensor))
+def view(call: Call, x: Sharded, *shape: Any, size: Any = None, dtype: Any = None) -> Route:
+    if dtype is not None or (shape and isinstance(shape[0], torch.dtype)):
+        twin = on_twin(call, x)
+        same_size = twin.shape == x.shape
+        return call.local(x, twins=[twin]) if same_size else None
+    # As `reshape`: strides must not make it fail on some ranks only.
+    twin = twin_of(x)
+    return _reshaped(x, twin, twin.reshape(*shape) if size is None else twin.reshape(size))
+
+
+@rule(ops("reshape flatten unflatten ravel squeeze"))
+def reshape(call: Call, input: Sharded, *args: Any, **kwargs: Any) -> Route:
+    if call.sharded[0] is not input or len(call.sharded) > 1:
+        return None
+    twin = twin_of(input)
+    return _reshaped(input, twin, on_twin(call, input, twin))
+
+
+@rule(ops("view_as reshape_as expand_as", Tensor))
+def shaped_as(call: Call, x: Tensor, other: Tensor) -> Route:
+    return partial(getattr(x, call.name.removesuffix("_as")), other.shape)
+
+
+def _reshaped(x: Sharded, twin: Tensor, result: Tensor) -> Local | None:
+    split = _split_after_reshape(x, result.shape)
+    if split is None:
+        return None
+    args = Cut(x, x._split.dim), split.resized(result.shape, LocalLength)  # type: ignore[arg-type]
+    if _compat.is_view_of(result, twin):
+        return Local(torch.reshape, args, {}, x, split, [result])
+    return Local(_reshaped_copy, args, {}, x, split)
+
+
+def _reshaped_copy(shard: Tensor, shape: Sequence[int]) -> Tensor:
+    return shard.clone(memory_format=torch.contiguous_format).view(shape)
+
+
+def _split_after_reshape(x: Sharded, shape: Sequence[int]) -> Split | None:
+    """A dimension of ``shape`` along which every element keeps its owner and local order."""
+    (dim, layout), context = x._split, x._context
+    if shape == x.shape:
+        return x._split
+    outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
+    if not (outer and inner):
+        return None
+    around = [(math.prod(shape[:i]), math.prod(shape[i + 1 :])) for i in range(len(shape))]
+
+    def unlikelihood(i: int) -> tuple[bool, ...]:
+        # Several dimensions fit only where one rank holds everything, as with one token.
+        unchanged = around[i] == (outer, inner) and shape[i] == layout.length
+        restored = shape[i] == context.length != layout.length
+        likely = restored, unchanged, around[i][1] == inner, i == context.placement.dim, i == dim
+        return tuple(not fact for fact in likely)
+
+    for i in sorted(range(len(shape)), key=unlikelihood):
+        new_outer, new_inner = around[i]
+        if not (new_outer and new_inner) or (not layout.length and shape[i]):
+            continue
+        same_outer, same_inner = math.gcd(outer, new_outer), math.gcd(inner, new_inner)
+        merged = tiled(layout, outer // same_outer, inner // same_inner)
+        found = untiled(merged, new_outer // same_outer, new_inner // same_inner)
+        if found is not None:
+            return Split(i, layout if found == layout else found)
+    return None
+
+
+@rule(ops("expand broadcast_to"))
+def expand(call: Call, input: Sharded, *args: Any, **kwargs: Any) -> Route:
+    if not _is_alone(call, input):
+        return None
+    twin, (dim, layout) = on_twin(call, input), input._split
+    split = Split(dim + twin.ndim - input.ndim, layout)
+    if twin.size(split.dim) != layout.length:
+        return None
+    shape = split.resized(twin.shape, -1)
+    return Local(Tensor.expand, (Cut(input, dim), shape), {}, input, split, [twin])
+
+
+@rule(ops("repeat tile"))
+def repeat(call: Call, input: Sharded, *args: Any, **kwargs: Any) -> Route:
+    if not _is_alone(call, input):
+        return None
+    result, (dim, layout) = on_twin(call, input), input._split
+    dim += result.ndim - input.ndim
+    return call.local(input, dim) if 0 < result.size(dim) == layout.length else None

@@ -1,0 +1,75 @@
+"""What the layers above ask of a mask."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtensor_cp._runs import Run, Runs
+
+
+class Kind(Enum):
+    FULL = "full"
+    CAUSAL = "causal"
+    PARTIAL = "partial"
+
+
+class Tile(NamedTuple):
+    """A rectangle of the score matrix.
+
+    In a full tile each row sees each key. In a causal one, row i sees the keys up to
+    ``i + diagonal``. For a partial one, `Mask.piece` tells.
+    """
+
+    rows: Run
+    keys: Run
+    kind: Kind
+    diagonal: int = 0
+
+    @property
+    def area(self) -> int:
+        return (self.rows[1] - self.rows[0]) * (self.keys[1] - self.keys[0])
+
+
+class Piece(NamedTuple):
+    """The inside of a partial tile, broadcastable to ``[batch, heads, rows, keys]``."""
+
+    bias: Tensor  # bool (True is visible) or additive (-inf is hidden)
+    shift: Tensor | None = None  # see Note [Swamped rows]
+
+
+class Mask(ABC):
+    """Which keys each query sees, in global positions."""
+
+    @abstractmethod
+    def tiles(self, q_len: int, k_len: int) -> tuple[Tile, ...]:
+        """Disjoint tiles that cover every visible pair."""
+
+    def piece(self, rows: Runs, keys: Runs, device: torch.device) -> Piece:
+        """The mask at these positions. Only a mask with partial tiles is asked."""
+        raise NotImplementedError
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        """What `piece` reads, so that autograd notices a change before backward."""
+        return ()
+
+    @property
+    def learned_bias(self) -> Tensor | None:
+        """The 4-D additive tensor that pieces are cut from, if it needs a gradient."""
+        return None
+
+    @property
+    def row_shift(self) -> Tensor | None:
+        """The shift of every row, if pieces have one."""
+        return None
+
+
+class Everything(Mask):
+    """No mask."""
+
+    def tiles(self, q_len: int, k_len: int) -> tuple[Tile, ...]:
+        return (Tile((0, q_len), (0, k_len), Kind.FULL),)

@@ -1,0 +1,89 @@
+"""A mask given as a tensor, as SDPA's ``attn_mask``.
+
+Note [Swamped rows]
+Many models hide a key with a huge finite number instead of -inf. Beside a visible key, that number
+hides as -inf does. But a row that holds nothing else is not empty: one device averages over all of
+its keys. Such a row's lse is so large that it loses the count of keys, and states would merge with
+the wrong weights. So the row's largest entry, its *shift*, is taken off after the mask was added.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dtensor_cp._runs import Runs, select
+from dtensor_cp.masks._base import Mask, Piece, Tile
+from dtensor_cp.masks._grid import tiles_of_grid
+
+_BLOCK = 128
+_SWAMPED_BELOW = -1e3
+_HIDDEN_BELOW = -1e9
+
+
+class DenseMask(Mask):
+    """``tensor`` is bool or additive, and 4-D; any of its dimensions may be 1."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._learned = tensor if tensor.requires_grad and torch.is_grad_enabled() else None
+        self._values = tensor.detach()
+        self._shift: Tensor | None = None
+        if tensor.dtype != torch.bool and tensor.numel():
+            self._row_max = self._values.amax(-1, keepdim=True)
+            swamped = self._row_max.isfinite() & (self._row_max < _SWAMPED_BELOW)
+            if swamped.any():
+                self._shift = self._row_max.where(swamped, 0)
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return (self._values,)
+
+    @property
+    def learned_bias(self) -> Tensor | None:
+        return self._learned
+
+    @property
+    def row_shift(self) -> Tensor | None:
+        return self._shift
+
+    def tiles(self, q_len: int, k_len: int) -> tuple[Tile, ...]:
+        values = self._values
+        if not values.numel():
+            return ()
+        if values.dtype == torch.bool:
+            visible, changed = values, ~values
+        else:
+            visible, changed = ~self._hidden(values, self._row_max), values != 0
+        if self._learned is not None:  # a bias of zero has a gradient too
+            changed = torch.ones_like(changed)
+        grid = (-(-q_len // _BLOCK), -(-k_len // _BLOCK))
+        seen, full = _any_in_blocks(visible).expand(grid), ~_any_in_blocks(changed).expand(grid)
+        return tiles_of_grid(seen, full, (_BLOCK, _BLOCK), q_len, k_len)
+
+    def piece(self, rows: Runs, keys: Runs, device: torch.device) -> Piece:
+        bias = _unless_broadcast(_unless_broadcast(self._values, 2, rows), 3, keys)
+        if bias.dtype == torch.bool:
+            return Piece(bias)
+        hidden = self._hidden(bias, _unless_broadcast(self._row_max, 2, rows))
+        shift = None if self._shift is None else _unless_broadcast(self._shift, 2, rows)
+        return Piece(bias.masked_fill(hidden, -math.inf), shift)
+
+    @staticmethod
+    def _hidden(values: Tensor, row_max: Tensor) -> Tensor:
+        gap = max(_HIDDEN_BELOW, torch.finfo(values.dtype).min / 2)
+        # Adding the gap to a huge maximum changes nothing, hence the second condition.
+        return values.isneginf() | ((values <= row_max + gap) & (values < row_max))
+
+
+def _unless_broadcast(tensor: Tensor, dim: int, runs: Runs) -> Tensor:
+    return tensor if tensor.size(dim) == 1 else select(tensor, dim, runs)
+
+
+def _any_in_blocks(flags: Tensor) -> Tensor:
+    flat = flags.any(dim=(0, 1)) if flags.shape[:2] != (1, 1) else flags[0, 0]
+    for _ in range(2):
+        padded = F.pad(flat, (0, -flat.size(1) % _BLOCK))
+        flat = padded.unflatten(1, (-1, _BLOCK)).any(-1).T
+    return flat
