@@ -61,8 +61,9 @@ class _Pass:
         problem, bias, shift = self._problem, None, None
         if tile.kind is Kind.PARTIAL:
             positions = self._rows.positions(tile.rows), keys.positions.positions(tile.keys)
-            bias, shift = problem.mask.piece(*positions, self._q.device)
-        seed = problem.dropout_p and derive_seed(problem.seed, keys.stage, *tile.rows, *tile.keys)
+            bias, shift = problem.mask.piece(*positions, self._q.device, tile.batch)
+        place = keys.stage, -1 if tile.batch is None else tile.batch, *tile.rows, *tile.keys
+        seed = problem.dropout_p and derive_seed(problem.seed, *place)
         scoring = Scoring(
             scale=problem.scale,
             causal=tile.kind is Kind.CAUSAL,
@@ -74,8 +75,8 @@ class _Pass:
             learned_bias=problem.mask.learned_bias is not None,
             learned=self._leaves,
         )
-        rows, columns = slice(*tile.rows), slice(*tile.keys)
-        return self._q[:, :, rows], keys.k[:, :, columns], keys.v[:, :, columns], scoring
+        rows, columns = _indices(tile)
+        return self._q[rows], keys.k[columns], keys.v[columns], scoring
 
     def _modify(self, tile: Tile, keys: Keys, scores: Tensor, rows: Run, columns: Run) -> Tensor:
         assert self._problem.score_mod is not None
@@ -87,6 +88,7 @@ class _Pass:
             keys.positions.positions((left + columns[0], left + columns[1])),
             scores,
             self._captured,
+            first_batch=tile.batch or 0,
         )
 
 
@@ -103,8 +105,8 @@ class ForwardPass(_Pass):
             kernel = choose_kernel(*inputs)
             out, lse, saved = kernel.forward(*inputs)
             self.trace[keys.stage, tile] = kernel, saved
-            rows = slice(*tile.rows)
-            merge_into(self.out[:, :, rows], self.lse[:, :, rows], out, lse)
+            rows, _ = _indices(tile)
+            merge_into(self.out[rows], self.lse[rows], out, lse)
 
 
 class BackwardPass(_Pass):
@@ -123,15 +125,15 @@ class BackwardPass(_Pass):
 
     def run(self, tiles: Iterable[Tile], keys: Keys, dk: Tensor, dv: Tensor) -> None:
         for tile in tiles:
-            rows, columns = slice(*tile.rows), slice(*tile.keys)
+            rows, columns = _indices(tile)
             kernel, saved = self.trace[keys.stage, tile]
             if self._upstream.grad_lse is not None:
                 kernel = CHUNKED
-            upstream = Upstream._make(t if t is None else t[:, :, rows] for t in self._upstream)
+            upstream = Upstream._make(t if t is None else t[rows] for t in self._upstream)
             grads = kernel.backward(*self._inputs(tile, keys), upstream, saved)
-            self.dq[:, :, rows].add_(grads.q)
-            dk[:, :, columns].add_(grads.k)
-            dv[:, :, columns].add_(grads.v)
+            self.dq[rows].add_(grads.q)
+            dk[columns].add_(grads.k)
+            dv[columns].add_(grads.v)
             if grads.bias is not None:
                 self._add_to_bias(tile, keys, grads.bias)
             for total, part in zip(self._captured_totals, grads.learned, strict=True):
@@ -148,6 +150,13 @@ class BackwardPass(_Pass):
         bands = grad.split([count((run,)) for run in rows], dim=2)
         for (start, stop), band in zip(rows, bands, strict=True):
             add_at(total[:, :, start:stop], 3, columns, band)
+
+
+def _indices(tile: Tile) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """The tile's rows and its keys, in tensors that start ``[batch, heads, seq]``."""
+    heads = slice(None)
+    batch = slice(None) if tile.batch is None else slice(tile.batch, tile.batch + 1)
+    return (batch, heads, slice(*tile.rows)), (batch, heads, slice(*tile.keys))
 
 
 def zeros_to_accumulate(tensor: Tensor) -> Tensor:

@@ -34,9 +34,9 @@ def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile,
             continue
         if tile.kind is Kind.CAUSAL:
             for step in _staircase(tile, rows, keys):
-                clipped += step.tiles(left)
+                clipped += step.tiles(left, tile.batch)
         else:
-            clipped.append(Tile((top, bottom), (left, right), tile.kind))
+            clipped.append(Tile((top, bottom), (left, right), tile.kind, batch=tile.batch))
     return tuple(tile for tile in clipped if tile.area)
 
 
@@ -44,7 +44,7 @@ def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
     """Splits clipped tiles into two lists, each with some of the work."""
     if len(tiles) != 1:
         return tiles[::2], tiles[1::2]
-    (top, bottom), (left, right), kind, _ = tile = tiles[0]
+    (top, bottom), (left, right), kind, _, batch = tile = tiles[0]
     middle = (top + bottom) // 2
     if middle == top:
         return tiles, ()
@@ -53,7 +53,7 @@ def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
     corner = left + middle - top
     upper = tile._replace(rows=(top, middle), keys=(left, corner))
     lower = tile._replace(rows=(middle, bottom), keys=(corner, right))
-    return (upper, lower), (Tile((middle, bottom), (left, corner), Kind.FULL),)
+    return (upper, lower), (Tile((middle, bottom), (left, corner), Kind.FULL, batch=batch),)
 
 
 @dataclass
@@ -74,15 +74,15 @@ class _Step:
                 return True
         return False
 
-    def tiles(self, left: int) -> list[Tile]:
+    def tiles(self, left: int, batch: int | None) -> list[Tile]:
         top, end = self.top, self.end
         if not self.slope or self.bottom - top == 1:
-            return [Tile((top, self.bottom), (left, end), Kind.FULL)]
+            return [Tile((top, self.bottom), (left, end), Kind.FULL, batch=batch)]
         if end == left:  # the first row sees nothing
             top, end = top + 1, end + 1
         rows, corner = (top, self.bottom), end - 1
-        square = Tile(rows, (corner, corner + self.bottom - top), Kind.CAUSAL, corner - top)
-        return [Tile(rows, (left, corner), Kind.FULL), square]
+        square = Tile(rows, (corner, corner + self.bottom - top), Kind.CAUSAL, corner - top, batch)
+        return [Tile(rows, (left, corner), Kind.FULL, batch=batch), square]
 
 
 def _staircase(tile: Tile, rows: Ascending, keys: Ascending) -> list[_Step]:

@@ -97,6 +97,7 @@ def sharded_attention(
         dropout_p=dropout_p,
         seed=draw_seed(rank) if dropout_p else 0,
     )
+    problem.mask.check_batch(q.size(0))
     tiles = problem.mask.tiles(q.size(_SEQ), k.size(_SEQ))
     if not (q.numel() and v.numel()):
         tiles = ()

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -28,10 +30,22 @@ class Tile(NamedTuple):
     keys: Run
     kind: Kind
     diagonal: int = 0
+    batch: int | None = None  # the batch row that it applies to; None for all
 
     @property
     def area(self) -> int:
         return (self.rows[1] - self.rows[0]) * (self.keys[1] - self.keys[0])
+
+
+class Tiles(tuple[Tile, ...]):
+    """Hashed once, since every layer looks its plan up by them."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Piece(NamedTuple):
@@ -48,9 +62,23 @@ class Mask(ABC):
     def tiles(self, q_len: int, k_len: int) -> tuple[Tile, ...]:
         """Disjoint tiles that cover every visible pair."""
 
-    def piece(self, rows: Runs, keys: Runs, device: torch.device) -> Piece:
-        """The mask at these positions. Only a mask with partial tiles is asked."""
+    def piece(
+        self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
+    ) -> Piece:
+        """The inside of a partial tile at these positions; ``batch`` is the tile's."""
         raise NotImplementedError
+
+    @property
+    def batch_size(self) -> int | None:
+        """The number of batch rows that the mask is for, if its tiles may differ among them."""
+        return None
+
+    def check_batch(self, batch_size: int) -> None:
+        if self.batch_size not in (None, batch_size):
+            raise ValueError(
+                f"The mask describes {self.batch_size} batch rows, but the batch has {batch_size}. "
+                "Describe each row, or give one flat list of document lengths for all of them."
+            )
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -68,6 +96,7 @@ class Mask(ABC):
         return None
 
 
+@dataclass(frozen=True)
 class Everything(Mask):
     """No mask."""
 

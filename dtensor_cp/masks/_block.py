@@ -38,7 +38,9 @@ class FlexMask(Mask):
         visible = (self._partial | self._full).any(dim=(0, 1))
         return tiles_of_grid(visible, self._full.all(dim=(0, 1)), self._block, q_len, k_len)
 
-    def piece(self, rows: Runs, keys: Runs, device: torch.device) -> Piece:
+    def piece(
+        self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
+    ) -> Piece:
         row_blocks = as_index(rows, device)[:, None] // self._block[0]
         key_blocks = as_index(keys, device) // self._block[1]
         seen = _without_repeats(self._mask_mod.evaluate(self._batch, self._heads, rows, keys))

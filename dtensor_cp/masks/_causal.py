@@ -10,18 +10,22 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dtensor_cp.masks._base import Kind, Mask, Tile
+from dtensor_cp.masks._bands import Edge, Shape, Span, uniform
+from dtensor_cp.masks._builtin import Builtin
 
 
 @dataclass(frozen=True)
-class Causal(Mask):
+class Causal(Builtin):
     diagonal: int = 0
 
-    def tiles(self, q_len: int, k_len: int) -> tuple[Tile, ...]:
-        return (Tile((0, q_len), (0, k_len), Kind.CAUSAL, self.diagonal),)
+    def shape(self, q_len: int, k_len: int, batch: int) -> Shape:
+        return uniform(q_len, Span(Edge(min(self.diagonal, 0)), Edge(self.diagonal + 1, 1)))
 
     def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         return kv_idx <= q_idx + self.diagonal
+
+    def __repr__(self) -> str:
+        return f"Causal(diagonal={self.diagonal})" if self.diagonal else "causal()"
 
 
 def causal() -> Causal:

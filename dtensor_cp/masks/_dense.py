@@ -62,7 +62,9 @@ class DenseMask(Mask):
         seen, full = _any_in_blocks(visible).expand(grid), ~_any_in_blocks(changed).expand(grid)
         return tiles_of_grid(seen, full, (_BLOCK, _BLOCK), q_len, k_len)
 
-    def piece(self, rows: Runs, keys: Runs, device: torch.device) -> Piece:
+    def piece(
+        self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
+    ) -> Piece:
         bias = _unless_broadcast(_unless_broadcast(self._values, 2, rows), 3, keys)
         if bias.dtype == torch.bool:
             return Piece(bias)

@@ -28,12 +28,12 @@ def tiles_of_grid(
             key = end
         continued = {strip: growing.pop(strip, row) for strip in strips}
         for (first_key, end, code), first_row in growing.items():
-            tiles += _bounded(Tile((first_row, row), (first_key, end), _KINDS[code]))
+            tiles += bounded(Tile((first_row, row), (first_key, end), _KINDS[code]))
         growing = continued
     return tuple(tiles)
 
 
-def _bounded(tile: Tile) -> list[Tile]:
+def bounded(tile: Tile) -> list[Tile]:
     if tile.kind is Kind.FULL:
         return [tile]
     (top, bottom), (left, right) = tile.rows, tile.keys

@@ -55,10 +55,12 @@ class RecordedMod:
         keys: Runs,
         scores: Tensor | None = None,
         captured: Sequence[Tensor] | None = None,
+        first_batch: int = 0,
     ) -> Tensor:
         """The value at every ``[batch, heads, rows, keys]``; ``captured`` stands in for ours."""
         device = self._inputs[0].device
-        indices = [as_index(runs, device) for runs in (((0, batch),), ((0, heads),), rows, keys)]
+        batches = ((first_batch, first_batch + batch),)
+        indices = [as_index(runs, device) for runs in (batches, ((0, heads),), rows, keys)]
 
         def function(*inputs: Tensor) -> Tensor:
             return self._replay([*inputs, *(self.captured if captured is None else captured)])

@@ -1,0 +1,139 @@
+"""What the built-in masks share, and their combinations."""
+
+from __future__ import annotations
+
+import operator
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp._runs import Runs, as_index
+from dtensor_cp.masks._bands import Shape, columns, combine
+from dtensor_cp.masks._base import Mask, Piece, Tiles
+from dtensor_cp.masks._tiling import tiles_of_shape
+
+
+class Builtin(Mask):
+    """An immutable value that gives its pairs twice: as a shape, and as a flex ``mask_mod``."""
+
+    @abstractmethod
+    def shape(self, q_len: int, k_len: int, batch: int) -> Shape:
+        """The pairs of one batch row. Spans may reach past either end of the keys."""
+
+    @abstractmethod
+    def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor: ...
+
+    def shapes(self, q_len: int, k_len: int) -> tuple[Shape, ...]:
+        """The shape of each batch row, or one for all, within the keys. Callers share them."""
+        return _shapes(self, q_len, k_len)
+
+    def tiles(self, q_len: int, k_len: int) -> Tiles:
+        return _tiles(self, q_len, k_len)
+
+    def piece(
+        self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
+    ) -> Piece:
+        batches = (0, self.batch_size or 1) if batch is None else (batch, batch + 1)
+        b, q_idx, kv_idx = (as_index(runs, device) for runs in ((batches,), rows, keys))
+        # No built-in mask reads the head.
+        seen = self(b.view(-1, 1, 1, 1), b, q_idx.view(1, 1, -1, 1), kv_idx.view(1, 1, 1, -1))
+        return Piece(seen.expand(-1, 1, len(q_idx), len(kv_idx)))
+
+    def __and__(self, other: Builtin) -> Builtin:
+        return Both(self, other)
+
+    def __or__(self, other: Builtin) -> Builtin:
+        return Either(self, other)
+
+    def __rand__(self, other: Builtin) -> Builtin:
+        return Both(other, self)
+
+    def __ror__(self, other: Builtin) -> Builtin:
+        return Either(other, self)
+
+
+@lru_cache(maxsize=16)
+def _shapes(mask: Builtin, q_len: int, k_len: int) -> tuple[Shape, ...]:
+    keys = columns(q_len, 0, k_len)
+    batches = range(1 if mask.batch_size is None else mask.batch_size)
+    return tuple(combine(mask.shape(q_len, k_len, batch), keys, min) for batch in batches)
+
+
+@lru_cache(maxsize=16)
+def _tiles(mask: Builtin, q_len: int, k_len: int) -> Tiles:
+    by_batch = [tiles_of_shape(shape) for shape in mask.shapes(q_len, k_len)]
+    if len(by_batch) <= 1:
+        return Tiles(tile for tiles in by_batch for tile in tiles)
+    # A tile that every batch row has runs as one kernel call.
+    common = set(by_batch[0]).intersection(*by_batch[1:])
+    own = [
+        tile._replace(batch=batch)
+        for batch, tiles in enumerate(by_batch)
+        for tile in tiles
+        if tile not in common
+    ]
+    return Tiles([tile for tile in by_batch[0] if tile in common] + own)
+
+
+@dataclass(frozen=True)
+class _Pair(Builtin):
+    first: Builtin
+    second: Builtin
+
+    def __post_init__(self) -> None:
+        for part in (self.first, self.second):
+            if not isinstance(part, Builtin):
+                raise TypeError(
+                    f"& and | join masks from dtensor_cp.masks, not a {type(part).__name__}. "
+                    "To join one with a mask_mod, use flex_attention's and_masks or or_masks."
+                )
+        sizes = self.first.batch_size, self.second.batch_size
+        if None not in sizes and sizes[0] != sizes[1]:
+            raise ValueError(
+                f"A mask for {sizes[0]} batch rows cannot be joined with one for {sizes[1]}. "
+                "Build both for the same batch."
+            )
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.second.batch_size if self.first.batch_size is None else self.first.batch_size
+
+    def _shapes(self, *arguments: int) -> tuple[Shape, Shape]:
+        return self.first.shape(*arguments), self.second.shape(*arguments)
+
+
+class Both(_Pair):
+    def shape(self, q_len: int, k_len: int, batch: int) -> Shape:
+        return combine(*self._shapes(q_len, k_len, batch), min)
+
+    def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return self.first(batch, head, q_idx, kv_idx) & self.second(batch, head, q_idx, kv_idx)
+
+    def __repr__(self) -> str:
+        parts = self.first, self.second
+        return " & ".join(f"({part})" if isinstance(part, Either) else f"{part}" for part in parts)
+
+
+class Either(_Pair):
+    def shape(self, q_len: int, k_len: int, batch: int) -> Shape:
+        return combine(*self._shapes(q_len, k_len, batch), max)
+
+    def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return self.first(batch, head, q_idx, kv_idx) | self.second(batch, head, q_idx, kv_idx)
+
+    def __repr__(self) -> str:
+        return f"{self.first} | {self.second}"
+
+
+def checked_int(value: Any, name: str, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, but is {number}.")
+    return number

@@ -1,0 +1,78 @@
+"""Built-in masks, each beside a dense ``[batch, queries, keys]`` tensor made without them."""
+
+import math
+import random
+
+import torch
+
+from dtensor_cp import masks
+from dtensor_cp.masks._offset import Offset
+from dtensor_cp.masks._padding import Padding
+from dtensor_cp.masks._window import Window
+
+
+class Case:
+    def __init__(self, mask, dense):
+        self.mask, self.dense = mask, dense if dense.ndim == 3 else dense[None]
+
+    def __and__(self, other):
+        return Case(self.mask & other.mask, self.dense & other.dense)
+
+    def __or__(self, other):
+        return Case(self.mask | other.mask, self.dense | other.dense)
+
+    def __repr__(self):
+        return f"{self.mask} at {tuple(self.dense.shape)}"
+
+
+def _ones(n):
+    return torch.ones(n, n, dtype=torch.bool)
+
+
+def causal(n):
+    return Case(masks.causal(), _ones(n).tril())
+
+
+def window(n, size):
+    return Case(masks.sliding_window(size), _ones(n).tril().triu(1 - size))
+
+
+def two_sided(n, before, after):
+    return Case(Window(before, after), _ones(n).tril(after).triu(-before))
+
+
+def prefix(n, length):
+    dense = _ones(n).tril()
+    dense[:, :length] = True
+    return Case(masks.prefix_lm(length), dense)
+
+
+def documents(lengths, causal=True):
+    rows = lengths if isinstance(lengths[0], list) else [lengths]
+    dense = torch.stack([torch.block_diag(*map(_ones, row)) for row in rows])
+    return Case(masks.documents(lengths, causal), dense.tril() if causal else dense)
+
+
+def padding(flags):
+    return Case(Padding.of(flags), flags.bool()[:, None].expand(-1, flags.size(1), -1))
+
+
+def offset(case, rows):
+    return Case(Offset(case.mask, rows), case.dense[:, rows:])
+
+
+def holes(n, share, seed=0):
+    """An attention mask of 2 batch rows, with about ``share`` of its keys hidden at random."""
+    return (torch.rand(2, n, generator=torch.Generator().manual_seed(seed)) >= share).long()
+
+
+MIXES = {"short": (1500, 1.0), "long-tailed": (4000, 1.6)}
+
+
+def document_mix(name, total, seed):
+    """Log-normal lengths; the last is cut so that they sum to ``total``."""
+    (median, sigma), generator, lengths = MIXES[name], random.Random(seed), []
+    while total:
+        lengths.append(min(total, math.ceil(generator.lognormvariate(math.log(median), sigma))))
+        total -= lengths[-1]
+    return lengths
