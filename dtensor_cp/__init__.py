@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dtensor_cp import masks
+    from dtensor_cp._planning.plan import Plan, plan
     from dtensor_cp._style.style import ContextParallel
     from dtensor_cp._tensor.attention import attention
     from dtensor_cp._tensor.context import GatherWarning
@@ -18,11 +19,13 @@ __all__ = [
     "ContextParallel",
     "GatherWarning",
     "LoadBalancedShard",
+    "Plan",
     "ZigZagShard",
     "attention",
     "distribute_tensor",
     "from_local",
     "masks",
+    "plan",
 ]
 
 # Names load on first use, so that the command line parses its flags without importing torch.
@@ -30,10 +33,12 @@ _HOMES = {
     "ContextParallel": "_style.style",
     "GatherWarning": "_tensor.context",
     "LoadBalancedShard": "placements",
+    "Plan": "_planning.plan",
     "ZigZagShard": "placements",
     "attention": "_tensor.attention",
     "distribute_tensor": "_tensor.factories",
     "from_local": "_tensor.factories",
+    "plan": "_planning.plan",
 }
 
 

@@ -99,6 +99,29 @@ class LoadBalancedShard(_OrderedShard):
             raise ValueError(f"block_size must be at least 1, but is {block_size}.")
         self._assignment = _checked_assignment(assignment)
 
+    @classmethod
+    def for_mask(cls, dim: int, mask: Any, seq_len: int, world_size: int) -> LoadBalancedShard:
+        """The planner's table for a mask: equal work, few remote keys, and few long runs.
+
+        No rank gets more than 1.1 times the mean number of tokens, once that mean is 10 or more.
+        The table is the same in every process, so ranks agree on it without talking.
+
+        Args:
+            dim: The tensor dimension to split.
+            mask: As for `plan`: one mask, None, or a list with the mask of each layer.
+            seq_len: The length of the whole sequence. A short one gets smaller blocks.
+            world_size: The number of ranks.
+
+        Example:
+            >>> from dtensor_cp import masks
+            >>> LoadBalancedShard.for_mask(1, masks.documents([3, 3]), seq_len=6, world_size=2)
+            LoadBalancedShard(dim=1, assignment=[[0, 1, 2], [3, 4, 5]], block_size=1)
+        """
+        # The planner is a layer above this one.
+        from dtensor_cp._planning.balance import balanced_table
+
+        return cls(dim, *balanced_table(mask, seq_len, world_size))
+
     @property
     def assignment(self) -> tuple[tuple[int, ...], ...]:
         """The blocks of each rank, in local order."""

@@ -7,22 +7,8 @@ its positions are, and a causal tile becomes a staircase of rectangles and squar
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from dtensor_cp._runs import Ascending, Runs, union
+from dtensor_cp._runs import Ascending
 from dtensor_cp.masks._base import Kind, Tile
-
-
-def keys_read(tiles: Iterable[Tile], rows: Ascending) -> Runs:
-    """The global positions of the keys that some of ``rows`` may see."""
-    read = []
-    for tile in tiles:
-        first, end = map(rows.below, tile.rows)
-        if first == end:
-            continue
-        start, stop = tile.keys
-        if tile.kind is Kind.CAUSAL:
-            stop = min(stop, rows.position(end - 1) + tile.diagonal + 1)
-        read.append((start, stop))
-    return union(read)
 
 
 def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile, ...]:

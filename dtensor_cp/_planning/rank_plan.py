@@ -5,8 +5,9 @@ from functools import lru_cache
 from itertools import chain
 
 from dtensor_cp._layout import Layout
-from dtensor_cp._planning.clipping import clip, halve, keys_read
+from dtensor_cp._planning.clipping import clip, halve
 from dtensor_cp._planning.schedules import Schedule
+from dtensor_cp._planning.traffic import messages
 from dtensor_cp._runs import Ascending, Runs, count, joined, union
 from dtensor_cp.masks._base import Tile
 
@@ -43,30 +44,30 @@ def plan_rank(
         return RankPlan(rows, keys, clip(tiles, rows, keys), (), ())
 
     world_size = q_layout.world_size
-    owned = [Ascending(runs) for runs in k_layout.runs]
-    read = [keys_read(tiles, Ascending(runs)) for runs in q_layout.runs]
+    owned = Ascending(k_layout.runs[rank])
+    sent = messages(tiles, q_layout, k_layout)
+    travelled = {(reader - owner) % world_size for owner, reader in sent}
+    tiles = tuple(tile for tile in tiles if rows.below(tile.rows[0]) < rows.below(tile.rows[1]))
 
     def message(owner: int, reader: int, distances: range) -> Runs:
-        if (reader - owner) % world_size not in distances:
-            return ()
-        return tuple(chain.from_iterable(owned[owner].within(*run) for run in read[reader]))
+        return sent.get((owner, reader), ()) if (reader - owner) % world_size in distances else ()
 
     stages = []
     ranks = range(world_size)
     for distances in schedule.stages(world_size):
-        if not any(message(owner, reader, distances) for owner in ranks for reader in ranks):
+        if travelled.isdisjoint(distances):
             continue
         incoming = [message(owner, rank, distances) for owner in ranks]
         keys = Ascending(union(chain.from_iterable(incoming)))
         stages.append(
             Stage(
-                send=tuple(owned[rank].offsets(message(rank, to, distances)) for to in ranks),
+                send=tuple(owned.offsets(message(rank, to, distances)) for to in ranks),
                 receive=tuple(map(count, incoming)),
                 keys=keys,
                 arrival=keys.offsets(tuple(chain.from_iterable(incoming))),
                 tiles=clip(tiles, rows, keys),
             )
         )
-    local = clip(tiles, rows, owned[rank])
+    local = clip(tiles, rows, owned)
     early, late = halve(local) if stages else (local, ())
-    return RankPlan(rows, owned[rank], early, late, tuple(stages))
+    return RankPlan(rows, owned, early, late, tuple(stages))

@@ -16,7 +16,7 @@ def tiles_of_grid(
 ) -> tuple[Tile, ...]:
     """``visible`` and ``full`` say of each block whether any pair, and every pair, is seen."""
     height, width = block
-    grid = (visible.int() + (visible & full).int()).tolist()
+    grid: list[list[int]] = (visible.int() + (visible & full).int()).tolist()
     tiles: list[Tile] = []
     growing: dict[tuple[int, int, int], int] = {}  # (first key, end, code) -> first row
     for i, codes in enumerate([*grid, []]):

@@ -1,0 +1,126 @@
+"""Assigns blocks to ranks: equal work, nearly equal tokens, few remote keys, few long runs.
+
+It halves the ranks and their blocks again and again (Note [Two cuts]), then divides the blocks of
+two ranks anew wherever that helps. All arithmetic is on integers, so every rank gets one answer.
+"""
+
+from functools import lru_cache, reduce
+from operator import or_
+from typing import Any
+
+from dtensor_cp._planning.arcs import Cost, Quota, cost_of, divide
+from dtensor_cp._planning.demand import (
+    Demand,
+    Layers,
+    as_values,
+    checked_sizes,
+    demand_of,
+    layers_of,
+)
+
+Table = tuple[tuple[int, ...], ...]
+
+# In percent of the mean.
+WORK_SLACK, _TOKEN_SLACK = 1, 10
+
+_BLOCK_SIZE = 128
+# With fewer blocks on a rank, one block is too much of its work to balance to a percent or two.
+_BLOCKS_PER_RANK = 64
+# Time and memory grow as the square of the number of blocks.
+_MAX_BLOCKS = 8192
+_ATTEMPTS_PER_RANK = 4
+
+
+def balanced_table(mask: Any, length: int, world_size: int) -> tuple[Table, int]:
+    """The blocks of each rank, ascending, and their size."""
+    length, world_size = checked_sizes(length, world_size)
+    return _balanced_table(as_values(layers_of(mask, length), length), length, world_size)
+
+
+@lru_cache(maxsize=32)
+def _balanced_table(layers: Layers, length: int, world_size: int) -> tuple[Table, int]:
+    block_size = _block_size(length, world_size)
+    planner = _Planner(demand_of(layers, length, block_size), length, block_size, world_size)
+    parts = planner.halved(list(range(-(-length // block_size))), world_size)
+    planner.improve(parts)
+    return tuple(sorted(map(tuple, parts), key=lambda part: (not part, part))), block_size
+
+
+def _block_size(length: int, world_size: int) -> int:
+    size = _BLOCK_SIZE
+    while size > 1 and length < size * world_size * _BLOCKS_PER_RANK:
+        size //= 2
+    while length > size * max(_MAX_BLOCKS, 2 * world_size * _BLOCKS_PER_RANK):
+        size *= 2
+    return size
+
+
+class _Planner:
+    def __init__(self, demand: Demand, length: int, block_size: int, world_size: int) -> None:
+        self._demand, self._world_size = demand, world_size
+        self._work, self._blocks = sum(demand.work), len(demand.work)
+        allowed = length * (100 + _TOKEN_SLACK) // (100 * world_size * block_size)
+        self._max_blocks = max(allowed, -(-self._blocks // world_size))
+
+    def _quota(self, ranks: int) -> Quota:
+        # A group gets about half of its ranks' slack, so that its own division has a choice too.
+        halves = ranks + 1
+        work = self._work * (200 * ranks + WORK_SLACK * halves) // (200 * self._world_size)
+        even = -(-self._blocks // self._world_size)
+        return Quota(
+            ranks, work, even * ranks, even * ranks + (self._max_blocks - even) * halves // 2
+        )
+
+    def halved(self, blocks: list[int], ranks: int) -> list[list[int]]:
+        if ranks == 1:
+            return [blocks]
+        sizes = ranks // 2, ranks - ranks // 2
+        _, parts = divide(self._demand, blocks, (self._quota(sizes[0]), self._quota(sizes[1])))
+        return self.halved(parts[0], sizes[0]) + self.halved(parts[1], sizes[1])
+
+    def improve(self, parts: list[list[int]]) -> None:
+        demand, quota = self._demand, self._quota(1)
+        ranks = [_Rank(demand, part, quota) for part in parts]
+        tried: set[tuple[_Rank, _Rank]] = set()
+        for _ in range(_ATTEMPTS_PER_RANK * len(parts)):
+            pair = _next_pair(ranks, tried)
+            if pair is None:
+                break
+            a, b = (ranks[i] for i in pair)
+            tried.update([(a, b), (b, a)])
+            cost, divided = divide(demand, sorted(a.blocks + b.blocks), (quota, quota))
+            if cost < Cost(max(a.cost.overload, b.cost.overload), a.cost.price + b.cost.price):
+                for i, part in zip(pair, divided, strict=True):
+                    ranks[i], parts[i] = _Rank(demand, part, quota), part
+                a, b = (ranks[i] for i in pair)
+                tried.update([(a, b), (b, a)])
+
+
+class _Rank:
+    def __init__(self, demand: Demand, blocks: list[int], quota: Quota) -> None:
+        self.blocks, self.cost = blocks, cost_of(demand, blocks, quota)
+        self.work = sum(demand.work[block] for block in blocks)
+        self.uses = reduce(
+            or_, (read[block] | 1 << block for read in demand.reads for block in blocks), 0
+        )
+        self.turns = 0
+
+
+def _next_pair(ranks: list[_Rank], tried: set[tuple[_Rank, _Rank]]) -> tuple[int, int] | None:
+    """Ranks take turns, overloaded ones first. Each picks the rank with the most keys in common."""
+    order = sorted(
+        range(len(ranks)),
+        key=lambda i: (-ranks[i].cost.overload, ranks[i].turns, -ranks[i].cost.price),
+    )
+    for i in order:
+        rank = ranks[i]
+        untried = [j for j, other in enumerate(ranks) if j != i and (rank, other) not in tried]
+        if not untried:
+            continue
+        rank.turns += 1
+        if rank.cost.overload:
+            return i, min(untried, key=lambda j: ranks[j].work)
+        shared, j = max(((rank.uses & ranks[j].uses).bit_count(), j) for j in untried)
+        if shared:
+            return i, j
+    return None

@@ -1,0 +1,75 @@
+"""How many pairs the rows of a mask hold."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._runs import CPU
+from dtensor_cp.masks._bands import ALL, Shape
+from dtensor_cp.masks._base import Kind, Mask, Tile
+from dtensor_cp.masks._builtin import Builtin
+
+# (top, bottom, a, b): each row i from top up to bottom holds a + b * i pairs.
+_Ramp = tuple[int, int, int, int]
+
+
+@_compat.bookkeeping
+def pairs_above(mask: Mask, length: int, rows: Sequence[int], exact: bool) -> list[int]:
+    """For each of ``rows``, the pairs in the rows above it, summed over ``mask.batch_size``.
+
+    Unless ``exact``, no mask is evaluated: a partial tile with no closed form counts as full,
+    which is also what it costs.
+    """
+    shapes = mask.shapes(length, length) if isinstance(mask, Builtin) else None
+    if shapes is not None and all(map(_is_closed_form, shapes)):
+        by_row = _summed((ramp for shape in shapes for ramp in _shape_ramps(shape)), length)
+    else:
+        tiles = mask.tiles(length, length)
+        by_row = _summed(_tile_ramps(tiles, mask.batch_size or 1), length)
+        for tile in tiles if exact else ():
+            if tile.kind is Kind.PARTIAL:
+                by_row[slice(*tile.rows)] -= _hidden_pairs(mask, tile)
+    totals = torch.cat([by_row.new_zeros(1), by_row.cumsum(0)])
+    return totals[torch.tensor(rows, dtype=torch.int64, device=CPU)].tolist()
+
+
+def _is_closed_form(shape: Shape) -> bool:
+    return all(span.level == ALL for band in shape for span in band.spans)
+
+
+def _shape_ramps(shape: Shape) -> Iterator[_Ramp]:
+    for top, bottom, spans in shape:
+        for start, stop, _ in spans:
+            yield top, bottom, stop.offset - start.offset, stop.slope - start.slope
+
+
+def _tile_ramps(tiles: Iterable[Tile], batch_size: int) -> Iterator[_Ramp]:
+    for (top, bottom), (left, right), kind, diagonal, batch in tiles:
+        times, whole = batch_size if batch is None else 1, top
+        if kind is Kind.CAUSAL:
+            first, whole = (min(max(key - diagonal, top), bottom) for key in (left, right))
+            yield first, whole, times * (diagonal + 1 - left), times
+        yield whole, bottom, times * (right - left), 0
+
+
+def _summed(ramps: Iterable[_Ramp], length: int) -> Tensor:
+    table = torch.tensor(list(ramps), dtype=torch.int64, device=CPU).view(-1, 4)
+
+    def total(values: Tensor) -> Tensor:
+        steps = table.new_zeros(length + 1)
+        steps.index_add_(0, table[:, 0], values).index_add_(0, table[:, 1], -values)
+        return steps[:length].cumsum_(0)
+
+    return total(table[:, 3]).mul_(torch.arange(length, device=CPU)).add_(total(table[:, 2]))
+
+
+def _hidden_pairs(mask: Mask, tile: Tile) -> Tensor:
+    bias = mask.piece((tile.rows,), (tile.keys,), CPU, tile.batch).bias
+    hidden = (~bias if bias.dtype == torch.bool else bias.isneginf()).all(1)
+    if mask.batch_size is None:
+        hidden = hidden.all(0, keepdim=True)
+    batch = (mask.batch_size or 1) if tile.batch is None else 1
+    sizes = (stop - start for start, stop in (tile.rows, tile.keys))
+    return hidden.expand(batch, *sizes).sum((0, 2)).to(CPU)
