@@ -28,7 +28,7 @@ _BLOCK_SIZE = 128
 _BLOCKS_PER_RANK = 64
 # Time and memory grow as the square of the number of blocks.
 _MAX_BLOCKS = 8192
-_ATTEMPTS_PER_RANK = 4
+_ATTEMPTS_PER_RANK = 2
 
 
 def balanced_table(mask: Any, length: int, world_size: int) -> tuple[Table, int]:
