@@ -6,7 +6,6 @@ effect on code that has none: `route_flex_attention` and `trace_as_plain`.
 
 import functools
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -123,8 +122,7 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
-# The graphs, among those being traced, that have a sharded input.
-_graphs_with_shards: weakref.WeakSet[Any] = weakref.WeakSet()
+_HAS_SHARDS = "_dtensor_cp_has_shards"  # set on a graph being traced that has a sharded input
 
 
 def trace_as_plain(
@@ -141,7 +139,7 @@ def trace_as_plain(
     from torch._dynamo.variables.builder import VariableBuilder
 
     def wrap_input(builder: Any, value: Tensor) -> Any:
-        _graphs_with_shards.add(builder.tx.output)
+        setattr(builder.tx.output, _HAS_SHARDS, True)
         with _disable_current_modes(), fake_mode():
             stand_in: Any = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device=value.device
@@ -154,7 +152,7 @@ def trace_as_plain(
 
     @functools.wraps(call_backend)
     def call_user_compiler(output: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
-        if output not in _graphs_with_shards:
+        if not hasattr(output, _HAS_SHARDS):
             return call_backend(output, graph, *args)
         compiled = compile_graph(graph, output.compiler_fn, output.traced_code)
         if compiled is None:
@@ -169,7 +167,7 @@ def trace_as_plain(
 def _tracing_shards() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return InstructionTranslator.current_tx().output in _graphs_with_shards
+    return hasattr(InstructionTranslator.current_tx().output, _HAS_SHARDS)
 
 
 def route_flex_attention(sharded_type: type, on_shards: Callable[..., Any]) -> None:

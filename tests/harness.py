@@ -2,21 +2,24 @@
 
 import sys
 import threading
+import warnings
+from datetime import timedelta
 from functools import wraps
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.testing._internal.common_distributed import MultiProcContinuousTest
 from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
-from dtensor_cp import LoadBalancedShard, ZigZagShard
+from dtensor_cp import GatherWarning, LoadBalancedShard, ZigZagShard
 
 TIMEOUT_S = 240
 
 
 def on_threads(world_size, function, device="cpu"):
-    """Calls ``function(mesh)`` on torch's threaded process group, and returns the ranks' results."""
+    """Calls ``function(mesh)`` on torch's threaded process group; returns the ranks' results."""
     results, errors = [None] * world_size, []
     store = dist.HashStore()
 
@@ -68,6 +71,26 @@ def ranks(*world_sizes):
         return pytest.mark.parametrize("world_size", world_sizes)(test)
 
     return decorate
+
+
+class ProcessTest(MultiProcContinuousTest):
+    """Each test runs on ``world_size`` gloo processes, which are started once for the class."""
+
+    timeout = timedelta(seconds=TIMEOUT_S)
+
+    @classmethod
+    def backend_str(cls):
+        return "gloo"
+
+    @classmethod
+    def _init_pg(cls, *args, **kwargs):
+        torch.set_num_threads(1)
+        warnings.simplefilter("error", GatherWarning)
+        super()._init_pg(*args, **kwargs)
+
+    @property
+    def mesh(self):
+        return init_device_mesh("cpu", (self.world_size,))
 
 
 def randn(*shape, seed=0, dtype=torch.float64):

@@ -205,7 +205,11 @@ def _ascending_layout(tensors: list[Tensor], context: Context) -> Layout:
 
 
 def _placed_like(q: Tensor, shard: Tensor, rows: Split, context: Context) -> Tensor:
-    if not isinstance(q, Sharded):
-        return move(shard, rows, None, context.ranks)
-    split = q._split if q._split.dim <= _SEQ else rows
-    return wrap(move(shard, rows, split, context.ranks), split, context)
+    target = None if not isinstance(q, Sharded) else q._split if q._split.dim <= _SEQ else rows
+    if target != rows:
+        # Keep the memory order of q, so that the layout changes nothing in the code that follows.
+        order = sorted(range(shard.ndim), key=q.stride, reverse=True)
+        source, to = (s and Split(order.index(s.dim), s.layout) for s in (rows, target))
+        moved = move(shard.permute(order), source, to, context.ranks)
+        shard = moved.movedim(list(range(shard.ndim)), order)
+    return shard if target is None else wrap(shard, target, context)
