@@ -51,6 +51,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_forward() -> bool:
+    """Unlike `no_grad`, a custom ``autograd.Function`` turns off forward-mode gradients too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd ties it to a base. A detached tensor shares memory, but is no view."""
+    return tensor._is_view()
+
+
 def version(tensor: Tensor) -> int:
     """Counts in-place changes. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -64,6 +74,11 @@ def declared_writes(func: Any, args: Sequence[Any]) -> list[Any]:
     """The positional arguments that an operator's schema says it writes to."""
     declared = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
     return [arg for arg, formal in zip(args, declared, strict=False) if formal.is_write]
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """How an instance of a tensor subclass comes to count as an ``nn.Parameter``."""
+    tensor._is_param = True
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
