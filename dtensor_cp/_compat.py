@@ -6,7 +6,6 @@ effect on code that has none: `route_flex_attention` and `trace_as_plain`.
 
 import functools
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -52,6 +51,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_forward() -> bool:
+    """Unlike `no_grad`, a custom ``autograd.Function`` turns off forward-mode gradients too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd ties it to a base. A detached tensor shares memory, but is no view."""
+    return tensor._is_view()
+
+
 def version(tensor: Tensor) -> int:
     """Counts in-place changes. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -65,6 +74,11 @@ def declared_writes(func: Any, args: Sequence[Any]) -> list[Any]:
     """The positional arguments that an operator's schema says it writes to."""
     declared = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
     return [arg for arg, formal in zip(args, declared, strict=False) if formal.is_write]
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """How an instance of a tensor subclass comes to count as an ``nn.Parameter``."""
+    tensor._is_param = True
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -123,8 +137,7 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
-# The graphs, among those being traced, that have a sharded input.
-_graphs_with_shards: weakref.WeakSet[Any] = weakref.WeakSet()
+_HAS_SHARDS = "_dtensor_cp_has_shards"  # set on a graph being traced that has a sharded input
 
 
 def trace_as_plain(
@@ -141,7 +154,7 @@ def trace_as_plain(
     from torch._dynamo.variables.builder import VariableBuilder
 
     def wrap_input(builder: Any, value: Tensor) -> Any:
-        _graphs_with_shards.add(builder.tx.output)
+        setattr(builder.tx.output, _HAS_SHARDS, True)
         with _disable_current_modes(), fake_mode():
             stand_in: Any = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device=value.device
@@ -154,7 +167,7 @@ def trace_as_plain(
 
     @functools.wraps(call_backend)
     def call_user_compiler(output: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
-        if output not in _graphs_with_shards:
+        if not hasattr(output, _HAS_SHARDS):
             return call_backend(output, graph, *args)
         compiled = compile_graph(graph, output.compiler_fn, output.traced_code)
         if compiled is None:
@@ -169,7 +182,7 @@ def trace_as_plain(
 def _tracing_shards() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return InstructionTranslator.current_tx().output in _graphs_with_shards
+    return hasattr(InstructionTranslator.current_tx().output, _HAS_SHARDS)
 
 
 def route_flex_attention(sharded_type: type, on_shards: Callable[..., Any]) -> None:
