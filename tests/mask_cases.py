@@ -4,6 +4,7 @@ import math
 import random
 
 import torch
+from hypothesis import strategies as st
 
 from dtensor_cp import masks
 from dtensor_cp.masks._offset import Offset
@@ -64,6 +65,33 @@ def offset(case, rows):
 def holes(n, share, seed=0):
     """An attention mask of 2 batch rows, with about ``share`` of its keys hidden at random."""
     return (torch.rand(2, n, generator=torch.Generator().manual_seed(seed)) >= share).long()
+
+
+@st.composite
+def combinations(draw, offsets=True):
+    n = draw(st.one_of(st.integers(1, 12), st.integers(120, 400)))
+    sizes = st.integers(0, n + 2)
+    packings = st.lists(st.integers(0, n), max_size=5).map(
+        lambda cuts: torch.tensor([0, *sorted(cuts), n]).diff().tolist()
+    )
+    shares = st.sampled_from([0, 0.01, 0.1, 0.5, 1])
+    leaves = st.one_of(
+        st.just(causal(n)),
+        sizes.map(lambda size: window(n, size + 1)),
+        sizes.map(lambda length: prefix(n, length)),
+        st.builds(
+            lambda low, size: two_sided(n, low - n // 2, n // 2 - low + size // 4),
+            sizes,
+            sizes,
+        ),
+        st.builds(documents, packings, st.booleans()),
+        st.builds(documents, st.lists(packings, min_size=2, max_size=2), st.booleans()),
+        st.builds(lambda share, seed: padding(holes(n, share, seed)), shares, sizes),
+    )
+    case = draw(leaves)
+    for other in draw(st.lists(leaves, max_size=4)):
+        case = draw(st.sampled_from([case & other, other & case, case | other, other | case]))
+    return offset(case, draw(st.integers(0, n))) if offsets and draw(st.booleans()) else case
 
 
 MIXES = {"short": (1500, 1.0), "long-tailed": (4000, 1.6)}

@@ -8,7 +8,6 @@ import torch
 from expecttest import assert_expected_inline
 from harness import assert_matches, randn
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 from dtensor_cp import attention, masks
@@ -51,39 +50,12 @@ def times_covered(mask, shape):
     return counts
 
 
-@st.composite
-def combinations(draw):
-    n = draw(st.one_of(st.integers(1, 12), st.integers(120, 400)))
-    sizes = st.integers(0, n + 2)
-    packings = st.lists(st.integers(0, n), max_size=5).map(
-        lambda cuts: torch.tensor([0, *sorted(cuts), n]).diff().tolist()
-    )
-    shares = st.sampled_from([0, 0.01, 0.1, 0.5, 1])
-    leaves = st.one_of(
-        st.just(cases.causal(n)),
-        sizes.map(lambda size: cases.window(n, size + 1)),
-        sizes.map(lambda length: cases.prefix(n, length)),
-        st.builds(
-            lambda low, size: cases.two_sided(n, low - n // 2, n // 2 - low + size // 4),
-            sizes,
-            sizes,
-        ),
-        st.builds(cases.documents, packings, st.booleans()),
-        st.builds(cases.documents, st.lists(packings, min_size=2, max_size=2), st.booleans()),
-        st.builds(lambda share, seed: cases.padding(cases.holes(n, share, seed)), shares, sizes),
-    )
-    case = draw(leaves)
-    for other in draw(st.lists(leaves, max_size=4)):
-        case = draw(st.sampled_from([case & other, other & case, case | other, other | case]))
-    return cases.offset(case, draw(st.integers(0, n))) if draw(st.booleans()) else case
-
-
 @each_case
 def test_tiles_cover_each_visible_pair_once(case):
     assert torch.equal(times_covered(case.mask, case.dense.shape), case.dense.long())
 
 
-@given(combinations())
+@given(cases.combinations())
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 def test_tiles_of_any_combination(case):
     assert torch.equal(times_covered(case.mask, case.dense.shape), case.dense.long())
@@ -109,14 +81,20 @@ def test_tiles_are_few_and_large():
         masks.documents([4, 0, 5], causal=False) & masks.causal()
     ).tiles(9, 9)
     assert (masks.causal() | masks.sliding_window(3)).tiles(9, 9) == masks.causal().tiles(9, 9)
-    assert_expected_inline(listing(masks.prefix_lm(4)), """\
+    assert_expected_inline(
+        listing(masks.prefix_lm(4)),
+        """\
 full (0, 3) (0, 4) None
-causal (3, 9) (0, 9) None""")
-    assert_expected_inline(listing(masks.documents([[4, 5], [4, 2, 3]])), """\
+causal (3, 9) (0, 9) None""",
+    )
+    assert_expected_inline(
+        listing(masks.documents([[4, 5], [4, 2, 3]])),
+        """\
 causal (0, 4) (0, 4) None
 causal (4, 9) (4, 9) 0
 causal (4, 6) (4, 6) 1
-causal (6, 9) (6, 9) 1""")
+causal (6, 9) (6, 9) 1""",
+    )
 
 
 def test_a_million_tokens():

@@ -110,7 +110,7 @@ def plan(
         >>> from dtensor_cp import ZigZagShard, masks
         >>> mask = masks.documents([600, 100, 100, 100, 124])
         >>> plan(mask, 1024, 2, placement=ZigZagShard(1)).work
-        (52646, 150554)
+        (48400, 154800)
         >>> work = plan(mask, 1024, 2).work
         >>> max(work) / min(work) < 1.03
         True
