@@ -29,6 +29,7 @@ cudnn_attention = aten._scaled_dot_product_cudnn_attention.default
 cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward.default
 efficient_attention = aten._scaled_dot_product_efficient_attention.default
 efficient_attention_backward = aten._scaled_dot_product_efficient_attention_backward.default
+is_any_true = aten._is_any_true.default
 to_copy = aten._to_copy.default
 
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
