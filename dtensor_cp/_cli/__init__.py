@@ -1,0 +1,1 @@
+"""The ``dtensor-cp`` command."""

@@ -1,0 +1,1 @@
+"""``dtensor-cp demo``: trains a model on several ranks, beside one process."""

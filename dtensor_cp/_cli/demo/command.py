@@ -1,0 +1,65 @@
+"""The demo's flags, and what is settled before any rank starts."""
+
+import argparse
+from functools import partial
+from typing import TYPE_CHECKING
+
+from dtensor_cp._cli import flags
+from dtensor_cp._cli.demo.report import Report
+from dtensor_cp._cli.demo.task import DEFAULT_SEQ_LEN, Task, prepare
+from dtensor_cp._cli.launcher import launch
+from dtensor_cp._cli.quiet import stdout_to_stderr
+
+if TYPE_CHECKING:
+    from dtensor_cp._cli.job import Job
+
+SUMMARY = "train a model with its sequence split over ranks, and compare with one process"
+EXAMPLES = [
+    "dtensor-cp demo",
+    "dtensor-cp demo --model HuggingFaceTB/SmolLM2-135M --nproc 2",
+    "dtensor-cp demo --text book.txt --seq-len 8192 --json",
+    "torchrun --nproc-per-node 4 -m dtensor_cp demo",
+]
+_STEPS, _STEPS_WITH_MODEL = 5, 2
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="a Hugging Face causal language model, by name or folder (default: a built-in one)",
+    )
+    parser.add_argument(
+        "--text", metavar="FILE", help="text to train on (default: Python's language reference)"
+    )
+    parser.add_argument(
+        "--seq-len",
+        type=flags.at_least(2),
+        metavar="N",
+        help=f"tokens in the sequence (default: {DEFAULT_SEQ_LEN}, or the model's limit if lower)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=flags.at_least(1),
+        metavar="N",
+        help=f"steps after the warm-up (default: {_STEPS}, or {_STEPS_WITH_MODEL} with --model)",
+    )
+    flags.add_nproc(parser)
+    flags.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    steps = args.steps or (_STEPS if args.model is None else _STEPS_WITH_MODEL)
+    with stdout_to_stderr():
+        task = prepare(args.model, args.text, args.seq_len, steps)
+    report = launch(partial(_on_rank, task), args.nproc)
+    if report is None:
+        return 0
+    print(report.as_json() if args.json else report.as_text())
+    return 0 if report.matches else 1
+
+
+def _on_rank(task: Task, job: "Job") -> Report | None:
+    from dtensor_cp._cli.demo.comparison import compare
+
+    return compare(task, job)

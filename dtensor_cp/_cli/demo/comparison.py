@@ -1,0 +1,138 @@
+"""What each rank runs: every step twice, on rank 0 alone and then on all ranks."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor.parallel import parallelize_module
+
+from dtensor_cp import ContextParallel, GatherWarning
+from dtensor_cp._cli.demo import huggingface
+from dtensor_cp._cli.demo.report import Report, Step
+from dtensor_cp._cli.demo.task import Task
+from dtensor_cp._cli.demo.trainer import Trainer
+from dtensor_cp._cli.demo.transformer import Transformer
+from dtensor_cp._cli.job import Job, usable_cores
+from dtensor_cp._cli.progress import Progress
+
+
+def compare(task: Task, job: Job) -> Report | None:
+    """The report on rank 0, and None on the others."""
+    progress = Progress(3 + 2 * task.steps, visible=job.rank == 0)
+
+    def begin(phase: str) -> None:
+        job.phase = phase
+        progress.begin(phase)
+
+    begin("loading the model")
+    torch.manual_seed(0)
+    model = Transformer() if task.folder is None else huggingface.load(task.folder)
+    # Dropout would draw other masks on the ranks than in one process.
+    model.eval().to(job.device)
+    tokens = torch.tensor([task.tokens], device=job.device)
+    single = Trainer(deepcopy(model), tokens) if job.rank == 0 else None
+    parallel = Trainer(parallelize_module(model, job.mesh, ContextParallel()), tokens)
+
+    steps = []
+    with _collecting_gather_warnings() as gathers:
+        begin("warm-up, one process")
+        single_bytes = job.alone(lambda: single and single.warm_up())
+        begin("warm-up, all ranks")
+        rank_bytes = job.largest(parallel.warm_up())
+        for number in range(1, task.steps + 1):
+            begin(f"step {number} of {task.steps}, one process")
+            if single:
+                # From the same weights each time, or rounding would grow from step to step.
+                single.model.load_state_dict(model.state_dict())
+            single_loss, single_s = job.alone(lambda: single and single.step()) or (0.0, 0.0)
+            begin(f"step {number} of {task.steps}, all ranks")
+            loss, seconds = parallel.step()
+            step = Step(
+                loss=loss,
+                single_loss=single_loss,
+                loss_error=_loss_error(loss, single_loss, job),
+                gradient_error=_gradient_error(model, single.model if single else None, job),
+                seconds=job.largest(seconds),
+                single_seconds=single_s,
+            )
+            steps.append(step)
+    progress.close()
+    if single_bytes is None:
+        return None
+    return Report(
+        model=task.model,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        text=task.text,
+        seq_len=len(task.tokens),
+        ranks=job.size,
+        device=job.device.type,
+        backend=str(dist.get_backend()),
+        threads=torch.get_num_threads(),
+        torch=str(torch.__version__),
+        steps=steps,
+        activation_bytes=int(rank_bytes),
+        single_activation_bytes=single_bytes,
+        gather_warnings=gathers,
+        notes=[*task.notes, *_notes(task, model, job)],
+    )
+
+
+def _loss_error(loss: float, single_loss: float, job: Job) -> float:
+    expected = torch.tensor([single_loss], dtype=torch.float64, device=job.device)
+    dist.broadcast(expected, src=0)
+    return job.largest(_relative((loss - expected).abs(), expected.abs()))
+
+
+def _gradient_error(model: nn.Module, single: nn.Module | None, job: Job) -> float:
+    """The largest difference on any rank, over the largest value of one process's gradients."""
+    difference = largest = torch.zeros((), device=job.device)
+    for ours, theirs in zip(model.parameters(), (single or model).parameters(), strict=True):
+        if not ours.numel():
+            continue
+        expected = _gradient(theirs).contiguous() if single else ours.new_empty(ours.shape)
+        dist.broadcast(expected, src=0)
+        difference = difference.maximum((_gradient(ours) - expected).abs().max())
+        largest = largest.maximum(expected.abs().max())
+    return job.largest(_relative(difference, largest))
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+
+def _relative(difference: Tensor, scale: Tensor) -> float:
+    return 0.0 if difference == 0 else (difference / scale).item()
+
+
+@contextmanager
+def _collecting_gather_warnings() -> Iterator[list[str]]:
+    """Gathers are collective, so one rank's warnings are those of all. Others show as usual."""
+    messages: list[str] = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", GatherWarning)
+        show = warnings.showwarning
+
+        def collect(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+            if not isinstance(message, GatherWarning):
+                show(message, *args, **kwargs)
+            elif str(message) not in messages:
+                messages.append(str(message))
+
+        warnings.showwarning = collect  # type: ignore[assignment]
+        yield messages
+
+
+def _notes(task: Task, model: nn.Module, job: Job) -> Iterator[str]:
+    if task.folder is not None and huggingface.has_dropout(model):
+        yield "Dropout is switched off, so that the two runs can be compared."
+    if job.device.type != "cpu":
+        return
+    if gpus := torch.cuda.device_count():
+        yield f"The ranks ran on the CPU: NCCL needs a GPU for each, and this machine has {gpus}."
+    if (threads := job.local_size * torch.get_num_threads()) > usable_cores():
+        yield f"{threads} threads shared {usable_cores()} cores, which limits the speed-up."

@@ -1,0 +1,127 @@
+"""The demo's results, as a table and as JSON."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from statistics import median
+from typing import Any
+
+FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
+# Ranks add in another order, and a deep model in fp32 magnifies the rounding.
+TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    single_loss: float
+    loss_error: float
+    gradient_error: float
+    seconds: float
+    single_seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """Fields that start with ``single`` are of one process; their twins, of the worst rank."""
+
+    model: str | None
+    parameters: int
+    text: str | None
+    seq_len: int
+    ranks: int
+    device: str
+    backend: str
+    threads: int
+    torch: str
+    steps: list[Step]
+    activation_bytes: int
+    single_activation_bytes: int
+    gather_warnings: list[str]
+    notes: list[str]
+
+    @property
+    def matches(self) -> bool:
+        return all(s.loss_error <= TOLERANCE and s.gradient_error <= TOLERANCE for s in self.steps)
+
+    def _summary(self) -> dict[str, float]:
+        seconds = median(step.seconds for step in self.steps)
+        single_seconds = median(step.single_seconds for step in self.steps)
+        return {
+            "loss_error": max(step.loss_error for step in self.steps),
+            "gradient_error": max(step.gradient_error for step in self.steps),
+            "seconds": seconds,
+            "single_seconds": single_seconds,
+            "speedup": single_seconds / seconds,
+            "activation_share": self.activation_bytes / self.single_activation_bytes,
+        }
+
+    def as_json(self) -> str:
+        head = {"format_version": FORMAT_VERSION, "matches": self.matches, "tolerance": TOLERANCE}
+        return json.dumps(_finite(head | self._summary() | asdict(self)), indent=2)
+
+    def as_text(self) -> str:
+        model = self.model or "Built-in transformer"
+        text = self.text or "Python's language reference"
+        lines = [
+            f"{model}, {self.parameters:,} parameters, fp32",
+            f"{self.seq_len:,} tokens of {text}, {_count(len(self.steps), 'step')} after a warm-up",
+            f"{_count(self.ranks, 'rank')} on {self.device} ({self.backend}). Each rank has "
+            f"{_count(self.threads, 'thread')}, and so has the one process.",
+            "",
+            self._table(),
+            "",
+            *(f"Note: {note}" for note in self.notes),
+            *(f"GatherWarning: {message}" for message in self.gather_warnings),
+            *([] if self.gather_warnings else ["No op had to gather the sequence."]),
+            self._verdict(),
+        ]
+        return "\n".join(lines)
+
+    def _table(self) -> str:
+        from tabulate import tabulate  # slow to import, for --help
+
+        summary = self._summary()
+        ends = {1: self.steps[0], len(self.steps): self.steps[-1]}
+        rows = [
+            *(
+                [f"loss, step {n}", f"{s.single_loss:.6f}", f"{s.loss:.6f}"]
+                for n, s in ends.items()
+            ),
+            ["loss error", "", f"{summary['loss_error']:.1e}"],
+            ["gradient error", "", f"{summary['gradient_error']:.1e}"],
+            ["step time", f"{summary['single_seconds']:.3f} s", f"{summary['seconds']:.3f} s"],
+            ["speed-up", "", f"{summary['speedup']:.2f}x"],
+            [
+                "activations per rank",
+                _mib(self.single_activation_bytes),
+                _mib(self.activation_bytes),
+            ],
+            ["share of one process", "", f"{summary['activation_share']:.1%}"],
+        ]
+        headers = ["", "one process", _count(self.ranks, "rank")]
+        return tabulate(rows, headers, disable_numparse=True, colalign=("left", "right", "right"))
+
+    def _verdict(self) -> str:
+        if self.matches:
+            return f"Loss and gradients match one process (tolerance {TOLERANCE:.0e})."
+        if not all(math.isfinite(step.single_loss) for step in self.steps):
+            return "NO MATCH: the loss is not finite even in one process. Check the weights."
+        return f"NO MATCH: loss or gradients differ from one process by more than {TOLERANCE:.0e}."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

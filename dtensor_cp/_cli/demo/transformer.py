@@ -1,0 +1,67 @@
+"""The built-in model: an ordinary causal transformer over bytes, written for one device."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def _rotated(x_BHSD: Tensor, angles_SD: Tensor) -> Tensor:
+    first, second = x_BHSD.chunk(2, dim=-1)
+    cos, sin = angles_SD.cos(), angles_SD.sin()
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, head_dim: int, kv_heads: int) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.q = nn.Linear(width, width, bias=False)
+        self.k = nn.Linear(width, kv_heads * head_dim, bias=False)
+        self.v = nn.Linear(width, kv_heads * head_dim, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, angles: Tensor) -> Tensor:
+        batch, length, _ = x.shape
+        q, k, v = (
+            project(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
+            for project in (self.q, self.k, self.v)
+        )
+        mixed = F.scaled_dot_product_attention(
+            _rotated(q, angles), _rotated(k, angles), v, is_causal=True, enable_gqa=True
+        )
+        return self.out(mixed.transpose(1, 2).reshape(batch, length, -1))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, head_dim: int, kv_heads: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.attention = Attention(width, head_dim, kv_heads)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor, angles: Tensor) -> Tensor:
+        x = x + self.attention(self.norm(x), angles)
+        return x + self.mlp(x)
+
+
+class Transformer(nn.Module):
+    def __init__(
+        self, layers: int = 2, width: int = 256, head_dim: int = 64, kv_heads: int = 2
+    ) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.embedding = nn.Embedding(256, width)
+        self.blocks = nn.ModuleList(Block(width, head_dim, kv_heads) for _ in range(layers))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Logits of the next byte, ``[batch, seq, 256]``."""
+        positions = torch.arange(tokens.size(1), device=tokens.device)
+        exponents = torch.arange(0, self.head_dim, 2, device=tokens.device) / self.head_dim
+        angles = positions[:, None] / 10_000**exponents
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x, angles)
+        return self.head(x)

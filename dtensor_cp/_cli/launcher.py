@@ -1,0 +1,174 @@
+"""Runs a function on ranks: local processes that it starts, or the torchrun job that it is in.
+
+Note [Why not torch.multiprocessing.spawn]
+That reports the first rank to exit, often one that merely lost its peer. It leaves ranks running on
+Ctrl-C, and tells orphans to stop with a signal that a rank inside a collective never acts on. So we
+use the spawn context beneath it, which also spares this process the import of torch.
+"""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dtensor_cp._cli.errors import RankError, UserError
+from dtensor_cp._cli.quiet import ignore_missing_numpy, stdout_to_stderr
+
+if TYPE_CHECKING:
+    from dtensor_cp._cli.job import Job
+
+T = TypeVar("T")
+
+DEFAULT_NPROC = 2
+_TIMEOUT = timedelta(minutes=10)
+_SETTLE_S = 0.5  # for a death to show, after a peer has reported its effect
+_EXIT_S = 10  # for a rank that has finished to exit by itself
+
+
+def launch(
+    work: "Callable[[Job], T]", nproc: int | None = None, *, timeout: timedelta = _TIMEOUT
+) -> T | None:
+    """Calls ``work(job)`` on every rank, and returns rank 0's result. Both must pickle.
+
+    Under torchrun, the processes of the other ranks get None. ``timeout`` is the group's.
+    """
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return _start_ranks(work, nproc or DEFAULT_NPROC, timeout)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if nproc not in (None, size):
+        raise UserError(f"--nproc is {nproc}, but this job has {size} ranks. Leave --nproc out.")
+    from dtensor_cp._cli.job import Job
+
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    job = Job(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)), timeout)
+    with stdout_to_stderr(), _naming_the_phase(job):
+        result = job.run(work)
+    return result if rank == 0 else None
+
+
+@contextmanager
+def _naming_the_phase(job: "Job") -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise _failure(job.rank, job.phase) from error
+
+
+def _failure(rank: int, phase: str) -> RankError:
+    return RankError(f"rank {rank} failed ({phase}):\n{traceback.format_exc().rstrip()}")
+
+
+def _start_ranks(work: "Callable[[Job], T]", size: int, timeout: timedelta) -> T:
+    context = multiprocessing.get_context("spawn")
+    ranks: dict[Connection, BaseProcess] = {}
+    with (
+        _handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)),
+        tempfile.TemporaryDirectory(prefix="dtensor-cp-") as folder,
+    ):
+        # Not an argument of the process: it would be unpickled before errors can be reported.
+        Path(folder, "work").write_bytes(pickle.dumps(work))
+        try:
+            for rank in range(size):
+                reader, writer = context.Pipe(duplex=False)
+                args = rank, size, timeout, folder, writer
+                process = context.Process(target=_rank_main, args=args, name=f"rank {rank}")
+                # Ranks inherit this, so Ctrl-C reaches only us, even while they start.
+                with _handling(signal.SIGINT, signal.SIG_IGN), writer:
+                    process.start()
+                    ranks[reader] = process
+            result: T = _results(ranks)[0]
+            for started in ranks.values():
+                started.join(_EXIT_S)
+            return result
+        finally:
+            with _handling(signal.SIGINT, signal.SIG_IGN):
+                for started in ranks.values():
+                    started.kill()
+                for pipe, started in ranks.items():
+                    started.join()
+                    pipe.close()
+
+
+@contextmanager
+def _handling(number: signal.Signals, handler: Any) -> Iterator[None]:
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def _results(ranks: dict[Connection, BaseProcess]) -> list[Any]:
+    """Each rank's result, or the failure that began it all.
+
+    A rank that raises keeps its sockets open, so it causes no error elsewhere. A rank that dies
+    does, so a death goes before any error reported with it.
+    """
+    results: dict[Connection, Any] = {}
+    errors: list[Exception] = []
+    while pending := [pipe for pipe in ranks if pipe not in results]:
+        ready: list[Any] = wait(pending, _SETTLE_S if errors else None)
+        if not ready:
+            break
+        for pipe in ready:
+            try:
+                error, results[pipe] = pipe.recv()
+            except (EOFError, OSError):
+                raise _death(ranks[pipe]) from None
+            if error is not None:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+    return [results[pipe] for pipe in ranks]
+
+
+def _death(process: BaseProcess) -> RankError:
+    process.join(_EXIT_S)
+    status = process.exitcode or 0
+    if status >= 0:
+        return RankError(f"{process.name} exited with status {status} before it had finished.")
+    hint = " The machine may have run out of memory." if status == -9 else ""
+    name = signal.strsignal(-status)
+    return RankError(f"{process.name} was ended by signal {-status} ({name}).{hint}")
+
+
+def _rank_main(rank: int, size: int, timeout: timedelta, folder: str, pipe: Connection) -> None:
+    watcher = threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True)
+    watcher.start()
+    ignore_missing_numpy()
+    try:
+        from dtensor_cp._cli.job import Job
+
+        job = Job(rank, size, rank, size, timeout, store_file=os.path.join(folder, "store"))
+        with stdout_to_stderr(), _naming_the_phase(job):
+            result = job.run(pickle.loads(Path(folder, "work").read_bytes()))
+            pipe.send((None, result if rank == 0 else None))
+        return
+    except (UserError, RankError) as error:
+        pipe.send((error, None))
+    except Exception:
+        pipe.send((_failure(rank, "importing torch"), None))
+    watcher.join()  # until the launcher ends us; see _results
+
+
+def _exit_with_parent(folder: str) -> None:
+    """A launcher that is killed outright can clean up nothing, so its ranks do."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)

@@ -1,0 +1,69 @@
+"""Parses the command line, runs a command, and turns its failure into an exit status.
+
+A command is a module with ``SUMMARY``, ``EXAMPLES``, ``add_flags(parser)`` and ``run(args)``, which
+returns the exit status. It imports torch only once it runs, so that ``--help`` is quick.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from dtensor_cp._cli import progress
+from dtensor_cp._cli.demo import command as demo
+from dtensor_cp._cli.errors import RankError, UserError
+from dtensor_cp._cli.quiet import ignore_missing_numpy
+
+COMMANDS = {"demo": demo}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    # No abbreviations: each would be a promise that the next new flag could break.
+    parser = _Parser(
+        prog="dtensor-cp",
+        description="Context parallelism on PyTorch's DTensor.",
+        epilog=_examples([command.EXAMPLES[0] for command in COMMANDS.values()]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in COMMANDS.items():
+        command.add_flags(
+            parsers.add_parser(
+                name,
+                help=command.SUMMARY,
+                description=command.SUMMARY,
+                epilog=_examples(command.EXAMPLES),
+                formatter_class=argparse.RawDescriptionHelpFormatter,
+                allow_abbrev=False,
+            )
+        )
+    return parser
+
+
+def _examples(lines: Sequence[str]) -> str:
+    return "\n  ".join(["examples:", *lines])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    ignore_missing_numpy()
+    try:
+        args = build_parser().parse_args(argv)
+        return COMMANDS[args.command].run(args)
+    except UserError as error:
+        return _fail(f"error: {error}", 2)
+    except RankError as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+
+
+def _fail(message: str, status: int) -> int:
+    progress.erase()
+    print(f"dtensor-cp: {message}", file=sys.stderr)
+    return status
