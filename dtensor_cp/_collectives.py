@@ -85,7 +85,9 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, ranks: Ranks) -> Tensor:
         ctx.ranks = ranks
-        result = part.to(wide(part.dtype), memory_format=torch.contiguous_format, copy=True)
+        exact = not (part.is_floating_point() or part.is_complex())
+        dtype = torch.int64 if exact else wide(part.dtype)  # backends lack some integer types
+        result = part.to(dtype, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(result, group=ranks.group)
         return result.to(part.dtype)
 
@@ -158,8 +160,8 @@ def _swap(pieces: list[Tensor], shapes: list[tuple[int, ...]], ranks: Ranks) -> 
     send[ranks.rank] = receive[ranks.rank] = 0
     received = sent.new_empty(sum(receive))
     # As bytes, since backends differ in the dtypes that they take.
-    sizes = ([n * sent.element_size() for n in counts] for counts in (receive, send))
-    dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), *sizes, group=ranks.group)
+    incoming, outgoing = ([n * sent.element_size() for n in counts] for counts in (receive, send))
+    dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), incoming, outgoing, ranks.group)
     parts = received.split(receive)
     return {rank: parts[rank].view(shapes[rank]) for rank in others}
 

@@ -1,11 +1,17 @@
 """Keeps in-place ops right, or loud, on sharded tensors that share memory.
 
 Note [Views that are copies]
-Some views of a sequence cannot share its memory here: ``x[:, 0]`` is whole on every rank, while the
-token lies on one. Such a copy is exact until one of the two is changed in place. Then we raise.
+Some views of a sequence cannot share its memory here: ``x[:, 0]`` is whole on every rank, while
+the token lies on one. Such a copy is exact until one of the two is changed in place. Then the other
+raises when it is next read. A plain copy cannot, so its sequence refuses the change while it lives.
 """
 
+from __future__ import annotations
+
+import gc
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +20,10 @@ from torch import Tensor
 from dtensor_cp import _compat
 
 
-@dataclass
+@dataclass(eq=False)
 class _Copy:
-    result: "weakref.ref[Tensor]"
+    result: weakref.ref[Tensor]
+    memory: weakref.ref[Any]  # lives as long as any view of it: its `Aliases`, or a plain storage
     counter: Tensor  # shares the copy's version counter, but not its memory
     version: int
     op: str
@@ -35,7 +42,9 @@ class Aliases:
 
     def __init__(self) -> None:
         self._members: list[weakref.ref[Any]] = []
-        self.copies: list[_Copy] = []
+        self._copies: list[_Copy] = []
+        self._origin: Aliases | None = None  # if this memory is such a copy: of what
+        self._outdated: _Copy | None = None
 
     def add(self, tensor: Tensor) -> None:
         if len(self._members) % 64 == 63:
@@ -45,22 +54,54 @@ class Aliases:
     def members(self) -> list[Any]:
         return [tensor for member in self._members if (tensor := member()) is not None]
 
-    def add_copy(self, result: Tensor, data: Tensor, op: str, key: Any = None) -> None:
+    def add_copy(
+        self, result: Tensor, data: Tensor, own: Aliases | None, op: str, key: Any = None
+    ) -> None:
+        """``result`` holds ``data``. It has aliases of its ``own`` if it is sharded."""
         counter = data.detach()
         counter.data = data.new_empty(0)
-        self.copies.append(_Copy(weakref.ref(result), counter, _compat.version(counter), op, key))
+        if own is not None:
+            own._origin = self
+        memory: weakref.ref[Any] = weakref.ref(data.untyped_storage() if own is None else own)
+        copy = _Copy(weakref.ref(result), memory, counter, _compat.version(counter), op, key)
+        source: Aliases | None = self
+        while source is not None:
+            source._copies.append(copy)
+            source = source._origin
 
-    def forget_copy(self, result: Any, key: Any) -> None:
-        """``x[i] += 1`` changes the copy, and then assigns it back."""
-        self.copies = [c for c in self.copies if not (c.result() is result and c.key == key)]
+    @contextmanager
+    def assigning(self, value: Any, key: Any) -> Iterator[None]:
+        """``x[i] += 1`` changes the copy, and then assigns it back: the two agree again."""
+        agreeing = [c for c in self._copies if c.result() is value and c.key == key]
+        self._copies = [copy for copy in self._copies if copy not in agreeing]
+        try:
+            yield
+            for copy in agreeing:
+                copy.version = _compat.version(copy.counter)
+        finally:
+            self._copies += agreeing
 
     def check_before_read(self) -> None:
-        for copy in self.copies:
-            if _compat.version(copy.counter) != copy.version:
-                raise copy.error("That copy")
-        self.copies = [copy for copy in self.copies if copy.result() is not None]
+        if self._outdated is not None:
+            raise self._outdated.error("The sequence")
+        if self._copies:
+            for copy in self._copies:
+                if _compat.version(copy.counter) != copy.version:
+                    raise copy.error("That copy")
+            self._copies = [copy for copy in self._copies if copy.memory() is not None]
 
     def check_before_write(self) -> None:
         self.check_before_read()
-        if self.copies:
-            raise self.copies[0].error("The sequence")
+        if self._plain_copies():
+            gc.collect()  # or the ranks could disagree on which of them are still there
+            if copies := self._plain_copies():
+                raise copies[0].error("The sequence")
+
+    def note_write(self) -> None:
+        for copy in self._copies:
+            if isinstance(memory := copy.memory(), Aliases):
+                memory._outdated = copy
+        self._copies = []
+
+    def _plain_copies(self) -> list[_Copy]:
+        return [c for c in self._copies if not isinstance(c.memory(), (Aliases, type(None)))]

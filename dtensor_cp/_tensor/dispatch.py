@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Split, total
+from dtensor_cp._collectives import Split, gather_integers, total
 from dtensor_cp._random import draw_seed, seeded
 from dtensor_cp._tensor import factories, rules  # noqa: F401  (importing registers the rules)
 from dtensor_cp._tensor.gathering import run_gathered
-from dtensor_cp._tensor.routes import RULES, Call, Cut, Local, LocalLength, Route
+from dtensor_cp._tensor.routes import RULES, Call, Cut, Local, LocalLength, Route, map_arguments
 from dtensor_cp._tensor.sharded import (
     Sharded,
     check_writable,
@@ -56,8 +56,8 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
                 raise factories.mixed_meshes(context.mesh, tensor._context.mesh)
         elif isinstance(tensor, DTensor):
 
-            def adopted(t: Tensor, stock: Any = tensor) -> Tensor:
-                return factories.adopt(stock, context) if t is stock else t
+            def adopted(t: Tensor, stock: DTensor = tensor) -> Tensor:
+                return t if t is not stock else factories.adopt(stock, context)
 
             return make_call(func, *map_tensors(adopted, (args, kwargs)))
     return Call(func, args, kwargs, tensors, sharded)
@@ -68,6 +68,10 @@ def find_route(call: Call) -> Route:
     if rule is None:
         return None
     kwargs = {_NUMPY_KEYWORDS.get(name, name): value for name, value in call.kwargs.items()}
+    if kwargs.get("requires_grad"):
+        # The leaf must be the wrapper, not its shard.
+        options = {**call.kwargs, "requires_grad": False}
+        return lambda: call.func(*call.args, **options).requires_grad_()
     writes_out = kwargs.pop("out", None) is not None
     try:
         route = rule(call, *call.args, **kwargs)
@@ -86,12 +90,9 @@ def substitute(route: Local, operand: Callable[[Any], Any], length: Any) -> tupl
     def resolved(value: Any) -> Any:
         if isinstance(value, (Cut, Tensor)):
             return operand(value)
-        if type(value) in (list, tuple):
-            return type(value)(resolved(item) for item in value)
         return length if value is LocalLength else value
 
-    args = [resolved(arg) for arg in route.args]
-    return args, {name: resolved(value) for name, value in route.kwargs.items()}
+    return map_arguments(resolved, route.args, route.kwargs)
 
 
 def local_operand(operand: Cut | Tensor, anchor: Sharded, op: str) -> Tensor:
@@ -109,11 +110,10 @@ def run_local(op: str, route: Local) -> Any:
         check_writable(route.target)
     length = split and split.layout.sizes[context.ranks.rank]
     args, kwargs = substitute(route, lambda operand: local_operand(operand, anchor, op), length)
-    if route.random:
-        with seeded(anchor._shard.device, draw_seed(context.ranks.rank)):
-            result = route.func(*args, **kwargs)
+    if route.checks_values and anchor._shard.is_cpu and not _compat.in_backward():
+        result = _failing_together(op, route, args, kwargs)
     else:
-        result = route.func(*args, **kwargs)
+        result = _compute(route, args, kwargs)
 
     if route.target is not None:
         note_write(route.target)
@@ -121,8 +121,47 @@ def run_local(op: str, route: Local) -> Any:
     if split is None:
         return total(result, context.ranks)
     if args and result is args[0] and getattr(route.args[0], "tensor", None) is anchor:
-        return anchor  # the op had nothing to do, as `x.to(x.dtype)`
+        if not route.random:
+            return anchor  # the op had nothing to do, as `x.to(x.dtype)`
+        result = result.clone()  # dropout returns an empty shard as it is
+    if not route.twins:
+        result = map_tensors(lambda shard: _ordered(shard, route.strides), result)
     return wrap_results(result, route)
+
+
+def _compute(route: Local, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if not route.random:
+        return route.func(*args, **kwargs)
+    with seeded(route.anchor._shard.device, draw_seed(route.anchor._context.ranks.rank)):
+        return route.func(*args, **kwargs)
+
+
+def _failing_together(op: str, route: Local, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Only the rank that holds a bad value finds it. On a GPU that ends the process anyway."""
+    ranks, device = route.anchor._context.ranks, route.anchor._shard.device
+    try:
+        result = _compute(route, args, kwargs)
+    except (IndexError, RuntimeError) as error:
+        gather_integers([1 + isinstance(error, IndexError)], ranks, device)
+        raise
+    for rank, (failure,) in enumerate(gather_integers([0], ranks, device)):
+        if failure:
+            raise (IndexError if failure == 2 else RuntimeError)(
+                f"{op} failed on the tokens of rank {rank}, whose error says why. "
+                "The usual cause is an index or a label out of range."
+            )
+    return result
+
+
+def _ordered(shard: Tensor, strides: Sequence[int]) -> Tensor:
+    """``shard``, with its memory in the order of ``strides``. It almost always is already."""
+    if not strides:
+        return shard.contiguous()
+    order = sorted(range(shard.ndim), key=strides.__getitem__, reverse=True)
+    permuted = shard.permute(order)
+    if permuted.is_contiguous():
+        return shard
+    return permuted.contiguous().permute([order.index(dim) for dim in range(shard.ndim)])
 
 
 def wrap_results(result: Any, route: Local) -> Any:
@@ -131,9 +170,9 @@ def wrap_results(result: Any, route: Local) -> Any:
 
     def wrapped(shard: Tensor) -> Sharded:
         twin = next(twins, None)
-        x = wrap(shard, split, anchor._context, None if twin is None else twin.stride())
+        x = wrap(shard, split, anchor._context, route.strides if twin is None else twin.stride())
         if twin is not None:
-            note_view(x, anchor)
+            note_view(x, anchor, detached=not _compat.is_view(twin))
         return x
 
     return map_tensors(wrapped, result)

@@ -6,7 +6,7 @@ A rule looks only at shapes and placements, and computes nothing. It answers wit
 - a function without arguments, which composes the result from other ops and collectives; or
 - None: gather the sequence, which is always exact.
 
-A rule that is unsure, or that finds the call invalid, answers None; torch then raises its own error.
+A rule that is unsure, or finds the call invalid, answers None; torch then raises its own error.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dtensor_cp._collectives import Split
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded
 
 
 @dataclass(slots=True)
@@ -45,14 +45,14 @@ class Local:
     twins: Sequence[Tensor] = ()  # for views of the anchor: meta tensors with their global strides
     target: Sharded | None = None  # what the op changes in place
     random: bool = False
+    strides: Sequence[int] = CONTIGUOUS  # of a new result; see Note [Strides]
+    checks_values: bool = False  # whether a bad value, such as an index, makes the op raise
 
 
 Route = Local | Callable[[], Any] | None
 _Rule = TypeVar("_Rule", bound=Callable[..., Route])
-_IN_PLACE_OPERATORS = {
-    f"__i{name}__"
-    for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-} | {"__setitem__"}
+OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in OPERATORS.split()} | {"__setitem__"}
 
 
 @dataclass(slots=True)
@@ -87,17 +87,29 @@ class Call:
         own_dim, layout = anchor._split
 
         def marked(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                at = cut(value) if cut else own_dim if value is anchor else None
-                return value if at is None else Cut(value, at)
-            if type(value) in (list, tuple):
-                return type(value)(marked(item) for item in value)
-            return value
+            if not isinstance(value, Tensor):
+                return value
+            at = cut(value) if cut else own_dim if value is anchor else None
+            return value if at is None else Cut(value, at)
 
-        args = [marked(arg) for arg in self.args]
-        kwargs = {name: marked(value) for name, value in self.kwargs.items()}
+        args, kwargs = map_arguments(marked, self.args, self.kwargs)
         split = anchor._split if dim is None or dim == own_dim else Split(dim, layout)
         return Local(self.func, args, kwargs, anchor, split, **options)
+
+
+def map_arguments(
+    function: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Applies ``function`` to each argument, and inside plain lists and tuples."""
+    mapped = [_mapped(function, arg) for arg in args]
+    return mapped, {name: _mapped(function, value) for name, value in kwargs.items()}
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep the op's tensors alive.
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(function, item) for item in value])
+    return function(value)
 
 
 def op_name(func: Any) -> str:
@@ -120,7 +132,7 @@ def ops(names: str, *spaces: Any) -> list[Any]:
     found = []
     for name in names.split():
         for space in spaces or (torch, Tensor):
-            op = getattr(space, name, None)
+            op: Any = getattr(space, name, None)
             if space is Tensor and hasattr(op, "__set__"):  # a property, such as `T`
                 op = op.__get__
             if callable(op):

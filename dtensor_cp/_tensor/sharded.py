@@ -10,6 +10,11 @@ Note [Gradients are not DTensors]
 torch 2.11 runs stock DTensor code for any subclass inside autograd, as when it adds two gradients,
 and stock code refuses our placements. So the wrappers that are made in backward are `Sharded`, and
 all others are `ShardedDTensor`, which adds nothing but the base class.
+
+Note [Strides]
+The wrapper's strides decide whether `reshape` and `contiguous` copy, so ranks must agree on them. A
+shard of one token or none cannot tell how its memory is ordered. So ops derive the result's strides
+from those of their operands' wrappers, and make the shard follow.
 """
 
 from __future__ import annotations
@@ -18,7 +23,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
@@ -28,6 +33,8 @@ from dtensor_cp._compat import never_compiled
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context
 from dtensor_cp.placements import _placement_of
+
+CONTIGUOUS: tuple[int, ...] = ()  # in place of strides
 
 
 class Sharded(Tensor):
@@ -39,16 +46,21 @@ class Sharded(Tensor):
     _node: Any = None  # the wrapper's grad_fn when `_shard` was linked to it
     _bypassed = False  # whether gradients flow from the wrapper to `_shard`, not the other way
     _aliases: Aliases | None = None
+    _viewed: Sharded | None = None  # for a view, its base
+    _recorded = True  # False for a view that was made while autograd was off
     _shape: torch.Size
+    _strides: Sequence[int]
 
     @staticmethod
     def __new__(
         cls: Any, shard: Tensor, split: Split, context: Context, strides: Sequence[int] | None
     ) -> Any:
         shape = torch.Size(split.resized(shard.shape, split.layout.length))
-        if strides is None and not shard.is_contiguous():
-            strides = _dense_strides(shape, shard.stride())
-        self = _compat.new_wrapper(cls, shard, shape, strides)
+        if strides is None:
+            own_order = not shard.is_contiguous() or shard.size(split.dim) < 2
+            strides = dense_strides(shape, shard.stride(), shard.shape) if own_order else CONTIGUOUS
+        self = _compat.new_wrapper(cls, shard, shape, strides or None)
+        self._strides = strides
         self._shard, self._split, self._context, self._shape = shard, split, context, shape
         return self
 
@@ -62,7 +74,9 @@ class Sharded(Tensor):
 
     @classmethod
     @never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         # Reached only by what autograd does to gradients; it records the wrapper's op itself.
         with torch.no_grad():
             return dispatch.call_op(func, args, kwargs or {})
@@ -101,7 +115,7 @@ class Sharded(Tensor):
         """This rank's tokens, in the order of ``placement.indices``. Differentiable."""
         if grad_placements is not None and tuple(grad_placements) != self.placements:
             raise ValueError(
-                f"The gradient of a shard is placed as {self.placements}; leave out grad_placements."
+                f"The gradient of a shard is placed as {self.placements}. Omit grad_placements."
             )
         return shard_of(self)
 
@@ -138,13 +152,18 @@ class Sharded(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
             raise RuntimeError("Only leaf tensors can be deep-copied. Use `.detach().clone()`.")
-        return self.detach().clone().requires_grad_(self.requires_grad)
+        copied = self.detach().clone().requires_grad_(self.requires_grad)
+        if self.grad is not None:
+            copied.grad = self.grad.detach().clone()
+        if isinstance(self, nn.Parameter):
+            _compat.mark_as_parameter(copied)
+        return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("A rank holds only part of this tensor. Save its `.full_tensor()`.")
 
 
-class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc]
+class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc,override]
     def __create_write_items__(self, fqn: str, object: Any) -> Any:
         return DTensor.__create_write_items__(self._checkpointable(), fqn, object)
 
@@ -174,7 +193,7 @@ def wrap(
 
 def shard_of(x: Sharded) -> Tensor:
     """The shard of ``x``, as part of the autograd graph."""
-    if x._aliases is not None and x._aliases.copies:
+    if x._aliases is not None:
         x._aliases.check_before_read()
     if not torch.is_grad_enabled():
         return x._shard.detach() if x._shard.requires_grad else x._shard
@@ -208,10 +227,12 @@ def whole_of(tensor: Tensor) -> Tensor:
 
 def resplit(tensor: Tensor, split: Split, context: Context) -> Sharded:
     """``tensor`` under ``split``. It is a view if it was split that way already."""
-    result = wrap(part_of(tensor, split, context), split, context)
-    if isinstance(tensor, Sharded) and tensor._split == split:
-        note_view(result, tensor)
-    return result
+    part = part_of(tensor, split, context)
+    if not (isinstance(tensor, Sharded) and tensor._split == split):
+        return wrap(part, split, context)
+    view = wrap(part, split, context, tensor._strides)
+    note_view(view, tensor)
+    return view
 
 
 def aliases_of(x: Sharded) -> Aliases:
@@ -221,9 +242,16 @@ def aliases_of(x: Sharded) -> Aliases:
     return x._aliases
 
 
-def note_view(view: Sharded, base: Sharded) -> None:
+def note_view(view: Sharded, base: Sharded, detached: bool = False) -> None:
     view._aliases = aliases_of(base)
     view._aliases.add(view)
+    if detached:
+        return
+    recorded = torch.is_grad_enabled()
+    if recorded and not view._shard.requires_grad and base._shard.requires_grad:
+        return  # detached, in a compiled graph
+    view._viewed = base if base._viewed is None else base._viewed
+    view._recorded = recorded and base._recorded
 
 
 def lost_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tensor:
@@ -233,17 +261,24 @@ def lost_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tensor
         with torch.inference_mode(False):
             data = data.clone()
         result = wrap(data, result._split, result._context) if isinstance(result, Sharded) else data
+    own = aliases_of(result) if isinstance(result, Sharded) else None
     with torch.inference_mode(False):
-        aliases_of(base).add_copy(result, data, op, key)
+        aliases_of(base).add_copy(result, data, own, op, key)
     return result
 
 
 def check_writable(x: Sharded) -> None:
     if x._aliases is not None:
         x._aliases.check_before_write()
-    if torch.is_grad_enabled() and x.requires_grad:
-        members = [x] if x._aliases is None else x._aliases.members()
-        if any(member.is_leaf and member.requires_grad for member in members):
+    if not torch.is_grad_enabled():
+        return
+    with _compat.without_subclass_overrides():
+        if _is_cut_off(x):
+            raise RuntimeError(
+                "A view that a custom autograd.Function returned, or that was made under "
+                "torch.no_grad(), is being changed in place. Clone it first."
+            )
+        if any(t is not None and t.is_leaf and t.requires_grad for t in (x, x._viewed)):
             raise RuntimeError(
                 "A leaf tensor that requires grad, or a view of one, is being changed in place. "
                 "Clone it first, or do it under torch.no_grad()."
@@ -252,11 +287,44 @@ def check_writable(x: Sharded) -> None:
 
 def note_write(x: Sharded) -> None:
     """Hangs ``x`` and its aliases off their shards again, whose history has just changed."""
-    for member in [x] if x._aliases is None else x._aliases.members():
-        if torch.is_grad_enabled() and member._shard.requires_grad:
-            _link(_Rewrap.apply(member, member._shard), member._shard, bypassed=True)
-        elif not member.is_inference():
-            torch.autograd.graph.increment_version(member)
+    members = [x]
+    if x._aliases is not None:
+        x._aliases.note_write()
+        members = x._aliases.members()
+    with _compat.without_subclass_overrides():
+        with_history = [member for member in members if member.grad_fn is not None]
+        if _compat.in_function_forward() and len(with_history) > 1:
+            # `mark_dirty` will give one wrapper a new history, and tell the others nothing.
+            for member in with_history:
+                if member is not x:
+                    _forget_history(member)
+        for member in members:
+            if torch.is_grad_enabled() and _is_cut_off(member):
+                _forget_history(member)
+            elif torch.is_grad_enabled() and member._shard.requires_grad:
+                _rewrap(member)
+            elif not member.is_inference():
+                torch.autograd.graph.increment_version(member)
+
+
+def _is_cut_off(x: Sharded) -> bool:
+    """Whether ``x`` is a view whose history cannot follow that of its base."""
+    return not x._recorded and x._viewed is not None and x._viewed.requires_grad
+
+
+def _rewrap(x: Sharded) -> None:
+    try:
+        _link(_Rewrap.apply(x, x._shard), x._shard, bypassed=True)
+    except RuntimeError:  # as for a piece of `split`; torch complains only if it is used again
+        _forget_history(x)
+    if x.retains_grad:
+        x._shard.retain_grad()
+
+
+def _forget_history(x: Sharded) -> None:
+    if x.grad_fn is not None:
+        with torch.enable_grad():
+            _Outdated.apply(x)
 
 
 def _link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
@@ -265,11 +333,13 @@ def _link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
     return x
 
 
-def _dense_strides(shape: Sequence[int], like: Sequence[int]) -> list[int]:
-    strides, step = [0] * len(shape), 1
-    for dim in sorted(reversed(range(len(shape))), key=like.__getitem__):
-        strides[dim], step = step, step * max(shape[dim], 1)
-    return strides
+def dense_strides(shape: Sequence[int], strides: Sequence[int], sizes: Sequence[int]) -> list[int]:
+    """Strides for ``shape``, in the memory order of a tensor with these strides and sizes."""
+    result, step = [0] * len(shape), 1
+    # Of two dimensions with one stride, the inner one has size 1.
+    for dim in sorted(range(len(shape)), key=lambda d: (strides[d], sizes[d] > 1, -d)):
+        result[dim], step = step, step * max(shape[dim], 1)
+    return result
 
 
 def _grad_shard(ctx: Any, grad: Tensor | None) -> Tensor | None:
@@ -301,6 +371,21 @@ class _Rewrap(torch.autograd.Function):
         return None, _grad_shard(ctx, grad)
 
 
+class _Outdated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Sharded) -> Sharded:
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        raise RuntimeError(
+            "A sharded tensor was used after its memory was changed in place through another "
+            "tensor, in a way that autograd cannot follow: by or behind a custom "
+            "autograd.Function, or behind an op that returns several views. Change a clone instead."
+        )
+
+
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Sharded) -> Tensor:
@@ -310,7 +395,8 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         # Autograd may add to a gradient's wrapper in place, unaware that the shard is shared.
-        return wrap(grad.clone(memory_format=torch.contiguous_format), ctx.split, ctx.context)
+        own = grad.clone(memory_format=torch.contiguous_format)
+        return wrap(own, ctx.split, ctx.context, CONTIGUOUS)
 
 
 # These two need the names above.

@@ -56,8 +56,10 @@ def _retaining(x: Sharded) -> Tensor:
     return x if shard is None else shard
 
 
-def _on_retaining(func: Any, x: Sharded) -> Any:
-    return _on_wrapper(func, _retaining(x))
+def _retain_grad(func: Any, x: Sharded) -> None:
+    # On both, since an in-place op may change which of the two the gradient passes.
+    _on_wrapper(func, x)
+    _on_wrapper(func, _retaining(x))
 
 
 def _get_grad(func: Any, x: Sharded) -> Tensor | None:
@@ -112,7 +114,8 @@ def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
                     f"The gradient has shape {tuple(grad.shape)}, not {tuple(x.shape)}."
                 )
             grad = part_of(torch.ones_like(x) if grad is None else grad, x._split, x._context)
-            x = shard_of(x)
+            with torch.enable_grad():  # a reentrant checkpoint calls backward without it
+                x = shard_of(x)
         roots.append(x)
         root_grads.append(grad if grad is None else whole_of(grad))
     return roots, root_grads
@@ -161,12 +164,12 @@ WRAPPER_OPS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(ops("is_conj is_neg is_pinned is_shared record_stream"), _on_shard),
     **dict.fromkeys(
         ops(
-            "data_ptr storage set_ resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ t_ "
-            "swapaxes_ swapdims_ share_memory_ __dlpack__ as_subclass"
+            "data_ptr storage set_ resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ "
+            "t_ swapaxes_ swapdims_ share_memory_ __dlpack__ as_subclass"
         ),
         _refused,
     ),
-    **dict.fromkeys(ops("retain_grad retains_grad", Tensor), _on_retaining),
+    Tensor.retain_grad: _retain_grad,
     Tensor.data.__set__: _refused,  # type: ignore[attr-defined]
     Tensor.grad.__get__: _get_grad,  # type: ignore[union-attr]
     Tensor.grad.__set__: _set_grad,  # type: ignore[union-attr]

@@ -9,5 +9,6 @@ from dtensor_cp._tensor.rules import (  # noqa: F401
     pointwise,
     products,
     reductions,
+    scattering,
     views,
 )

@@ -1,6 +1,7 @@
-"""``x[index]``, assignment to it, and the gathers and scatters."""
+"""``x[index]``, and assignment to it."""
 
 import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, SupportsIndex
 
@@ -8,13 +9,23 @@ import torch
 from torch import Tensor
 
 from dtensor_cp._collectives import Split
-from dtensor_cp._tensor.routes import Call, Cut, Local, Route, axis, broadcast, ops, rule, spanning
-from dtensor_cp._tensor.rules.tokens import is_view, one_token, slice_tokens, take_tokens
+from dtensor_cp._layout import taken
+from dtensor_cp._runs import CPU, as_index
+from dtensor_cp._tensor.routes import Call, Cut, Local, Route, broadcast, rule, spanning
+from dtensor_cp._tensor.rules.tokens import in_range, is_view, one_token, slice_tokens, take_tokens
 from dtensor_cp._tensor.rules.views import twin_of
-from dtensor_cp._tensor.sharded import Sharded, aliases_of, whole_of
+from dtensor_cp._tensor.sharded import (
+    Sharded,
+    aliases_of,
+    check_writable,
+    note_write,
+    part_of,
+    shard_of,
+    whole_of,
+)
 
 _ALL = slice(None)
-_INDEX_DTYPES = (torch.int64, torch.int32)
+INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 class _Index:
@@ -53,14 +64,14 @@ def _parse(x: Tensor, index: Any) -> _Index | None:
         if isinstance(entry, (list, range)) and all(type(item) in (int, bool) for item in entry):
             entry = torch.tensor(entry, dtype=None if len(entry) else torch.int64, device=x.device)
         if isinstance(entry, Tensor):
-            if entry.dtype not in _INDEX_DTYPES and not (entry.dtype == torch.bool and entry.ndim):
+            if entry.dtype not in INDEX_DTYPES and not (entry.dtype == torch.bool and entry.ndim):
                 return None
             entry = entry if entry.ndim else int(entry)
         elif isinstance(entry, slice):
             if entry.step is not None and entry.step <= 0:
                 return None
         elif entry is not None and entry is not Ellipsis:
-            if isinstance(entry, bool) or getattr(entry, "ndim", 0):
+            if isinstance(entry, bool) or getattr(entry, "shape", ()):
                 return None
             if not isinstance(entry, SupportsIndex):
                 return None
@@ -82,8 +93,7 @@ def getitem(call: Call, x: Tensor, index: Any) -> Route:
     if parsed.tensors:
         if all(entry == _ALL for entry in basic):
             return _by_tensors(x, parsed.tensors)
-        rest = [parsed.tensors.get(dim, _ALL) for dim in _starts(parsed.tensors)]
-        return lambda: x[basic][tuple(rest)]
+        return lambda: x[basic][_entries(parsed.tensors)]
     if not isinstance(x, Sharded):
         return None
     entry, (dim, layout) = basic[parsed.token_entry], x._split
@@ -110,51 +120,63 @@ def _some_tokens(x: Sharded, index: _Index) -> Tensor:
 
 def _by_tensors(x: Tensor, tensors: dict[int, Tensor]) -> Route:
     if any(tensor.dtype == torch.bool for tensor in tensors.values()):
-        fits = all(
-            tensor.dtype != torch.bool or tensor.shape == x.shape[dim : dim + tensor.ndim]
-            for dim, tensor in tensors.items()
-        )
-        return partial(_by_masks, x, tensors) if fits else None
+        fits = _masks_fit(x, tensors)
+        return (lambda: x[_entries(_without_masks(tensors))]) if fits else None
     shape = broadcast(tensors.values())
     if shape is None:
         return None
-    dims = list(tensors)
-    first = dims[0] if dims[-1] - dims[0] < len(dims) else 0  # scattered ones go to the front
-    entries = [tensors.get(dim, _ALL) for dim in range(dims[-1] + 1)]
+    dims, first, entries = list(tensors), _first(tensors), _entries(tensors)
     if isinstance(x, Sharded):
         own, layout = x._split
         if own in tensors:
             return partial(_by_positions, x, tensors, first)
         kept_before = own - sum(dim < own for dim in dims)
         split = Split(kept_before + len(shape) * (own >= first), layout)
-        return Local(operator.getitem, (Cut(x, own), tuple(entries)), {}, x, split)
+        return Local(operator.getitem, (Cut(x, own), entries), {}, x, split, checks_values=True)
     # A table, looked up by sharded indices.
     found = spanning(tensors.values(), shape)
     if found is None:
         return None
     anchor, dim, cut = found
-    marked = (e if e is _ALL or (at := cut(e)) is None else Cut(e, at) for e in entries)  # type: ignore[arg-type]
+    marked = [
+        Cut(e, at) if isinstance(e, Tensor) and (at := cut(e)) is not None else e for e in entries
+    ]
     split = Split(first + dim, anchor._split.layout)
-    return Local(operator.getitem, (x, tuple(marked)), {}, anchor, split)
+    return Local(operator.getitem, (x, tuple(marked)), {}, anchor, split, checks_values=True)
 
 
-def _by_masks(x: Tensor, tensors: dict[int, Tensor]) -> Tensor:
+def _first(tensors: dict[int, Tensor]) -> int:
+    """Where the indices' dimensions go in the result: in front, unless they are adjacent."""
+    return min(tensors) if max(tensors) - min(tensors) < len(tensors) else 0
+
+
+def _entries(tensors: dict[int, Tensor]) -> tuple[Any, ...]:
+    return tuple(tensors.get(dim, _ALL) for dim in _starts(tensors))
+
+
+def _masks_fit(x: Tensor, tensors: dict[int, Tensor]) -> bool:
+    return all(
+        tensor.dtype != torch.bool or tensor.shape == x.shape[dim : dim + tensor.ndim]
+        for dim, tensor in tensors.items()
+    )
+
+
+def _without_masks(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     """Every rank needs the whole mask, to know where each selected token goes."""
-    entries: list[Any] = []
-    for dim in _starts(tensors):
-        entry = tensors.get(dim, _ALL)
-        is_mask = isinstance(entry, Tensor) and entry.dtype == torch.bool
-        entries += whole_of(tensors[dim]).nonzero(as_tuple=True) if is_mask else [entry]
-    return x[tuple(entries)]
+    indices: dict[int, Tensor] = {}
+    for dim, tensor in tensors.items():
+        is_mask = tensor.dtype == torch.bool
+        indices.update(
+            enumerate(whole_of(tensor).nonzero().unbind(1) if is_mask else [tensor], dim)
+        )
+    return indices
 
 
 def _by_positions(x: Sharded, tensors: dict[int, Tensor], first: int) -> Tensor:
     """Merges the indexed dimensions into one, and takes from that."""
     flat: Any = 0
     for dim, tensor in tensors.items():
-        flat = flat * x.size(dim) + _in_range(
-            whole_of(tensor).cpu().long(), x.size(dim), -x.size(dim)
-        )
+        flat = flat * x.size(dim) + in_range(tensor, x.size(dim), -x.size(dim))
     dims = list(tensors)
     merged: Any = x.movedim(dims, list(range(first, first + len(dims))))
     merged = merged.flatten(first, first + len(dims) - 1)
@@ -165,12 +187,6 @@ def _by_positions(x: Sharded, tensors: dict[int, Tensor], first: int) -> Tensor:
     return picked.unflatten(first, flat.shape)
 
 
-def _in_range(positions: Tensor, size: int, lowest: int) -> Tensor:
-    if positions.numel() and not (lowest <= positions.min() and positions.max() < size):
-        raise IndexError(f"An index is out of range for a dimension of size {size}.")
-    return positions.where(positions >= 0, positions + size)
-
-
 @rule([Tensor.__setitem__])
 def setitem(call: Call, x: Tensor, index: Any, value: Any) -> Route:
     parsed = _parse(x, index)
@@ -178,84 +194,69 @@ def setitem(call: Call, x: Tensor, index: Any, value: Any) -> Route:
         return None
     if not isinstance(value, (Tensor, int, float, complex)):
         return None
-    if parsed.tensors:
-        is_scalar = not isinstance(value, Tensor) or not value.ndim
-        mask = parsed.tensors.get(0)
-        if not is_scalar or any(entry != _ALL for entry in parsed.basic):
-            return None
-        if len(parsed.tensors) == 1 and mask is not None and mask.dtype == torch.bool:
-            fits = mask.shape == x.shape[: mask.ndim]
-            return partial(_fill, x, mask, value) if fits else None
-        touched = {d + i for d, tensor in parsed.tensors.items() for i in range(_width(tensor))}
-        return None if x._split.dim in touched else call.local(x, target=x)
-
-    aliases_of(x).forget_copy(value, parsed.basic)
     entry, length = parsed.basic[parsed.token_entry], x._split.layout.length
-    if type(entry) is int:
-        return partial(_assign, x, parsed, value) if -length <= entry < length else None
-    return partial(_assign, x, parsed, value) if is_view(x, range(length)[entry]) else None
-
-
-def _fill(x: Sharded, mask: Tensor, value: Any) -> None:
-    x.masked_fill_(mask[(..., *[None] * (x.ndim - mask.ndim))], value)
+    if not parsed.tensors:
+        valid = type(entry) is not int or -length <= entry < length
+        return partial(_assign, x, parsed, value) if valid else None
+    if type(entry) is int or not is_view(x, range(length)[entry]):
+        return None
+    if not _masks_fit(twin_of(x)[tuple(parsed.basic)], parsed.tensors):
+        return None
+    return lambda: _put(x[tuple(parsed.basic)], parsed.tensors, value)
 
 
 def _assign(x: Sharded, index: _Index, value: Any) -> None:
-    entry = index.basic[index.token_entry]
+    entry, dim = index.basic[index.token_entry], index.token_dim
     one = type(entry) is int
-    target = x[index.with_tokens(slice(entry, entry + 1 or None) if one else entry)]
+    span = range(x._split.layout.length)[slice(entry, entry + 1 or None) if one else entry]
+    with aliases_of(x).assigning(value, index.basic):
+        rest: Any = x[index.with_tokens(_ALL)]
+        shape = [*rest.shape[:dim], *[len(span)] * (not one), *rest.shape[dim + 1 :]]
+        values = _expanded(value, shape, x)
+        values = values.unsqueeze(dim) if one else values
+        if is_view(x, span):
+            slice_tokens(rest, span, "indexing").copy_(values)
+        else:
+            positions = torch.tensor(span, dtype=torch.int64, device=CPU)
+            _put(rest, {dim: positions}, values.to(x.device, x.dtype))
+
+
+def _expanded(value: Any, shape: Sequence[int], x: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
-        target.fill_(value)
-        return
-    while value.ndim > target.ndim - one and value.size(0) == 1:
+        value = torch.full((), value, dtype=x.dtype, device=x.device)
+    while value.ndim > len(shape) and value.size(0) == 1:
         value = value[0]
-    if one:
-        shape = [size for dim, size in enumerate(target.shape) if dim != index.token_dim]
-        value = value.expand(shape).unsqueeze(index.token_dim)
-    target.copy_(value)
+    return (value if value.ndim else value.to(x.device, x.dtype)).expand(shape)
 
 
-@rule(ops("index_select"))
-def index_select(call: Call, input: Tensor, dim: int, index: Tensor) -> Route:
-    along = axis(dim, input.ndim)
-    if along is None or index.ndim != 1 or index.dtype not in _INDEX_DTYPES or index is input:
-        return None
-    if not isinstance(input, Sharded):
-        return call.local(call.sharded[0], along)
-    if along != input._split.dim:
-        return call.local(input)
-    return lambda: take_tokens(input, _in_range(whole_of(index), input.size(along), 0))
+def _put(x: Any, tensors: dict[int, Tensor], value: Any) -> None:
+    """``x[tensors] = value``. Each rank writes the tokens that it holds."""
+    (dim, mask), *others = tensors.items()
+    if mask.dtype == torch.bool and not others and not getattr(value, "shape", ()):
+        x.masked_fill_(mask[(..., *[None] * (x.ndim - dim - mask.ndim))], value)
+        return
+    tensors = _without_masks(tensors)
+    shape, first = broadcast(tensors.values()), _first(tensors)
+    if shape is None:
+        shapes = [tuple(tensor.shape) for tensor in tensors.values()]
+        raise IndexError(f"Indices of the shapes {shapes} do not broadcast together.")
+    indices = {
+        dim: in_range(tensor, x.size(dim), -x.size(dim)).expand(shape).flatten()
+        for dim, tensor in tensors.items()
+    }
+    rest = [size for dim, size in enumerate(x.shape) if dim not in indices]
+    values = _expanded(value, (*rest[:first], *shape, *rest[first:]), x)
+    values = values.flatten(first, first + len(shape) - 1)
 
-
-def _aligned_with_index(call: Call, input: Tensor, dim: Any, index: Tensor) -> Route:
-    """Gathers and scatters are local if they work along another dimension than the tokens."""
-    along, target = axis(dim, input.ndim), call.target
-    anchor = call.sharded[0] if target is None else target
-    if along is None or not isinstance(anchor, Sharded) or along == anchor._split.dim:
-        return None
-    own, layout = anchor._split
-    if any(t.ndim != input.ndim or t.size(own) != layout.length for t in call.tensors):
-        return None
-    return call.local(anchor, cut=lambda _: own, target=target)
-
-
-@rule(ops("gather"))
-def gather(
-    call: Call, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
-) -> Route:
-    if sparse_grad:
-        return None
-    is_lookup = isinstance(index, Sharded) and not isinstance(input, Sharded)
-    if is_lookup and axis(dim, input.ndim) == call.sharded[0]._split.dim:
-        return call.local(call.sharded[0])
-    return _aligned_with_index(call, input, dim, index)
-
-
-@rule(ops("take_along_dim"))
-def take_along_dim(call: Call, input: Tensor, indices: Tensor, dim: int | None = None) -> Route:
-    return _aligned_with_index(call, input, dim, indices)
-
-
-@rule(ops("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_"))
-def scatter(call: Call, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Route:
-    return _aligned_with_index(call, input, dim, index)
+    (own, layout), rank = x._split, x._context.ranks.rank
+    if own in indices:
+        kept, offsets = taken(layout, indices[own], rank)
+        mine, split = as_index(kept.runs[rank]), Split(first, kept)
+        indices = {dim: offsets if dim == own else index[mine] for dim, index in indices.items()}
+    else:
+        split = Split(own - sum(dim < own for dim in indices) + (own >= first), layout)
+    check_writable(x)
+    if isinstance(values, Sharded) and values._aliases is aliases_of(x):
+        values = values.clone()  # torch would find the overlap only on ranks that hold tokens
+    shard_of(x)[_entries(indices)] = part_of(values, split, x._context)
+    note_write(x)

@@ -14,7 +14,7 @@ from dtensor_cp._layout import concatenated, zigzag
 from dtensor_cp._tensor.routes import Call, Route, axis, functional, ops, rule
 from dtensor_cp._tensor.rules.tokens import one_token, slice_tokens, take_tokens
 from dtensor_cp._tensor.rules.views import on_twin
-from dtensor_cp._tensor.sharded import Sharded, part_of, wrap
+from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded, part_of, wrap
 
 
 @rule(ops("cat concat concatenate"))
@@ -46,12 +46,14 @@ def _cat_tokens(tensors: Sequence[Tensor], anchor: Sharded) -> Tensor:
         if _is_skipped(tensor, anchor):
             shards.append(part_of(tensor, None, context))
             continue
-        along = isinstance(tensor, Sharded) and tensor._split.dim == dim
-        layout = tensor._split.layout if along else zigzag(tensor.size(dim), context.ranks.size)  # type: ignore[attr-defined]
+        if isinstance(tensor, Sharded) and tensor._split.dim == dim:
+            layout = tensor._split.layout
+        else:
+            layout = zigzag(tensor.size(dim), context.ranks.size)
         layouts.append(layout)
         shards.append(part_of(tensor, Split(dim, layout), context))
     layout = layouts[0] if len(layouts) == 1 else concatenated(layouts)
-    return wrap(torch.cat(shards, dim), Split(dim, layout), context)
+    return wrap(torch.cat(shards, dim).contiguous(), Split(dim, layout), context, CONTIGUOUS)
 
 
 @rule(ops("stack"))
@@ -116,9 +118,8 @@ def flip(call: Call, input: Sharded, *listed: Any, dims: Any = None) -> Route:
     if own not in flipped:
         return call.local(input)
     rest = [dim for dim in flipped if dim is not None and dim != own]
-    return lambda: take_tokens(input, torch.arange(input.size(own), device="cpu").flip(0)).flip(
-        rest
-    )
+    backwards = torch.arange(input.size(own) - 1, -1, -1, device="cpu")
+    return lambda: take_tokens(input, backwards).flip(rest)
 
 
 @rule(functional("pad"))

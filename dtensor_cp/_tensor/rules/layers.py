@@ -77,11 +77,12 @@ def normalize(call: Call, input: Tensor, p: float = 2.0, dim: Any = 1, eps: floa
 @rule(functional("cosine_similarity"))
 def cosine_similarity(call: Call, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Route:
     shape = broadcast([x1, x2])
-    found = shape and spanning(call.sharded, shape)
-    if not shape or not found or (reduced := axis(dim, len(shape))) in (None, found[1]):
+    if shape is None or (found := spanning(call.sharded, shape)) is None:
         return None
-    anchor, own, cut = found
-    return call.local(anchor, own - (reduced < own), cut)  # type: ignore[operator]
+    (anchor, own, cut), reduced = found, axis(dim, len(shape))
+    if reduced is None or reduced == own:
+        return None
+    return call.local(anchor, own - (reduced < own), cut)
 
 
 @rule(
@@ -127,13 +128,13 @@ def embedding(
     # These three options depend on which ids the whole sequence holds.
     if max_norm is not None or scale_grad_by_freq or sparse or not isinstance(input, Sharded):
         return None
-    return call.local(input)
+    return call.local(input, checks_values=True)
 
 
 @rule(functional("one_hot"))
 def one_hot(call: Call, input: Sharded, num_classes: int = -1) -> Route:
     if num_classes > 0:
-        return call.local(input)
+        return call.local(input, checks_values=True)
     if num_classes != -1 or not input.numel() or input.dtype != torch.int64:
         return None
     return lambda: call.func(input, int(input.max()) + 1)

@@ -51,7 +51,7 @@ def classification(
         return (weight[target.long().where(counted, 0)] * counted).sum(dtype=wide(weight.dtype))
 
     if reduction == "none":
-        return call.local(anchor, own, cut)
+        return call.local(anchor, own, cut, checks_values=not soft)
     return (lambda: _summed(call, count)) if reduction in ("mean", "sum") else None
 
 
@@ -70,7 +70,10 @@ def elementwise(call: Call, input: Tensor, target: Tensor, **options: Any) -> Ro
     if input.shape != target.shape:
         return None
     if reduction == "none":
-        return pointwise(call)
+        route = pointwise(call)
+        if route is not None:
+            route.checks_values = call.name == "binary_cross_entropy"
+        return route
     divisors = {"sum": lambda _: 1, "mean": torch.numel}
     if call.name == "kl_div":
         divisors["batchmean"] = len

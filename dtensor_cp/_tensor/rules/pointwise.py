@@ -1,5 +1,6 @@
 """Ops in which each element of the result depends on the same element of the operands."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._compat import aten
 from dtensor_cp._tensor.routes import (
+    OPERATORS,
     Call,
     Cut,
     Local,
@@ -20,7 +22,7 @@ from dtensor_cp._tensor.routes import (
     rule,
     spanning,
 )
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded, dense_strides
 
 _MATH = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
@@ -35,7 +37,6 @@ _MATH = """
     relu remainder resolve_conj resolve_neg round rsqrt rsub selu sgn sigmoid sign signbit sin sinc
     sinh sqrt square sub subtract tan tanh threshold true_divide trunc xlogy zero
 """
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _OTHER_METHODS = """
     __abs__ __neg__ __pos__ __invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__
     bfloat16 bool byte cdouble cfloat char cpu cuda double float half int long short
@@ -56,14 +57,14 @@ def _with_in_place(names: str) -> str:
 
 @rule(
     ops(_with_in_place(_MATH)),
-    ops(" ".join(f"__{name}__ __r{name}__ __i{name}__" for name in _OPERATORS.split()), Tensor),
+    ops(" ".join(f"__{name}__ __r{name}__ __i{name}__" for name in OPERATORS.split()), Tensor),
     ops(_OTHER_METHODS, Tensor),
     ops("clone empty_like full_like ones_like zeros_like"),
     functional(_with_in_place(_ACTIVATIONS)),
     ops(_SPECIAL, torch.special),
     # What autograd does to gradients.
     [aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.clone.default, aten.copy_.default],
-    [aten.zeros_like.default, aten.zero_.default, _compat.to_copy],
+    [aten.isnan.default, aten.zeros_like.default, aten.zero_.default, _compat.to_copy],
 )
 def pointwise(call: Call, *args: Any, **kwargs: Any) -> Local | None:
     shape, target = broadcast(call.tensors), call.target
@@ -71,8 +72,36 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Local | None:
         return None
     if target is not None and target.shape != shape:
         return None
+    if target is not None and 0 in target._strides and "fill" not in call.name:
+        _check_no_overlap(call.name, target)
     found = spanning(call.sharded if target is None else [target], shape)
-    return found and call.local(*found, target=target)
+    if found is None:
+        return None
+    return call.local(*found, target=target, strides=_result_strides(call, shape))
+
+
+def _check_no_overlap(op: str, x: Sharded) -> None:
+    """torch makes this check only on ranks that hold tokens."""
+    expanded = any(n > 1 and not stride for n, stride in zip(x.shape, x._strides, strict=True))
+    if expanded and x.numel() and op != "zero_":
+        raise RuntimeError(
+            f"{op} would write to an expanded tensor, whose elements share memory. Clone it first."
+        )
+
+
+def _result_strides(call: Call, shape: Sequence[int]) -> Sequence[int]:
+    """As in torch, the first operand that has the result's shape sets its order in memory."""
+    memory_format = call.kwargs.get("memory_format")
+    if memory_format not in (None, torch.preserve_format):
+        return torch.empty(shape, device="meta", memory_format=memory_format).stride()
+    for tensor in call.tensors:
+        if tensor.shape == shape:
+            strides = tensor._strides if isinstance(tensor, Sharded) else CONTIGUOUS
+            if list(strides) == sorted(strides, reverse=True):
+                return CONTIGUOUS
+            if 0 not in strides:
+                return dense_strides(shape, strides, shape)
+    return CONTIGUOUS
 
 
 @rule(ops("where"))
@@ -89,7 +118,15 @@ def random(call: Call, *args: Any, generator: Any = None, **kwargs: Any) -> Rout
     # The user's own generator may be in the same state on every rank.
     route = pointwise(call) if generator is None else None
     if route is not None:
-        route.random = True
+        route.random, route.checks_values = True, call.name in ("bernoulli", "poisson")
+    return route
+
+
+@rule(ops("normal", torch))
+def normal(call: Call, mean: Any, std: Any = 1.0, **kwargs: Any) -> Route:
+    route = random(call, **kwargs)
+    if isinstance(route, Local):
+        route.checks_values = isinstance(std, Tensor)
     return route
 
 
@@ -103,13 +140,16 @@ def dropout(
 @rule(ops("to type_as", Tensor))
 def convert(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Route:
     like = args[0] if args else kwargs.pop("other", kwargs.pop("tensor", None))
-    if not isinstance(like, Tensor):
-        return pointwise(call)
-    # Only the other tensor's dtype and device matter.
-    rest = (like.device, like.dtype, *args[1:])
+    if isinstance(like, Tensor):  # only its dtype and device matter
+        args = (like.device, like.dtype, *args[1:])
     if not isinstance(x, Sharded):
-        return partial(x.to, *rest, **kwargs)
-    return Local(Tensor.to, (Cut(x, x._split.dim), *rest), kwargs, x, x._split)
+        return partial(x.to, *args, **kwargs)
+    memory_format = kwargs.pop("memory_format", None)
+    if memory_format not in (None, torch.preserve_format):
+        # Left to the shard, whether this copies would depend on its size.
+        return lambda: x.to(*args, **kwargs).contiguous(memory_format=memory_format)
+    strides = _result_strides(call, x.shape)
+    return Local(Tensor.to, (Cut(x, x._split.dim), *args), kwargs, x, x._split, strides=strides)
 
 
 @rule(ops("type", Tensor))
@@ -131,12 +171,12 @@ def new_with_size(call: Call, x: Sharded, *args: Any, **kwargs: Any) -> Route:
     dim = x._split.dim
     same_tokens = len(size) == x.ndim and tuple(size[: dim + 1]) == x.shape[: dim + 1]
     floating = (kwargs.get("dtype") or x.dtype).is_floating_point or x.is_complex()
-    if not (same_tokens and floating) or kwargs.get("requires_grad"):
+    if not (same_tokens and floating):
         return partial(call.func, x._shard.detach(), size, *args, **kwargs)
     func = call.func
     if call.name == "new_empty_strided":
         func, args, kwargs = Tensor.new_empty, (), {"dtype": kwargs.get("dtype")}
-    shape = x._split.resized(size, LocalLength)  # type: ignore[arg-type]
+    shape = (*size[:dim], LocalLength, *size[dim + 1 :])
     return Local(func, (Cut(x, dim), shape, *args), kwargs, x, x._split)
 
 
@@ -145,6 +185,11 @@ def new_from_data(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Route:
     if isinstance(x, Sharded) and len(call.sharded) == 1:
         return partial(call.func, x._shard.detach(), *args, **kwargs)
     return None
+
+
+@rule(ops("isin bucketize", torch))
+def looked_up(call: Call, values: Any, table: Any, **kwargs: Any) -> Route:
+    return call.local(values) if isinstance(values, Sharded) and values is not table else None
 
 
 @rule(ops("broadcast_tensors"))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp._collectives import Split
-from dtensor_cp._tensor.routes import Call, Cut, Local, Route, functional, ops, rule
+from dtensor_cp._tensor.routes import Call, Cut, Local, Route, axis, functional, ops, rule
 from dtensor_cp._tensor.sharded import Sharded
 
 Labels = Sequence[Hashable]
@@ -25,6 +25,7 @@ def _contraction(
     result: Labels,
     before: Sequence[Any] = (),
     kwargs: dict[str, Any] | None = None,
+    broadcasts: bool = True,
 ) -> Local | None:
     if any(len(own) != operand.ndim for operand, own in zip(operands, labels, strict=True)):
         return None
@@ -42,7 +43,7 @@ def _contraction(
         dim = own.index(tokens)
         if own.count(tokens) == 1 and operand.size(dim) == anchor._split.layout.length:
             args.append(Cut(operand, dim))
-        elif own.count(tokens) == 1 and operand.size(dim) == 1 and tokens in result:
+        elif own.count(tokens) == 1 and operand.size(dim) == 1 and tokens in result and broadcasts:
             args.append(operand)
         else:
             return None
@@ -62,7 +63,7 @@ def _matmul_labels(left: Tensor, right: Tensor) -> tuple[Labels, Labels, Labels]
 @rule(ops("matmul mm bmm mv dot __matmul__"), ops("matmul", torch.linalg))
 def matmul(call: Call, left: Tensor, right: Tensor) -> Route:
     *labels, result = _matmul_labels(left, right)
-    return _contraction(call.func, [left, right], labels, result)
+    return _contraction(call.func, [left, right], labels, result, broadcasts=call.name != "bmm")
 
 
 @rule([Tensor.__rmatmul__])
@@ -75,32 +76,70 @@ def outer(call: Call, left: Tensor, right: Tensor) -> Route:
     return _contraction(call.func, [left, right], ["i", "j"], "ij")
 
 
+def _fits(bias: Tensor, shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
+    return bias.ndim <= len(shape) and all(own in (1, size) for own, size in pairs)
+
+
 @rule(ops("addmm baddbmm"))
 def matmul_and_add(
     call: Call, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Route:
     *labels, result = _matmul_labels(left, right)
+    # Only the bias broadcasts, and not beyond the product.
+    if left.ndim < 2 or left.shape[:-2] != right.shape[:-2] or right.ndim < 2:
+        return None
+    if not _fits(bias, (*left.shape[:-1], right.size(-1))):
+        return None
     labels.insert(0, result[len(result) - bias.ndim :])
     route = _contraction(call.func, [bias, left, right], labels, result, kwargs=call.kwargs)
     if route is None or route.split is not None:
         return route
-    # The bias must be added once, not on every rank.
-    return lambda: (
-        torch.add(bias * beta, left @ right, alpha=alpha) if beta else alpha * (left @ right)
-    )
+    if left.ndim != (2 if call.name == "addmm" else 3) or not _same_dtype(bias, left):
+        return None
+
+    def with_bias_once() -> Tensor:
+        product = left @ right
+        # With beta=0 torch ignores even a NaN in the bias, whose gradient is then zeros.
+        scaled = bias * beta if beta else bias.where(bias.new_zeros((), dtype=torch.bool), 0)
+        return torch.add(scaled.to(product.dtype), product, alpha=alpha)
+
+    return with_bias_once
+
+
+def _same_dtype(bias: Tensor, operand: Tensor) -> bool:
+    return bias.dtype == operand.dtype or torch.is_autocast_enabled(operand.device.type)
 
 
 @rule(functional("linear"))
 def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Route:
-    if weight.ndim != 2 or not (bias is None or bias.ndim == 1):
+    if weight.ndim != 2 or not input.ndim:
+        return None
+    if bias is not None and not (_fits(bias, weight.shape[:1]) and _same_dtype(bias, weight)):
         return None
     batch = _batch(input.ndim - 1)
     operands = [input, weight] if bias is None else [input, weight, bias]
-    labels = [[*batch, "in"], ["out", "in"], ["out"]][: len(operands)]
-    route = _contraction(call.func, operands, labels, [*batch, "out"])
+    labels: list[Labels] = [[*batch, "in"], ["out", "in"], ["out"]]
+    route = _contraction(call.func, operands, labels[: len(operands)], [*batch, "out"])
     if route is None or route.split is not None or bias is None:
         return route
     return lambda: (product := call.func(input, weight)) + bias.to(product.dtype)
+
+
+@rule([torch.tensordot])
+def tensordot(call: Call, a: Tensor, b: Tensor, dims: Any = 2) -> Route:
+    if type(dims) is int and 0 <= dims <= min(a.ndim, b.ndim):
+        dims = list(range(a.ndim - dims, a.ndim)), list(range(dims))
+    if not isinstance(dims, (list, tuple)) or [type(side) for side in dims] != [list, list]:
+        return None
+    left: list[Hashable] = [("a", dim) for dim in range(a.ndim)]
+    right: list[Hashable] = [("b", dim) for dim in range(b.ndim)]
+    for i, j in zip(*dims, strict=False):
+        if axis(i, a.ndim) is None or axis(j, b.ndim) is None:
+            return None
+        right[j] = left[i]
+    result = [label for label in left + right if (left + right).count(label) == 1]
+    return _contraction(call.func, [a, b], [left, right], result, kwargs={"dims": dims})
 
 
 @rule([torch.einsum])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, move, total
 from dtensor_cp._layout import consecutive
 from dtensor_cp._states import wide
@@ -104,6 +105,12 @@ def logical(call: Call, input: Tensor, dim: Any = None, keepdim: bool = False) -
         return None
     op = getattr(torch, call.name)
     return _reduction(call, input, dim, keepdim, partial(_twice, lambda t, dims: op(t, dims, True)))
+
+
+@rule([_compat.is_any_true])
+def any_true(call: Call, input: Tensor) -> Route:
+    """How anomaly detection looks for NaN in a gradient."""
+    return input.any
 
 
 @rule(ops("prod"))

@@ -8,26 +8,34 @@ from torch import Tensor
 from dtensor_cp._collectives import Split
 from dtensor_cp._layout import taken, window
 from dtensor_cp._runs import CPU, as_index, select
-from dtensor_cp._tensor.sharded import Sharded, lost_view, note_view, shard_of, whole_of, wrap
+from dtensor_cp._tensor.sharded import (
+    CONTIGUOUS,
+    Sharded,
+    lost_view,
+    note_view,
+    shard_of,
+    whole_of,
+    wrap,
+)
 
 
 def is_view(x: Sharded, span: range) -> bool:
     """Whether these tokens lie side by side on every rank."""
-    offsets = window(x._split.layout, span.start, max(span.start, span.stop))[1]
-    return span.step == 1 and all(len(runs) <= 1 for runs in offsets)
+    offsets = window(x._split.layout, span.start, span.start + len(span))[1]
+    return (span.step == 1 or len(span) < 2) and all(len(runs) <= 1 for runs in offsets)
 
 
 def slice_tokens(x: Sharded, span: range, op: str, key: Any = None) -> Tensor:
     (dim, layout), context = x._split, x._context
-    if span.step != 1:
+    if span.step != 1 and len(span) > 1:
         return lost_view(
             take_tokens(x, torch.tensor(span, dtype=torch.int64, device=CPU)), x, op, key
         )
-    kept, offsets = window(layout, span.start, max(span.start, span.stop))
+    kept, offsets = window(layout, span.start, span.start + len(span))
     split, own, shard = Split(dim, kept), offsets[context.ranks.rank], shard_of(x)
     if not is_view(x, span):
         copy = shard.index_select(dim, as_index(own, shard.device))
-        return lost_view(wrap(copy, split, context), x, op, key)
+        return lost_view(wrap(copy, split, context, CONTIGUOUS), x, op, key)
     view = wrap(select(shard, dim, own), split, context, x.stride())
     note_view(view, x)
     return view
@@ -38,7 +46,16 @@ def take_tokens(x: Sharded, positions: Tensor) -> Sharded:
     (dim, layout), context = x._split, x._context
     kept, offsets = taken(layout, positions.to(CPU, torch.int64), context.ranks.rank)
     shard = shard_of(x)
-    return wrap(shard.index_select(dim, offsets.to(shard.device)), Split(dim, kept), context)
+    picked = shard.index_select(dim, offsets.to(shard.device))
+    return wrap(picked, Split(dim, kept), context, CONTIGUOUS)
+
+
+def in_range(positions: Tensor, size: int, lowest: int) -> Tensor:
+    """All of ``positions``, on the CPU and counted from the front, checked on every rank."""
+    positions = whole_of(positions).to(CPU, torch.int64)
+    if positions.numel() and not (lowest <= positions.min() and positions.max() < size):
+        raise IndexError(f"An index is out of range for a dimension of size {size}.")
+    return positions.where(positions >= 0, positions + size)
 
 
 def one_token(x: Sharded, position: int, op: str, key: Any = None) -> Tensor:

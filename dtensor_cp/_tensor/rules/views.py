@@ -15,9 +15,9 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split
 from dtensor_cp._compat import aten
-from dtensor_cp._layout import tiled, untiled
+from dtensor_cp._layout import tiled, untiled, zigzag
 from dtensor_cp._tensor.routes import Call, Cut, Local, LocalLength, Route, axis, ops, rule
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.sharded import Sharded, lost_view, resplit
 
 
 def twin_of(x: Sharded) -> Tensor:
@@ -63,7 +63,8 @@ def contiguous(call: Call, x: Sharded, memory_format: Any = torch.contiguous_for
     options = {"memory_format": memory_format}
     if x.is_contiguous(**options):
         return Local(_unchanged, [Cut(x, x._split.dim)], {}, x, x._split)
-    return Local(torch.clone, [Cut(x, x._split.dim)], options, x, x._split)
+    strides = twin_of(x).contiguous(**options).stride()
+    return Local(torch.clone, [Cut(x, x._split.dim)], options, x, x._split, strides=strides)
 
 
 def _unchanged(shard: Tensor) -> Tensor:
@@ -111,14 +112,32 @@ def shaped_as(call: Call, x: Tensor, other: Tensor) -> Route:
     return partial(getattr(x, call.name.removesuffix("_as")), other.shape)
 
 
-def _reshaped(x: Sharded, twin: Tensor, result: Tensor) -> Local | None:
+def _reshaped(x: Sharded, twin: Tensor, result: Tensor) -> Route:
     split = _split_after_reshape(x, result.shape)
     if split is None:
-        return None
-    args = Cut(x, x._split.dim), split.resized(result.shape, LocalLength)  # type: ignore[arg-type]
+        is_view = _compat.is_view_of(result, twin)
+        return partial(_regrouped, x, result.shape, is_view) if x.numel() > 1 else None
+    shape = (*result.shape[: split.dim], LocalLength, *result.shape[split.dim + 1 :])
+    args = Cut(x, x._split.dim), shape
     if _compat.is_view_of(result, twin):
         return Local(torch.reshape, args, {}, x, split, [result])
     return Local(_reshaped_copy, args, {}, x, split)
+
+
+def _regrouped(x: Sharded, shape: Sequence[int], is_view: bool) -> Tensor:
+    """For a shape that cuts across the ranks' runs of tokens. Those that change owner travel."""
+    old, new = ([math.prod(sizes[:i]) for i in range(len(sizes) + 1)] for sizes in (x.shape, shape))
+    # The fewest dimensions around the tokens that make up whole dimensions of the new shape.
+    own = x._split.dim
+    start = max(i for i in range(own + 1) if old[i] in new)
+    stop = min(i for i in range(own + 1, len(old)) if old[i] in new)
+    group = shape[new.index(old[start]) : new.index(old[stop])]
+    size = x._context.ranks.size
+    # The outermost one that gives every rank a share, or else the longest.
+    at = max(range(len(group)), key=lambda i: min(group[i], size))
+    layout = tiled(zigzag(group[at], size), math.prod(group[:at]), math.prod(group[at + 1 :]))
+    result = resplit(x.flatten(start, stop - 1), Split(start, layout), x._context).reshape(shape)
+    return lost_view(result, x, "reshape") if is_view else result
 
 
 def _reshaped_copy(shard: Tensor, shape: Sequence[int]) -> Tensor:
