@@ -1,7 +1,8 @@
 """Every private torch name that the library uses, and its patches to torch.
 
 There are two patches, both installed when the first sharded tensor is made, and both without
-effect on code that has none: `route_flex_attention` and `trace_as_plain`.
+effect on code that has none: `route_flex_attention` and `trace_as_plain`. Before torch 2.13 there
+is a third, `restore_subclass_dispatch`, which is as harmless.
 """
 
 import functools
@@ -178,6 +179,28 @@ def trace_as_plain(
     for traces_numpy in (False, True):
         VariableBuilder._type_dispatch_impl(traces_numpy).update(dict.fromkeys(classes, wrap_input))
     OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]
+
+
+def restore_subclass_dispatch(cls: Any) -> None:
+    """Older torch sends a DTensor subclass to stock code, past its ``__torch_dispatch__``.
+
+    That happens when autograd saves a tensor. Stock code has no cached answer for our placements,
+    and the step that it takes then may return the op's result.
+    """
+    from torch.distributed.tensor._dispatch import OpDispatcher
+
+    name = "_propagate_op_sharding_dispatch_slow_path"
+    if torch.__version__ >= "2.13" or not hasattr(OpDispatcher, name):
+        return
+    propagate = getattr(OpDispatcher, name)
+
+    @functools.wraps(propagate)
+    def slow_path(self: Any, op: Any, args: Any, kwargs: Any, *rest: Any, **options: Any) -> Any:
+        if any(isinstance(arg, cls) for arg in args):
+            return cls.__torch_dispatch__(op, (cls,), args, kwargs)
+        return propagate(self, op, args, kwargs, *rest, **options)
+
+    setattr(OpDispatcher, name, slow_path)
 
 
 def _tracing_shards() -> bool:
