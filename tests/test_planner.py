@@ -233,11 +233,11 @@ Plan(
 Plan(
   mask=documents([2900, 310, 1450, 95, 780, 1210, 400, 1047]),
   seq_len=8192, world_size=4, strategy='auto',
-  placement=LoadBalancedShard(dim=1, assignment=[[0, 1, 2, 3,  ... 61, 162]], block_size=32),
-  work=(1751984, 1710037, 1757934, 1757308),
-  tokens=(2176, 2240, 2080, 1696),
-  keys_received=(1671, 694, 1709, 2445),
-  keys_sent=(1184, 3354, 1095, 886),
+  placement=LoadBalancedShard(dim=1, assignment=[[0, 1, 2, 3,  ... 51, 152]], block_size=32),
+  work=(1751984, 1758016, 1760078, 1707185),
+  tokens=(2176, 1664, 2144, 2208),
+  keys_received=(1671, 224, 2541, 2688),
+  keys_sent=(1696, 4992, 295, 141),
 )""",
     )
     table = LoadBalancedShard.for_mask(1, masks.causal(), 8, 2)
@@ -275,7 +275,7 @@ Build it for the whole sequence, as on one device.""",
     )
     assert "seq_len must be at least 0" in message(None, -1, 2)
     assert "Unknown strategy 'fast'" in message(None, 8, 2, strategy="fast")
-    assert "not str" in message("causal", 8, 2)
+    assert "mask must be None" in message("causal", 8, 2)
     assert "bool or floating point" in message(torch.ones(8, 8).long(), 8, 2)
     assert "3 ranks" in message(None, 3, 2, placement=LoadBalancedShard(1, [[0], [1], [2]], 1))
     assert "batch rows" in message([masks.documents([[8]] * n) for n in (2, 3)], 8, 2)

@@ -18,7 +18,7 @@ from dtensor_cp._planning.demand import Demand
 
 # The price of a block of remote keys; of one more run, which makes tiles smaller and slower; and
 # of a block beyond a group's even share, which slows every layer that is not attention.
-_KEYS, _RUN, _EXTRA = 4, 4, 1
+_KEYS, _RUN, _EXTRA = 4, 16, 1
 
 
 class Quota(NamedTuple):
