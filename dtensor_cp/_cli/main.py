@@ -9,12 +9,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from dtensor_cp._cli import progress
+from dtensor_cp._cli import plan, progress
 from dtensor_cp._cli.demo import command as demo
 from dtensor_cp._cli.errors import RankError, UserError
 from dtensor_cp._cli.quiet import ignore_missing_numpy
 
-COMMANDS = {"demo": demo}
+COMMANDS = {"demo": demo, "plan": plan}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,164 @@
+"""``dtensor-cp plan``."""
+
+import json
+import shlex
+import sys
+
+import mask_cases as cases
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+from dtensor_cp import masks
+from dtensor_cp._cli.main import main
+from dtensor_cp._cli.mask_syntax import ParsedMask
+from dtensor_cp._cli.plan import EXAMPLES
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args, status=0):
+        assert main(["plan", *map(str, args)]) == status
+        out, err = capsys.readouterr()
+        assert not (out if status else err)
+        return err if status else out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("text", "mask"),
+    [
+        ("causal", masks.causal()),
+        (" window : 1_024 ", masks.sliding_window(1024)),
+        ("documents:3, 0,5", masks.documents([3, 0, 5])),
+        ("bidirectional:3,5/8", masks.documents([[3, 5], [8]], causal=False)),
+        ("causal|prefix:2&window:3", masks.causal() | masks.prefix_lm(2) & masks.sliding_window(3)),
+        (
+            "(causal | (prefix:2)) & window:3",
+            (masks.causal() | masks.prefix_lm(2)) & masks.sliding_window(3),
+        ),
+    ],
+)
+def test_syntax(text, mask):
+    assert ParsedMask(text).mask == mask
+
+
+def test_table(run):
+    text = run("--mask", "documents:600,100,324", "--ranks", 2)
+    assert_expected_inline(
+        text,
+        """\
+documents:600,100,324: 1,024 tokens on 2 ranks
+One forward pass of one layer, with 4,096 bytes of K/V for each token
+
+contiguous      work (pairs)    / mean    tokens    received     sent
+------------  --------------  --------  --------  ----------  -------
+rank 0               131,328     1.104       512     0.0 MiB  2.0 MiB
+rank 1               106,672     0.896       512     2.0 MiB  0.0 MiB
+
+zigzag      work (pairs)    / mean    tokens    received     sent
+--------  --------------  --------  --------  ----------  -------
+rank 0            83,200     0.699       512     0.3 MiB  1.0 MiB
+rank 1           154,800     1.301       512     1.0 MiB  0.3 MiB
+
+balanced      work (pairs)    / mean    tokens    received     sent
+----------  --------------  --------  --------  ----------  -------
+rank 0             119,316     1.003       488     0.0 MiB  1.9 MiB
+rank 1             118,684     0.997       536     1.9 MiB  0.0 MiB
+
+placement      most work    most tokens      share of        all
+                  / mean         / mean    remote K/V    traffic
+-----------  -----------  -------------  ------------  ---------
+contiguous         1.104          1.000         0.500    2.0 MiB
+zigzag             1.301          1.000         0.316    1.3 MiB
+balanced           1.003          1.047         0.500    1.9 MiB
+
+The planner chooses balanced.
+""",
+    )
+
+
+def test_json_against_the_dense_masks(run):
+    layers = ["documents:70,30/100 & prefix:9", "full"]
+    flags = ["--mask", layers[0], "--mask", layers[1], "--ranks", 3, "--kv-bytes", 10, "--json"]
+    document = json.loads(run(*flags))
+    placements = document.pop("placements")
+    head = {"format_version": 1, "masks": layers, "seq_len": 100, "ranks": 3, "kv_bytes": 10}
+    assert document == head | {"chosen": "balanced"}
+    assert list(placements) == ["contiguous", "zigzag", "balanced"]
+    dense = (cases.documents([[70, 30], [100]]) & cases.prefix(100, 9)).dense
+    for figures in placements.values():
+        owned = [torch.cat([torch.arange(*run) for run in runs]) for runs in figures["runs"]]
+        work = [int(dense[:, rows].sum()) + 2 * 100 * len(rows) for rows in owned]
+        assert figures["work"] == work and figures["tokens"] == list(map(len, owned))
+        assert figures["work_imbalance"] == pytest.approx(max(work) * 3 / sum(work))
+        reads = [dense[:, rows].any(dim=(0, 1)).index_fill(0, rows, False) for rows in owned]
+        keys = [int(read.sum()) + 100 - len(rows) for read, rows in zip(reads, owned, strict=True)]
+        assert figures["bytes_received"] == [10 * n for n in keys]
+        assert sum(figures["bytes_sent"]) == 10 * sum(keys)
+
+
+def test_defaults(run):
+    document = json.loads(run("--json"))
+    assert (document["seq_len"], document["ranks"], document["chosen"]) == (131072, 8, "zigzag")
+    assert document["placements"]["zigzag"]["remote_share"] == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize("ranks", [1, 12])
+def test_one_token(run, ranks):
+    assert "The planner chooses zigzag." in run("--seq-len", 1, "--ranks", ranks)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_examples(run, example):
+    if "--plot" in example:
+        pytest.importorskip("matplotlib")
+    assert run(*shlex.split(example)[2:])
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.PNG", b"\x89PNG"), ("a.svg", b"<?xml")])
+def test_plot(run, tmp_path, name, start):
+    pytest.importorskip("matplotlib")
+    json.loads(run("--mask", "documents:5,4/9", "--ranks", 11, "--plot", name, "--json"))
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_plot_into_a_missing_folder(run):
+    pytest.importorskip("matplotlib")
+    assert "cannot write 'no/a.png'" in run("--seq-len", 8, "--plot", "no/a.png", status=2)
+
+
+def test_only_the_plot_needs_matplotlib(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "dtensor-cp[plot]" in run("--plot", "a.png", status=2)
+    assert run("--seq-len", 8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--mask", "windw:3"], "'windw' is not a mask. Choose from causal, full, window:SIZE"),
+        (["--mask", ""], "a mask is missing"),
+        (["--mask", "causal && full"], "a mask is missing"),
+        (["--mask", "(causal"], "a ( is not closed"),
+        (["--mask", "causal)"], "unexpected ')'"),
+        (["--mask", "(" * 5000], "more than 200 parts"),
+        (["--mask", "causal:3"], "write causal as causal"),
+        (["--mask", "window"], "write window as window:SIZE"),
+        (["--mask", "window:1,2"], "write window as window:SIZE"),
+        (["--mask", "window:0"], "must be at least 1, but is 0"),
+        (["--mask", f"prefix:{10**30}"], "Use smaller numbers"),
+        (["--mask", "documents:3,x"], "write documents as documents:N,N,..."),
+        (["--mask", "documents:3,-1"], "must be at least 0, but is -1"),
+        (["--mask", "documents:3/4"], "sum to 3 in batch row 0, but to 4 in row 1"),
+        (["--mask", "documents:3,4", "--seq-len", 8], "sum to 7, but the sequence has 8 tokens"),
+        (["--ranks", 0], "needs a whole number from 1 up"),
+        (["--plot", "a.txt"], "End the name with one of .png, .svg, .pdf"),
+    ],
+)
+def test_bad_input_takes_one_line(run, flags, message):
+    error = run(*flags, status=2)
+    assert message in error and error.count("\n") == 1
