@@ -5,6 +5,7 @@ returns the exit status. It imports torch only once it runs, so that ``--help`` 
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -52,6 +53,8 @@ def _examples(lines: Sequence[str]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     ignore_missing_numpy()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not cost the result
     try:
         args = build_parser().parse_args(argv)
         return COMMANDS[args.command].run(args)

@@ -41,7 +41,7 @@ def compare(task: Task, job: Job) -> Report | None:
     steps = []
     with _collecting_gather_warnings() as gathers:
         begin("warm-up, one process")
-        single_bytes = job.alone(lambda: single and single.warm_up())
+        single_bytes = job.alone(lambda: single.warm_up() if single else None)
         begin("warm-up, all ranks")
         rank_bytes = job.largest(parallel.warm_up())
         for number in range(1, task.steps + 1):
@@ -49,7 +49,8 @@ def compare(task: Task, job: Job) -> Report | None:
             if single:
                 # From the same weights each time, or rounding would grow from step to step.
                 single.model.load_state_dict(model.state_dict())
-            single_loss, single_s = job.alone(lambda: single and single.step()) or (0.0, 0.0)
+            baseline = job.alone(lambda: single.step() if single else None)
+            single_loss, single_s = baseline or (0.0, 0.0)
             begin(f"step {number} of {task.steps}, all ranks")
             loss, seconds = parallel.step()
             step = Step(
