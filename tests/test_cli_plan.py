@@ -133,7 +133,7 @@ def test_plot_into_a_missing_folder(run):
 
 def test_only_the_plot_needs_matplotlib(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "dtensor-cp[plot]" in run("--plot", "a.png", status=2)
+    assert "pip install matplotlib" in run("--plot", "a.png", status=2)
     assert run("--seq-len", 8)
 
 

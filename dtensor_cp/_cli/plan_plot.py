@@ -23,7 +23,7 @@ def check(path: str) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise UserError("--plot needs matplotlib. Run `pip install 'dtensor-cp[plot]'`.") from None
+        raise UserError("--plot needs matplotlib. Run `pip install matplotlib`.") from None
 
 
 def draw(report: Report, path: str) -> None:
