@@ -9,7 +9,8 @@ and a wrapper that such a function produced is linked to a shard on first use.
 Note [Gradients are not DTensors]
 torch 2.11 runs stock DTensor code for any subclass inside autograd, as when it adds two gradients,
 and stock code refuses our placements. So the wrappers that are made in backward are `Sharded`, and
-all others are `ShardedDTensor`, which adds nothing but the base class.
+all others are `ShardedDTensor`, which adds nothing but the base class. Those that autograd saves
+are brought back to us by `_compat.restore_subclass_dispatch`.
 
 Note [Strides]
 The wrapper's strides decide whether `reshape` and `contiguous` copy, so ranks must agree on them. A
@@ -177,6 +178,9 @@ class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc,override]
                 f"Redistribute the tensor to Shard({self._split.dim}) first."
             )
         return self
+
+
+_compat.restore_subclass_dispatch(ShardedDTensor)
 
 
 def wrap(
