@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -42,6 +43,16 @@ class _OrderedShard(Placement):
                 f"seq_len={seq_len}, world_size={world_size}, rank={rank}."
             )
         return as_index(self._layout(seq_len, world_size).runs[rank]).clone()
+
+    def is_replicate(self) -> bool:
+        # Stock `redistribute` asks this of its target. Told no by every such question, it would
+        # move nothing and still label the result with our placement.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.tensor"):
+            raise TypeError(
+                f"torch's own DTensor code cannot handle {self!r}. Make the tensor with "
+                "dtensor_cp.distribute_tensor or dtensor_cp.from_local: then its `redistribute` can."
+            )
+        return False
 
     def _layout(self, length: int, world_size: int) -> Layout:
         raise NotImplementedError

@@ -86,6 +86,8 @@ class ProcessTest(MultiProcContinuousTest):
     def _init_pg(cls, *args, **kwargs):
         torch.set_num_threads(1)
         warnings.simplefilter("error", GatherWarning)
+        # Bounds the wait for a rank that has failed, in the groups of a mesh too.
+        dist.distributed_c10d.default_pg_timeout = cls.timeout
         super()._init_pg(*args, **kwargs)
 
     @property

@@ -90,10 +90,8 @@ class Efficient(Kernel):
     def accepts(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
         if scoring.bias is not None and scoring.bias.dtype not in (torch.bool, q.dtype):
             return False  # it would round the bias
-        k, v = (t[:, :1].expand(-1, q.size(1), -1, -1) for t in (k, v))
-        return _torch_allows(
-            backends.can_use_efficient_attention, q, k, v, scoring, _common_head_size(q, v)
-        )
+        can_use, head_size = backends.can_use_efficient_attention, _common_head_size(q, v)
+        return _torch_allows(can_use, q, k, v, scoring, head_size, kv_heads=q.size(1))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
         inputs, bias = self._prepared(q, k, v, scoring)
@@ -163,20 +161,29 @@ def _aligned(tensor: Tensor, head_size: int) -> Tensor:
 
 
 def _torch_allows(
-    can_use: Any, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, head_size: int | None = None
+    can_use: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    head_size: int | None = None,
+    kv_heads: int | None = None,
 ) -> bool:
     """Asks about the inputs as the kernel will get them, and about its backward pass too."""
     if scoring.scale <= 0:
         return False
+    heads = q.size(1), kv_heads or k.size(1), kv_heads or v.size(1)
     with torch.inference_mode(False), torch.enable_grad():
         probes = [
-            t.new_empty(head_size or t.size(-1)).expand(*t.shape[:-1], -1).requires_grad_()
-            for t in (q, k, v)
+            _probe(t, (t.size(0), n, t.size(2), head_size or t.size(3)))
+            for t, n in zip((q, k, v), heads, strict=True)
         ]
-        grouped = q.size(1) != k.size(1)
-        return can_use(
-            backends.SDPAParams(*probes, None, scoring.dropout_p, scoring.causal, grouped)
-        )
+        options = scoring.dropout_p, scoring.causal, heads[0] != heads[1]
+        return can_use(backends.SDPAParams(*probes, None, *options))
+
+
+def _probe(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return like.new_empty(shape[-1]).expand(shape).requires_grad_()
 
 
 def _dropout_state(q: Tensor, scoring: Scoring) -> AbstractContextManager[None]:

@@ -38,7 +38,7 @@ class _Bridge:
         self._swapped: dict[str, Tensor] = {}
 
     def install(self, module: nn.Module) -> None:
-        # The shard is what all other hooks see; the shared parameters are seen by `forward` alone.
+        # All other hooks see the shard; only `forward` sees the shared parameters.
         module.register_forward_pre_hook(self._unwrap, prepend=True, with_kwargs=True)
         module.register_forward_pre_hook(self._share_parameters)
         module.register_forward_hook(self._restore_parameters, prepend=True, always_call=True)
@@ -54,7 +54,10 @@ class _Bridge:
         if isinstance(module, nn.Linear) and x._split.dim == x.ndim - 1:
             raise self._unsupported("is a tensor-parallel layer that mixes tokens")
         self._input = x
-        return (shard_of(x),), kwargs
+        shard, dim = shard_of(x), x._split.dim
+        if not shard.size(dim):  # stock DTensor fails on empty tensors, so it gets a blank token
+            shard = torch.cat([shard, shard.new_zeros(x._split.resized(shard.shape, 1))], dim)
+        return (shard,), kwargs
 
     @torch.compiler.disable
     def _share_parameters(self, module: nn.Module, args: Any) -> None:
@@ -88,9 +91,11 @@ class _Bridge:
             return None
         if isinstance(output, DTensor):
             raise self._unsupported("returns a DTensor (use_local_output=False)")
-        if output.shape[: x._split.dim + 1] != x._shard.shape[: x._split.dim + 1]:
+        dim = x._split.dim
+        tokens = x._shard.size(dim)
+        if output.shape[: dim + 1] != (*x.shape[:dim], max(tokens, 1)):
             raise self._unsupported("splits the batch or the sequence, as in sequence parallelism")
-        return wrap(output, x._split, x._context)
+        return wrap(output if tokens else output.narrow(dim, 0, 0), x._split, x._context)
 
     def _unsupported(self, fault: str) -> Exception:
         return NotImplementedError(

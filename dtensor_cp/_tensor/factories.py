@@ -161,7 +161,9 @@ def adopt(x: DTensor, context: Context | None = None) -> Tensor:
     if not _is_split(x.placements[0]):
         return x.full_tensor()
     split, own_context = placed(x.placements[0], x.shape, x.device_mesh)
-    return wrap(x.to_local(), split, context or own_context)
+    shard = x.to_local()
+    _check_shard_shape(shard.shape, x.shape, split, own_context.ranks.rank, x.placements[0])
+    return wrap(shard, split, context or own_context)
 
 
 def mixed_meshes(ours: DeviceMesh, other: DeviceMesh) -> Exception:
