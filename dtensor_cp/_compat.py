@@ -69,7 +69,7 @@ def version(tensor: Tensor) -> int:
 
 
 def is_view_of(tensor: Tensor, base: Tensor) -> bool:
-    return torch._C._is_alias_of(tensor, base)
+    return torch._C._is_alias_of(tensor, base)  # type: ignore[attr-defined]
 
 
 def declared_writes(func: Any, args: Sequence[Any]) -> list[Any]:

@@ -50,7 +50,7 @@ class _OrderedShard(Placement):
         if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.tensor"):
             raise TypeError(
                 f"torch's own DTensor code cannot handle {self!r}. Make the tensor with "
-                "dtensor_cp.distribute_tensor or dtensor_cp.from_local: then its `redistribute` can."
+                "dtensor_cp.distribute_tensor or dtensor_cp.from_local, whose `redistribute` can."
             )
         return False
 

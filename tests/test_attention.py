@@ -98,8 +98,19 @@ def test_causal_and_full(world_size, length, causal):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float64, torch.float32])
 @pytest.mark.parametrize(
     "shape",
-    [(2, 4, 9, 13), (1, 4, 9, 13), (2, 1, 9, 13), (2, 1, 1, 13), (2, 4, 9, 1), (1, 1, 1, 1)]
-    + [(4, 9, 13), (9, 13), (1, 13), (13,), ()],
+    [
+        (2, 4, 9, 13),
+        (1, 4, 9, 13),
+        (2, 1, 9, 13),
+        (2, 1, 1, 13),
+        (2, 4, 9, 1),
+        (1, 1, 1, 1),
+        (4, 9, 13),
+        (9, 13),
+        (1, 13),
+        (13,),
+        (),
+    ],
 )
 def test_masks_in_every_broadcast_shape(shape, dtype):
     hidden = randint(3, *shape, seed=4) == 0
@@ -343,7 +354,7 @@ def test_bad_inputs_name_their_cause(mesh):
         sdpa(q, q.float(), q)
     with pytest.raises(ValueError, match="bool or floating point"):
         sdpa(q, q, q, causal_mask(8).long())
-    with pytest.raises(ValueError, match="Unknown strategy 'fast'. Choose one of 'auto'"):
+    with pytest.raises(ValueError, match=r"Unknown strategy 'fast'\. Choose one of 'auto'"):
         dtensor_cp.attention(q, q, q, strategy="fast")
 
 

@@ -10,9 +10,12 @@ from dtensor_cp._kernels.interface import Kernel, Scoring
 
 def choose_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
     """The fastest kernel that takes these inputs."""
-    if scoring.fusable:
-        fused = {"cpu": lambda _: [CPU_FLASH], "cuda": cuda.fastest_first}.get(q.device.type)
-        for kernel in fused(q.device) if fused else ():
-            if kernel.accepts(q, k, v, scoring):
-                return kernel
-    return CHUNKED
+    return next(kernel for kernel in _candidates(q, scoring) if kernel.accepts(q, k, v, scoring))
+
+
+def _candidates(q: Tensor, scoring: Scoring) -> list[Kernel]:
+    if scoring.fusable and q.device.type == "cpu":
+        return [CPU_FLASH, CHUNKED]
+    if scoring.fusable and q.device.type == "cuda":
+        return [*cuda.fastest_first(q.device), CHUNKED]
+    return [CHUNKED]

@@ -174,12 +174,12 @@ def _torch_allows(
         return False
     heads = q.size(1), kv_heads or k.size(1), kv_heads or v.size(1)
     with torch.inference_mode(False), torch.enable_grad():
-        probes = [
+        q, k, v = (
             _probe(t, (t.size(0), n, t.size(2), head_size or t.size(3)))
             for t, n in zip((q, k, v), heads, strict=True)
-        ]
+        )
         options = scoring.dropout_p, scoring.causal, heads[0] != heads[1]
-        return can_use(backends.SDPAParams(*probes, None, *options))
+        return can_use(backends.SDPAParams(q, k, v, None, *options))
 
 
 def _probe(like: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -86,7 +86,7 @@ def with_empty_rows(out: Tensor, lse: Tensor, bias: Tensor | None, saved: Any = 
 
 
 def widened(tensor: Tensor, head_size: int) -> Tensor:
-    """Zero-padded to ``head_size``, which changes no score, and dense along it, as kernels assume."""
+    """Zero-padded to ``head_size``, which changes no score, and with a last stride of 1."""
     if tensor.size(-1) != head_size:
         tensor = F.pad(tensor, (0, head_size - tensor.size(-1)))
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)

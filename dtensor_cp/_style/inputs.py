@@ -70,8 +70,8 @@ class Inputs:
         owner = type(self._module).__name__
         if not found:
             raise ValueError(
-                f"No input of {owner} could be sharded: the call holds no tensor. Pass the sequence "
-                "as a tensor, or apply ContextParallel to a submodule that gets it as one."
+                f"No input of {owner} could be sharded: the call holds no tensor. Pass the "
+                "sequence as a tensor, or apply ContextParallel to a submodule that gets it as one."
             )
 
         def rank(entry: tuple[int | str, Tensor]) -> tuple[bool, bool]:
@@ -193,10 +193,11 @@ def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: Dev
         if (id(tensor), layout) not in wrapped:
             split, context = placed_as_given(layout, own_shapes, mesh)
             wrapped[id(tensor), layout] = wrap(tensor.view_as(tensor), split, context)
-        new = wrapped[id(tensor), layout]
-        inputs.values[key] = map_tensors(
-            lambda t, old=tensor, new=new: new if t is old else t, inputs.values[key]
-        )  # type: ignore[misc]
+        inputs.values[key] = _replaced(inputs.values[key], tensor, wrapped[id(tensor), layout])
+
+
+def _replaced(tree: Any, old: Tensor, new: Tensor) -> Any:
+    return map_tensors(lambda tensor: new if tensor is old else tensor, tree)
 
 
 def _is_split_alike(

@@ -60,7 +60,8 @@ class ContextParallel(ParallelStyle):
         schedule_for(strategy)
         if placement is not None and not _is_split(placement):
             raise TypeError(
-                f"placement must be a ZigZagShard, a LoadBalancedShard or a Shard, not {placement!r}."
+                "placement must be a ZigZagShard, a LoadBalancedShard or a Shard, not "
+                f"{placement!r}."
             )
         _check_layouts("input_layouts", input_layouts)
         _check_layouts("output_layouts", output_layouts)

@@ -99,6 +99,7 @@ class _Bridge:
 
     def _unsupported(self, fault: str) -> Exception:
         return NotImplementedError(
-            f"{self._name} {fault}. Inside ContextParallel, use ColwiseParallel and RowwiseParallel "
-            "on another mesh dimension, with layouts on the last dimension and local outputs."
+            f"{self._name} {fault}. Inside ContextParallel, use ColwiseParallel and "
+            "RowwiseParallel on another mesh dimension, with layouts on the last dimension and "
+            "local outputs."
         )

@@ -2,9 +2,9 @@
 
 Note [Two nodes for a parameter]
 The sum happens inside the autograd graph, before the gradient reaches the parameter. So hooks, DDP,
-FSDP, accumulation and ``autograd.grad`` only ever see true gradients. One node hands the gradient to
-a bucket, and a second waits for the result. Autograd runs younger nodes first, so the waiting node
-is created well before the parameter's first use: it then runs well after the bucket has left.
+FSDP, accumulation and ``autograd.grad`` only ever see true gradients. One node hands the gradient
+to a bucket, and a second waits for it. Autograd runs younger nodes first, so the waiting node is
+created well before the parameter's first use: it then runs well after the bucket has left.
 """
 
 from collections.abc import Iterable
