@@ -28,7 +28,7 @@ def attend(
     group: dist.ProcessGroup | None,
 ) -> tuple[Tensor, Tensor]:
     """This rank's rows of ``(out, lse)``. Every rank of ``group`` must call it."""
-    return _Attention.apply(problem, plan, group, q, k, v, *problem.learned)
+    return _Attention.apply(problem, plan, group, q, k, v, problem.sinks, *problem.learned)
 
 
 class _Attention(torch.autograd.Function):
@@ -48,7 +48,8 @@ class _Attention(torch.autograd.Function):
                 work.run(stage.tiles, Keys(i, stage.keys, *halves(message, k.size(-1))))
         out = work.out.to(q.dtype)
         captured = problem.score_mod.captured if problem.score_mod else []
-        ctx.save_for_backward(*tensors[:3], out, work.lse, *problem.mask.tensors, *captured)
+        read = problem.sinks, *problem.mask.tensors, *captured  # so that a change to one raises
+        ctx.save_for_backward(*tensors[:3], out, work.lse, *read)
         ctx.call = problem, plan, group, work.trace
         ctx.set_materialize_grads(False)
         return out, work.lse
@@ -76,4 +77,4 @@ class _Attention(torch.autograd.Function):
             work.run(plan.late_tiles, local, dk, dv)
             returner.finish()
         # Autograd rounds each gradient to its input's dtype, once.
-        return None, None, None, work.dq, dk, dv, *work.d_learned
+        return None, None, None, work.dq, dk, dv, work.sink_gradient(), *work.d_learned

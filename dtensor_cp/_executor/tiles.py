@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ from torch import Tensor
 
 from dtensor_cp._kernels import choose_kernel
 from dtensor_cp._kernels.chunked import CHUNKED
-from dtensor_cp._kernels.interface import Kernel, Scoring, Upstream
+from dtensor_cp._kernels.interface import Kernel, Modifier, Scoring, Upstream
 from dtensor_cp._random import derive_seed
-from dtensor_cp._runs import Ascending, Run, add_at, count
+from dtensor_cp._runs import Ascending, add_at, as_index, count
 from dtensor_cp._states import empty_state, merge_into, wide
 from dtensor_cp.masks._base import Kind, Mask, Tile
 from dtensor_cp.masks._recorded import RecordedMod
@@ -31,6 +30,7 @@ class Problem:
     score_mod: RecordedMod | None = None
     dropout_p: float = 0.0
     seed: int = 0
+    sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
 
     @property
     def learned(self) -> list[Tensor]:
@@ -55,7 +55,6 @@ class _Pass:
         self._q, self._rows, self._problem, self.trace = q, rows, problem, trace
         captured = problem.score_mod.captured if problem.score_mod else []
         self._captured = [t.detach().requires_grad_(t.requires_grad) for t in captured]
-        self._leaves = [t for t in self._captured if t.requires_grad]
 
     def _inputs(self, tile: Tile, keys: Keys) -> tuple[Tensor, Tensor, Tensor, Scoring]:
         problem, bias, shift = self._problem, None, None
@@ -69,27 +68,22 @@ class _Pass:
             causal=tile.kind is Kind.CAUSAL,
             bias=bias,
             shift=shift,
-            modify=partial(self._modify, tile, keys) if problem.score_mod else None,
+            modifier=self._modifier(tile, keys),
             dropout_p=problem.dropout_p,
             seed=int(seed),
             learned_bias=problem.mask.learned_bias is not None,
-            learned=self._leaves,
         )
         rows, columns = _indices(tile)
         return self._q[rows], keys.k[columns], keys.v[columns], scoring
 
-    def _modify(self, tile: Tile, keys: Keys, scores: Tensor, rows: Run, columns: Run) -> Tensor:
-        assert self._problem.score_mod is not None
-        top, left = tile.rows[0], tile.keys[0]
-        return self._problem.score_mod.evaluate(
-            scores.size(0),
-            scores.size(1),
-            self._rows.positions((top + rows[0], top + rows[1])),
-            keys.positions.positions((left + columns[0], left + columns[1])),
-            scores,
-            self._captured,
-            first_batch=tile.batch or 0,
-        )
+    def _modifier(self, tile: Tile, keys: Keys) -> Modifier | None:
+        if self._problem.score_mod is None:
+            return None
+        batches = (0, self._q.size(0)) if tile.batch is None else (tile.batch, tile.batch + 1)
+        rows, columns = self._rows.positions(tile.rows), keys.positions.positions(tile.keys)
+        positions = (batches,), ((0, self._q.size(1)),), rows, columns
+        indices = [as_index(runs, self._q.device) for runs in positions]
+        return Modifier(self._problem.score_mod.program, self._captured, indices)
 
 
 class ForwardPass(_Pass):
@@ -98,6 +92,8 @@ class ForwardPass(_Pass):
     def __init__(self, q: Tensor, value_size: int, rows: Ascending, problem: Problem) -> None:
         super().__init__(q, rows, problem, {})
         self.out, self.lse = empty_state(q, value_size)
+        if problem.sinks is not None:
+            self.lse.copy_(problem.sinks.detach()[:, None])
 
     def run(self, tiles: Iterable[Tile], keys: Keys) -> None:
         for tile in tiles:
@@ -139,12 +135,19 @@ class BackwardPass(_Pass):
             for total, part in zip(self._captured_totals, grads.learned, strict=True):
                 total += part
 
+    def sink_gradient(self) -> Tensor | None:
+        sinks, (out, lse, grad_out, grad_lse) = self._problem.sinks, self._upstream
+        if sinks is None or not sinks.requires_grad:
+            return None
+        pull = -(grad_out.to(lse.dtype) * out).sum(-1) + (0 if grad_lse is None else grad_lse)
+        return ((sinks[:, None] - lse).exp() * pull).sum((0, 2))
+
     @property
     def _captured_totals(self) -> Sequence[Tensor]:
         return self.d_learned[self._problem.mask.learned_bias is not None :]
 
     def _add_to_bias(self, tile: Tile, keys: Keys, grad: Tensor) -> None:
-        total = self.d_learned[0]
+        total = self.d_learned[0][_indices(tile)[0][0]]
         rows = self._rows.positions(tile.rows) if total.size(2) > 1 else ((0, 1),)
         columns = keys.positions.positions(tile.keys) if total.size(3) > 1 else ((0, 1),)
         bands = grad.split([count((run,)) for run in rows], dim=2)

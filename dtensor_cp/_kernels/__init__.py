@@ -5,6 +5,7 @@ from torch import Tensor
 from dtensor_cp._kernels import cuda
 from dtensor_cp._kernels.chunked import CHUNKED
 from dtensor_cp._kernels.cpu import CPU_FLASH
+from dtensor_cp._kernels.flex import FLEX
 from dtensor_cp._kernels.interface import Kernel, Scoring
 
 
@@ -16,6 +17,6 @@ def choose_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
 def _candidates(q: Tensor, scoring: Scoring) -> list[Kernel]:
     if scoring.fusable and q.device.type == "cpu":
         return [CPU_FLASH, CHUNKED]
-    if scoring.fusable and q.device.type == "cuda":
-        return [*cuda.fastest_first(q.device), CHUNKED]
+    if q.device.type == "cuda":
+        return [*(cuda.fastest_first(q.device) if scoring.fusable else [FLEX]), CHUNKED]
     return [CHUNKED]

@@ -52,7 +52,9 @@ class Chunked(Kernel):
             q_c, k_c, v_c = _inputs(q, k, v, rows, keys)
             raw = _product(q_c, k_c.mT).mul_(scoring.scale)
             with torch.enable_grad():
-                modified = _modified(raw.requires_grad_(bool(scoring.modify)), scoring, rows, keys)
+                modified = _modified(
+                    raw.requires_grad_(bool(scoring.modifier)), scoring, rows, keys
+                )
             scores = _masked(modified.detach(), scoring, rows, keys)
             weights = scores.sub_(upstream.lse[:, :, rows, None]).exp_()
             d_weights, kept = _product(grad_out[:, :, rows], v_c.mT), weights
@@ -64,7 +66,7 @@ class Chunked(Kernel):
             if d_bias is not None:
                 target = _part(d_bias, rows, keys)
                 target += d_scores.sum_to_size(target.shape)
-            if scoring.modify:
+            if scoring.modifier:
                 if not modified.requires_grad:
                     continue
                 d_scores, *parts = torch.autograd.grad(
@@ -114,9 +116,12 @@ def _part(tensor: Tensor, rows: slice, keys: slice) -> Tensor:
 
 
 def _modified(scores: Tensor, scoring: Scoring, rows: slice, keys: slice) -> Tensor:
-    if scoring.modify is None:
+    if scoring.modifier is None:
         return scores
-    modified = scoring.modify(scores, (rows.start, rows.stop), (keys.start, keys.stop))
+    program, captured, (batches, heads, positions, key_positions) = scoring.modifier
+    modified = program.evaluate(
+        (batches, heads, positions[rows], key_positions[keys]), captured, scores
+    )
     # A copy, since the next steps work in place and the function's backward may need its result.
     return modified.to(scores.dtype, memory_format=torch.contiguous_format, copy=True)
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dtensor_cp._runs import Run
+from dtensor_cp.masks._recorded import Program
+
+
+class Modifier(NamedTuple):
+    """A ``score_mod``, on one tile."""
+
+    program: Program
+    captured: Sequence[Tensor]  # leaves
+    indices: Sequence[Tensor]  # the global batch rows, heads, rows and keys
 
 
 @dataclass(frozen=True)
@@ -21,15 +29,19 @@ class Scoring:
     causal: bool = False  # the tile is square then, and has no bias
     bias: Tensor | None = None  # 4-D, bool or additive
     shift: Tensor | None = None
-    modify: Callable[[Tensor, Run, Run], Tensor] | None = None  # scores, their rows and keys
+    modifier: Modifier | None = None
     dropout_p: float = 0.0
     seed: int = 0
     learned_bias: bool = False
-    learned: Sequence[Tensor] = ()  # the leaves that `modify` reads and that need gradients
+
+    @property
+    def learned(self) -> list[Tensor]:
+        """The captured tensors that need gradients."""
+        return [t for t in self.modifier.captured if t.requires_grad] if self.modifier else []
 
     @property
     def fusable(self) -> bool:
-        return self.shift is None and self.modify is None and not self.learned_bias
+        return self.shift is None and self.modifier is None and not self.learned_bias
 
 
 class State(NamedTuple):

@@ -34,9 +34,8 @@ class Plan:
         world_size: The number of ranks.
         placement: Which rank holds which tokens.
         strategy: How K/V travel, as it was given.
-        work: The visible (query, key) pairs of one head. Documents that are given by batch row are
-            summed over the rows. In a tensor or a ``BlockMask``, a pair counts once if any batch
-            row or head sees it.
+        work: The visible (query, key) pairs of one head. A mask that is given by batch row is
+            summed over the rows. Where heads differ, a pair counts if any of them sees it.
         tokens: The tokens that the rank holds.
         keys_received: The remote tokens whose K and V the rank fetches.
         keys_sent: The tokens whose K and V it sends, counted once for each reader.
@@ -97,8 +96,9 @@ def plan(
     It needs no process group, and gives the same answer in every process.
 
     Args:
-        mask: None, a mask from `masks`, a ``BlockMask``, or a bool or additive tensor. Or a list
-            of those, one for each layer: one placement then suits their sum.
+        mask: None, a mask from `masks`, a ``BlockMask``, a ``mask_mod`` (at batch row and head 0),
+            or a bool or additive tensor. Or a list of those, one for each layer: one placement
+            then suits their sum.
         seq_len: The length of the whole sequence, queries and keys alike.
         world_size: The number of ranks that share it.
         placement: A ``Shard``, `ZigZagShard` or `LoadBalancedShard` to assess. By default
@@ -127,6 +127,14 @@ def plan(
     are_values = all(isinstance(layer, Builtin | Everything) for layer, _ in layers)
     made = (_cached_plan if are_values else _plan)(layers, seq_len, world_size, placement)
     return replace(made, mask=tuple(mask) if isinstance(mask, list) else mask, strategy=strategy)
+
+
+def check_plan(made: Plan, seq_len: int, world_size: int) -> None:
+    if (made.seq_len, made.world_size) != (seq_len, world_size):
+        raise ValueError(
+            f"The plan is for {made.seq_len} tokens on {made.world_size} ranks, but there are "
+            f"{seq_len} on {world_size}. Plan the whole sequence, for the context-parallel mesh."
+        )
 
 
 def _plan(layers: Layers, length: int, world_size: int, placement: Any) -> Plan:

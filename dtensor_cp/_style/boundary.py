@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Split
+from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
@@ -21,6 +22,7 @@ class Boundary:
     def __init__(self, options: Options, mesh: DeviceMesh) -> None:
         self._options, self._mesh = options, mesh
         self._entries: list[Entry | None] = []  # of the calls in progress
+        self._model: TransformersModel | None = None
         self._warned: set[tuple[str, str, int]] = set()
 
     @staticmethod
@@ -38,6 +40,7 @@ class Boundary:
             # A layer without state, such as an activation, may serve other modules too.
             if part is module or next(part.parameters(), None) is not None:
                 part._inside_context_parallel = True  # type: ignore[assignment]
+        self._model = TransformersModel.within(module)
         module.register_forward_pre_hook(self._enter, with_kwargs=True)
         module.register_forward_hook(self._leave, always_call=True)
 
@@ -47,16 +50,19 @@ class Boundary:
         inputs, scale, alone = Inputs(module, args, kwargs), GradientScale(), self._mesh.size() == 1
         if self._options.use_local_output and not alone:
             inputs.values = map_tensors(_once_each(scale.apply), inputs.values)
-        main, arrival = shard_inputs(inputs, self._options, self._mesh)
+        main, arrival, hints = shard_inputs(inputs, self._options, self._mesh, self._model)
         context = main._context
-        context.strategy, context.warned = self._options.strategy, self._warned
+        context.warned = self._warned
         if alone:
             inputs.values = map_tensors(_once_each(whole_of), inputs.values)
         else:
             bridge_tensor_parallel(module)
             if torch.is_grad_enabled():
                 context.buckets = GradientBuckets(bucketed_parameters(module), context.ranks)
-        self._entries[-1] = Entry(context, main._split, arrival, scale)
+        entry = self._entries[-1] = Entry(context, main._split, arrival, scale)
+        if self._model is not None and not alone:
+            scope = self._model.forward(hints.named, context.length, hints.document_start())
+            entry.scopes.enter_context(scope)
         return inputs.as_call()
 
     @torch.compiler.disable
@@ -64,6 +70,7 @@ class Boundary:
         entry = self._entries.pop() if self._entries else None
         if entry is None:
             return None
+        entry.scopes.close()
         entry.context.buckets = None
         if output is None:
             return None

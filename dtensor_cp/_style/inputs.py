@@ -9,6 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from dtensor_cp._collectives import Split
+from dtensor_cp._integrations.transformers.model import TransformersModel
+from dtensor_cp._planning.plan import Plan, check_plan
+from dtensor_cp._style.hints import Hints
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
@@ -35,6 +38,13 @@ class Inputs:
     def as_call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args = tuple(self.values[i] for i in range(self._positional))
         return args, {name: self.values[name] for name in self._keywords}
+
+    def drop_undeclared_plans(self) -> None:
+        """A plan under a keyword that ``forward`` does not name is meant for us alone."""
+        for name in list(self._keywords):
+            if isinstance(self.values[name], Plan) and name not in self._declared:
+                self._keywords.remove(name)
+                del self.values[name]
 
     def name(self, key: int | str) -> str:
         if isinstance(key, str):
@@ -98,9 +108,9 @@ def _parameter_names(module: nn.Module) -> list[str]:
 
 
 def shard_inputs(
-    inputs: Inputs, options: Options, mesh: DeviceMesh
-) -> tuple[Sharded, Split | None]:
-    """Shards the main input. Returns it, and how it was split when it arrived."""
+    inputs: Inputs, options: Options, mesh: DeviceMesh, model: TransformersModel | None
+) -> tuple[Sharded, Split | None, Hints]:
+    """Shards the main input. Returns it, how it was split when it arrived, and the call's hints."""
     key, given = inputs.main(options.seq_dim)
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
     _wrap_local_shards(inputs, given, options, mesh)
@@ -108,7 +118,12 @@ def shard_inputs(
 
     main = _adopted(given, mesh)
     arrival = main._split if isinstance(main, Sharded) else None
-    split, context = _choose_split(main, options, mesh)
+    arguments = {inputs.name(key): value for key, value in inputs.values.items()}
+    hints = Hints(arguments, main.size(options.seq_dim), model)
+    split, context = _choose_split(main, options, mesh, hints)
+    planned = options.strategy == "auto" and hints.plan
+    context.strategy = planned.strategy if planned else options.strategy
+    inputs.drop_undeclared_plans()
     sharded = resplit(main, split, context)
 
     def prepared(tensor: Tensor, is_main_argument: bool) -> Tensor:
@@ -119,7 +134,7 @@ def shard_inputs(
 
     for name, value in inputs.values.items():
         inputs.values[name] = map_tensors(lambda t, name=name: prepared(t, name == key), value)  # type: ignore[misc]
-    return sharded, arrival
+    return sharded, arrival, hints
 
 
 def _is_on(tensor: Tensor, mesh: DeviceMesh) -> bool:
@@ -137,16 +152,30 @@ def _adopted(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     )
 
 
-def _choose_split(main: Tensor, options: Options, mesh: DeviceMesh) -> tuple[Split, Context]:
+def _choose_split(
+    main: Tensor, options: Options, mesh: DeviceMesh, hints: Hints
+) -> tuple[Split, Context]:
     dim, placement = options.seq_dim % main.ndim, options.placement
     if placement is not None and dim_of(placement, main.ndim) != dim:
         raise ValueError(
             f"placement={placement!r} and seq_dim={options.seq_dim} name different dimensions. "
             "Give both the dimension of the sequence."
         )
+    if (plan := hints.plan) is not None:
+        check_plan(plan, main.size(dim), mesh.size())
+        planned = _along(plan.placement, dim)  # type: ignore[arg-type]
+        if placement is not None and _along(placement, dim) != planned:
+            raise ValueError(
+                "The call holds a plan, but the style has another placement. Leave the style's "
+                "`placement` out, or make the plan with it."
+            )
+        placement = planned
     if placement is None and isinstance(main, Sharded) and main._split.dim == dim:
         return main._split, Context(mesh, ranks_of(mesh), main._context.placement, main.size(dim))
-    return placed(placement or ZigZagShard(dim), main.shape, mesh)
+    # Whoever gets bare shards back must be able to tell which tokens they hold.
+    is_free = mesh.size() > 1 and not options.returns_unlabelled_shards
+    placement = placement or (hints.placement(dim, mesh.size()) if is_free else ZigZagShard(dim))
+    return placed(placement, main.shape, mesh)
 
 
 def _beside(tensor: Tensor, main: Sharded) -> Tensor:

@@ -19,6 +19,11 @@ class Options:
     output_layouts: Layouts
     use_local_output: bool
 
+    @property
+    def returns_unlabelled_shards(self) -> bool:
+        """Whether plain shards may leave in whatever placement the module ran under."""
+        return self.use_local_output and not isinstance(self.output_layouts, Placement)
+
     def check_world_size(self, world_size: int) -> None:
         if isinstance(self.placement, LoadBalancedShard):
             _check_ranks(self.placement.assignment, world_size)

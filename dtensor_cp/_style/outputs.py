@@ -7,7 +7,8 @@ by the number of ranks where they enter, and grow by it again where they leave t
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -56,6 +57,7 @@ class Entry:
     split: Split
     arrival: Split | None
     input_scale: GradientScale
+    scopes: ExitStack = field(default_factory=ExitStack)  # open until the call ends
 
 
 def lay_out(output: Any, options: Options, entry: Entry) -> Any:

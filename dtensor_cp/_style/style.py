@@ -26,8 +26,10 @@ class ContextParallel(ParallelStyle):
     loss and gradients; outputs that run along the sequence are sharded DTensors.
 
     Keyword Args:
-        placement: How to split the sequence. By default, ``ZigZagShard(seq_dim)``, or the layout
-            in which the sequence arrives.
+        placement: How to split the sequence. By default, each batch is balanced by what the call
+            shows: a `Plan`, a mask, ``position_ids`` that restart, cumulative lengths, a padding
+            mask, or a window in the model's config. A sequence that arrives sharded stays as it
+            is, and local outputs with no layout of their own are ``ZigZagShard(seq_dim)``.
         strategy: How K/V travel in attention: ``"auto"`` or ``"sparse"``.
         seq_dim: The sequence dimension of the main input.
         input_layouts: Says that inputs arrive as local shards, and how they are split. A single

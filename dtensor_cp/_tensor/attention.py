@@ -12,6 +12,7 @@ from dtensor_cp._collectives import Split, move
 from dtensor_cp._executor.autograd import attend
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import Layout, consecutive, zigzag
+from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import schedule_for
 from dtensor_cp._random import draw_seed
@@ -19,10 +20,9 @@ from dtensor_cp._states import wide
 from dtensor_cp._tensor import factories
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.sharded import Sharded, part_of, whole_of, wrap
-from dtensor_cp.masks._base import Everything, Mask
-from dtensor_cp.masks._block import FlexMask
-from dtensor_cp.masks._dense import DenseMask
-from dtensor_cp.masks._recorded import RecordedMod
+from dtensor_cp.masks._base import Mask
+from dtensor_cp.masks._convert import as_mask
+from dtensor_cp.masks._recorded import record
 
 _SEQ = 2
 
@@ -32,12 +32,13 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask | Tensor | BlockMask | None = None,
+    mask: Mask | Tensor | BlockMask | Plan | Callable[..., Tensor] | None = None,
     *,
     score_mod: Callable[..., Tensor] | None = None,
     scale: float | None = None,
     strategy: str = "auto",
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """Attention over a sequence that may be sharded. SDPA and flex_attention dispatch to it.
 
@@ -45,13 +46,17 @@ def attention(
         q: ``[batch, heads, queries, head_dim]``, sharded or plain.
         k: ``[batch, kv_heads, keys, head_dim]``, sharded or plain. ``kv_heads`` divides ``heads``.
         v: ``[batch, kv_heads, keys, value_dim]``, sharded or plain.
-        mask: Over the whole sequence: ``masks.causal()``, a flex ``BlockMask``, or a bool or
-            additive tensor that broadcasts to ``[batch, heads, queries, keys]``.
-        score_mod: As for flex_attention. It sees global positions.
+        mask: Over the whole sequence: one from `masks`, a flex ``BlockMask`` or ``mask_mod``, a
+            bool or additive tensor that broadcasts to ``[batch, heads, queries, keys]``, or a
+            `Plan`, which stands for its mask and strategy.
+        score_mod: As for flex_attention, for soft-capping, ALiBi and the like. It sees global
+            positions, and the tensors that it captures get gradients.
         scale: Multiplies the scores; by default ``head_dim ** -0.5``.
         strategy: How K/V travel. ``"sparse"`` sends each key only to the ranks that read it.
             ``"auto"`` follows the style that sharded the inputs.
         return_lse: Also return the natural log of each row's sum of exponentiated scores.
+        sinks: ``[heads]``. The score of one more key that every query sees, whose value is zero.
+            It counts in the lse.
 
     Returns:
         ``out``, ``[batch, heads, queries, value_dim]`` and placed like ``q``; or ``(out, lse)``.
@@ -63,7 +68,9 @@ def attention(
         >>> attention(q, k, v, masks.causal()).shape
         torch.Size([1, 4, 10, 16])
     """
-    out, lse = sharded_attention(q, k, v, mask, score_mod, scale, strategy, return_lse=return_lse)
+    out, lse = sharded_attention(
+        q, k, v, mask, score_mod, scale, strategy, return_lse=return_lse, sinks=sinks
+    )
     return (out, lse) if return_lse else out
 
 
@@ -77,12 +84,22 @@ def sharded_attention(
     strategy: str = "auto",
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = (_autocast(_adopted(tensor)) for tensor in (q, k, v))
+    mask = _autocast(mask) if isinstance(mask, Tensor) else mask
     _check(q, k, v)
     if k.size(0) != q.size(0):
         k, v = (tensor.expand(q.size(0), -1, -1, -1) for tensor in (k, v))
     context = _common_context(q, k, v)
+    if isinstance(mask, Plan):
+        strategy = mask.strategy if strategy == "auto" else strategy
+        mask = _planned_mask(mask, k.size(_SEQ), context.ranks.size if context else 1)
+    if sinks is not None and sinks.shape != (q.size(1),):
+        raise ValueError(
+            f"sinks must hold one score for each of the {q.size(1)} query heads, but has shape "
+            f"{tuple(sinks.shape)}."
+        )
     schedule = schedule_for(context.strategy if context and strategy == "auto" else strategy)
     rank = context.ranks.rank if context else 0
 
@@ -91,12 +108,18 @@ def sharded_attention(
         return context.share(whole) if context else whole
 
     problem = Problem(
-        mask=_as_mask(mask, q, k, shared),
+        mask=as_mask(mask, q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1)), q.device, shared),
         scale=max(q.size(-1), 1) ** -0.5 if scale is None else float(scale),
-        score_mod=score_mod and RecordedMod(score_mod, q.device, shared, wide(q.dtype)),
+        score_mod=score_mod and record(score_mod, q.device, shared, wide(q.dtype)),
         dropout_p=dropout_p,
         seed=draw_seed(rank) if dropout_p else 0,
+        sinks=None if sinks is None else shared(sinks),
     )
+    if problem.mask.row_shift is not None and sinks is not None:
+        raise NotImplementedError(
+            "With sinks, a row of an additive mask must not consist of huge negative numbers. "
+            "Hide keys with -inf, or with a bool mask."
+        )
     problem.mask.check_batch(q.size(0))
     tiles = problem.mask.tiles(q.size(_SEQ), k.size(_SEQ))
     if not (q.numel() and v.numel()):
@@ -166,36 +189,11 @@ def _common_context(*tensors: Tensor) -> Context | None:
     return contexts[0] if contexts else None
 
 
-def _as_mask(mask: Any, q: Tensor, k: Tensor, shared: Callable[[Tensor], Tensor]) -> Mask:
-    if mask is None or isinstance(mask, Mask):
-        return mask or Everything()
-    scores = (*q.shape[:3], k.size(_SEQ))
-    if isinstance(mask, BlockMask):
-        _check_broadcasts((*mask.kv_num_blocks.shape[:-1], 1, 1), scores, "BlockMask")
-        mask_mod = RecordedMod(mask.mask_mod, q.device, lambda tensor: shared(tensor.detach()))
-        return FlexMask(mask, mask_mod, q.size(0), q.size(1))
-    if not isinstance(mask, Tensor):
-        raise TypeError(
-            "mask must be None, a mask from dtensor_cp.masks, a BlockMask or a tensor, not "
-            f"{type(mask).__name__}. For a mask_mod, build a BlockMask with create_block_mask."
-        )
-    if not (mask.dtype == torch.bool or mask.is_floating_point()):
-        raise ValueError(f"A mask must be bool or floating point, not {mask.dtype}. Use `.bool()`.")
-    _check_broadcasts(tuple(mask.shape), scores, "mask")
-    mask = shared(_autocast(mask))
-    mask = mask[(None,) * (4 - mask.ndim)]
-    if not mask.requires_grad:  # an expanded mask need not be read more than once
-        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-    return DenseMask(mask)
-
-
-def _check_broadcasts(shape: tuple[int, ...], scores: tuple[int, ...], what: str) -> None:
-    pairs = zip(reversed(shape), reversed(scores), strict=False)
-    if len(shape) > 4 or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(
-            f"The {what} has shape {shape}, which does not broadcast to the scores, {scores}. "
-            "Build it for the whole batch and sequence, as on one device."
-        )
+def _planned_mask(plan: Plan, length: int, world_size: int) -> Any:
+    if isinstance(plan.mask, tuple):
+        raise ValueError("This plan is for a list of masks. Pass the mask of this layer instead.")
+    check_plan(plan, length, world_size if world_size > 1 else plan.world_size)
+    return plan.mask
 
 
 def _ascending_layout(tensors: list[Tensor], context: Context) -> Layout:

@@ -14,15 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split
+from dtensor_cp._graphs import emit
 from dtensor_cp._tensor import dispatch
 from dtensor_cp._tensor.routes import RULES, Cut, Local, op_name, written_argument
 from dtensor_cp._tensor.sharded import Sharded, note_view, wrap
 from dtensor_cp._trees import map_tensors, tensors_in
 
 Values = dict[fx.Node, Any]
-_METHOD_NAMES = {
-    getattr(Tensor, name): name for name in dir(Tensor) if callable(getattr(Tensor, name, None))
-}
 
 
 def has_tokens(tree: Any) -> bool:
@@ -170,7 +168,7 @@ class SegmentBuilder:
         fakes, fake_kwargs = arguments(1)
         with self._fake_mode, torch.no_grad():
             result = route.func(*fakes, **fake_kwargs)
-        handle = self._emit(route.func, *arguments(0))
+        handle = emit(self._graph, route.func, *arguments(0))
         self._inner[node] = dispatch.wrap_results(result, route)
         is_view = bool(route.twins) or (bool(fakes) and result is fakes[0])
         stand_ins: list[Any] = tensors_in(self._inner[node])
@@ -211,13 +209,6 @@ class SegmentBuilder:
                 else torch.empty_strided(shape, strides, dtype=dtype, device=device)
             )
         self._operands[id(tensor), dim] = handle, fake
-
-    def _emit(self, func: Any, args: list[Any], kwargs: Any) -> fx.Node:
-        if func.__name__ == "__get__":
-            return self._graph.call_function(getattr, (args[0], op_name(func)))
-        if func in _METHOD_NAMES:
-            return self._graph.call_method(_METHOD_NAMES[func], tuple(args), kwargs)
-        return self._graph.call_function(func, tuple(args), kwargs)
 
 
 class _Intercepted(Exception):

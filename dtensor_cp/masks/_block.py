@@ -1,51 +1,79 @@
 """flex_attention's ``BlockMask``."""
 
+import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from dtensor_cp import _compat
 from dtensor_cp._runs import Runs, as_index
-from dtensor_cp.masks._base import Mask, Piece, Tile
+from dtensor_cp.masks._base import Mask, Piece, Tiles
 from dtensor_cp.masks._grid import tiles_of_grid
-from dtensor_cp.masks._recorded import RecordedMod
+
+
+class _Blocks(NamedTuple):
+    partial: Tensor  # [batch, heads, row blocks, key blocks]
+    full: Tensor
+    tiles: Tiles
+
+
+# Read once for all layers, for as long as the BlockMask lives and its lists stay the same.
+_read: weakref.WeakKeyDictionary[BlockMask, tuple[list[int], _Blocks]] = weakref.WeakKeyDictionary()
 
 
 class FlexMask(Mask):
     """As in flex's kernels, ``mask_mod`` counts only in the blocks that are listed as partial."""
 
-    def __init__(self, mask: BlockMask, mask_mod: RecordedMod, batch: int, heads: int) -> None:
-        self._mask_mod, self._batch, self._heads = mask_mod, batch, heads
-        self._block = mask.BLOCK_SIZE
-        self._lengths = mask.seq_lengths
-        rows, columns = (-(-n // size) for n, size in zip(self._lengths, self._block, strict=True))
-        self._partial = _listed(mask.kv_num_blocks, mask.kv_indices, rows, columns)
-        self._full = torch.zeros_like(self._partial)
-        if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
-            self._full = _listed(mask.full_kv_num_blocks, mask.full_kv_indices, rows, columns)
+    def __init__(self, mask: BlockMask, mask_mod: Mask) -> None:
+        self._mask_mod, self._size, self._lengths = mask_mod, mask.BLOCK_SIZE, mask.seq_lengths
+        lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+        state = [n for t in lists if t is not None for n in (id(t), _compat.version(t))]
+        known, blocks = _read.get(mask, (None, None))
+        if blocks is None or known != state:
+            blocks = _blocks_of(mask)
+            _read[mask] = state, blocks
+        self._blocks = blocks
+
+    @property
+    def batch_size(self) -> int | None:
+        return len(self._blocks.full) if len(self._blocks.full) > 1 else None
 
     @property
     def tensors(self) -> Sequence[Tensor]:
-        return self._mask_mod.captured
+        return self._mask_mod.tensors
 
-    def tiles(self, q_len: int, k_len: int) -> tuple[Tile, ...]:
+    def tiles(self, q_len: int, k_len: int) -> Tiles:
         if tuple(self._lengths) != (q_len, k_len):
             raise ValueError(
                 f"The BlockMask is for {self._lengths[0]} queries and {self._lengths[1]} keys, but "
                 f"there are {q_len} and {k_len}. Build it for the whole sequence, as on one device."
             )
-        visible = (self._partial | self._full).any(dim=(0, 1))
-        return tiles_of_grid(visible, self._full.all(dim=(0, 1)), self._block, q_len, k_len)
+        return self._blocks.tiles
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
     ) -> Piece:
-        row_blocks = as_index(rows, device)[:, None] // self._block[0]
-        key_blocks = as_index(keys, device) // self._block[1]
-        seen = _without_repeats(self._mask_mod.evaluate(self._batch, self._heads, rows, keys))
-        partial, full = (grid[:, :, row_blocks, key_blocks] for grid in (self._partial, self._full))
-        return Piece(full | (partial & seen.bool()))
+        seen = self._mask_mod.piece(rows, keys, device, batch).bias
+        row_blocks = as_index(rows, seen.device)[:, None] // self._size[0]
+        key_blocks = as_index(keys, seen.device) // self._size[1]
+        batches = slice(None) if batch is None else slice(batch, batch + 1)
+        partial, full = (grid[batches, :, row_blocks, key_blocks] for grid in self._blocks[:2])
+        return Piece(full | (partial & seen))
+
+
+@_compat.bookkeeping
+def _blocks_of(mask: BlockMask) -> _Blocks:
+    q_len, k_len = mask.seq_lengths
+    grid = -(-q_len // mask.BLOCK_SIZE[0]), -(-k_len // mask.BLOCK_SIZE[1])
+    partial = _listed(mask.kv_num_blocks, mask.kv_indices, *grid)
+    full = torch.zeros_like(partial)
+    if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
+        full = _listed(mask.full_kv_num_blocks, mask.full_kv_indices, *grid)
+    tiles = tiles_of_grid((partial | full).any(1), full.all(1), mask.BLOCK_SIZE, q_len, k_len)
+    return _Blocks(partial, full, tiles)
 
 
 def _listed(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
@@ -55,7 +83,3 @@ def _listed(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
     targets = indices.long().where(in_use, columns).clamp(max=columns)
     grid = in_use.new_zeros((*counts.shape, columns + 1)).scatter_(-1, targets, True)
     return grid[(None,) * (4 - grid.ndim)][:, :, :rows, :columns]
-
-
-def _without_repeats(tensor: Tensor) -> Tensor:
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

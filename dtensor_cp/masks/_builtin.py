@@ -14,6 +14,7 @@ from torch import Tensor
 from dtensor_cp._runs import Runs, as_index
 from dtensor_cp.masks._bands import Shape, columns, combine
 from dtensor_cp.masks._base import Mask, Piece, Tiles
+from dtensor_cp.masks._grid import tiles_of_batch
 from dtensor_cp.masks._tiling import tiles_of_shape
 
 
@@ -65,18 +66,7 @@ def _shapes(mask: Builtin, q_len: int, k_len: int) -> tuple[Shape, ...]:
 
 @lru_cache(maxsize=16)
 def _tiles(mask: Builtin, q_len: int, k_len: int) -> Tiles:
-    by_batch = [tiles_of_shape(shape) for shape in mask.shapes(q_len, k_len)]
-    if len(by_batch) <= 1:
-        return Tiles(tile for tiles in by_batch for tile in tiles)
-    # A tile that every batch row has runs as one kernel call.
-    common = set(by_batch[0]).intersection(*by_batch[1:])
-    own = [
-        tile._replace(batch=batch)
-        for batch, tiles in enumerate(by_batch)
-        for tile in tiles
-        if tile not in common
-    ]
-    return Tiles([tile for tile in by_batch[0] if tile in common] + own)
+    return tiles_of_batch([tiles_of_shape(shape) for shape in mask.shapes(q_len, k_len)])
 
 
 @dataclass(frozen=True)

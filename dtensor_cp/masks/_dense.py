@@ -11,14 +11,12 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dtensor_cp._runs import Runs, select
 from dtensor_cp.masks._base import Mask, Piece, Tile
-from dtensor_cp.masks._grid import tiles_of_grid
+from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid
 
-_BLOCK = 128
 _SWAMPED_BELOW = -1e3
 _HIDDEN_BELOW = -1e9
 
@@ -35,6 +33,10 @@ class DenseMask(Mask):
             swamped = self._row_max.isfinite() & (self._row_max < _SWAMPED_BELOW)
             if swamped.any():
                 self._shift = self._row_max.where(swamped, 0)
+
+    @property
+    def batch_size(self) -> int | None:
+        return len(self._values) if len(self._values) > 1 else None
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -58,18 +60,21 @@ class DenseMask(Mask):
             visible, changed = ~self._hidden(values, self._row_max), values != 0
         if self._learned is not None:  # a bias of zero has a gradient too
             changed = torch.ones_like(changed)
-        grid = (-(-q_len // _BLOCK), -(-k_len // _BLOCK))
-        seen, full = _any_in_blocks(visible).expand(grid), ~_any_in_blocks(changed).expand(grid)
-        return tiles_of_grid(seen, full, (_BLOCK, _BLOCK), q_len, k_len)
+        grid = -1, -(-q_len // BLOCK), -(-k_len // BLOCK)
+        seen, full = any_in_blocks(visible).expand(grid), ~any_in_blocks(changed).expand(grid)
+        return tiles_of_grid(seen, full, (BLOCK, BLOCK), q_len, k_len)
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
     ) -> Piece:
-        bias = _unless_broadcast(_unless_broadcast(self._values, 2, rows), 3, keys)
+        def of_rows(tensor: Tensor) -> Tensor:
+            return _unless_broadcast(tensor if batch is None else tensor[batch, None], 2, rows)
+
+        bias = _unless_broadcast(of_rows(self._values), 3, keys)
         if bias.dtype == torch.bool:
             return Piece(bias)
-        hidden = self._hidden(bias, _unless_broadcast(self._row_max, 2, rows))
-        shift = None if self._shift is None else _unless_broadcast(self._shift, 2, rows)
+        hidden = self._hidden(bias, of_rows(self._row_max))
+        shift = None if self._shift is None else of_rows(self._shift)
         return Piece(bias.masked_fill(hidden, -math.inf), shift)
 
     @staticmethod
@@ -81,11 +86,3 @@ class DenseMask(Mask):
 
 def _unless_broadcast(tensor: Tensor, dim: int, runs: Runs) -> Tensor:
     return tensor if tensor.size(dim) == 1 else select(tensor, dim, runs)
-
-
-def _any_in_blocks(flags: Tensor) -> Tensor:
-    flat = flags.any(dim=(0, 1)) if flags.shape[:2] != (1, 1) else flags[0, 0]
-    for _ in range(2):
-        padded = F.pad(flat, (0, -flat.size(1) % _BLOCK))
-        flat = padded.unflatten(1, (-1, _BLOCK)).any(-1).T
-    return flat

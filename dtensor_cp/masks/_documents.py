@@ -98,6 +98,14 @@ def documents(
     return Documents(rows, by_row, bool(causal))
 
 
+def documents_of(boundaries: Tensor, causal: bool) -> Documents:
+    """``boundaries[b, i]`` says that a document ends after token i, in one row or in each."""
+    length = boundaries.size(1) + 1
+    ends = [[0, *(row.nonzero().flatten() + 1).tolist(), length] for row in boundaries.cpu()]
+    rows = [[stop - start for start, stop in pairwise(row)] for row in ends]
+    return documents(rows[0] if all(row == rows[0] for row in rows) else rows, causal)
+
+
 def _plain(values: Any) -> Any:
     if hasattr(values, "tolist"):
         return values.tolist()

@@ -1,36 +1,77 @@
 """From a grid of blocks, each hidden, partial or full, to few large tiles."""
 
-from itertools import groupby
+from itertools import groupby, pairwise
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from dtensor_cp.masks._base import Kind, Tile
+from dtensor_cp.masks._base import Kind, Tile, Tiles
 
+BLOCK = 128  # for masks that bring no block size of their own
 _KINDS = {1: Kind.PARTIAL, 2: Kind.FULL}
 # The inside of a partial tile is materialised, so its size is bounded.
 _PARTIAL_ROWS, _PARTIAL_KEYS = 1024, 4096
 
 
+def any_in_blocks(flags: Tensor) -> Tensor:
+    """From ``[batch, heads, rows, keys]`` to ``[batch, row blocks, key blocks]``."""
+    flat = flags.any(1) if flags.size(1) > 1 else flags[:, 0]
+    for _ in range(2):
+        padded = F.pad(flat, (0, -flat.size(2) % BLOCK))
+        flat = padded.unflatten(2, (-1, BLOCK)).any(-1).mT
+    return flat
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """Undoes `expand`."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 def tiles_of_grid(
     visible: Tensor, full: Tensor, block: tuple[int, int], q_len: int, k_len: int
-) -> tuple[Tile, ...]:
-    """``visible`` and ``full`` say of each block whether any pair, and every pair, is seen."""
+) -> Tiles:
+    """For each batch row and block: whether any pair is ``visible``, and whether it is ``full``."""
+    codes = (visible.to(torch.int8) + (visible & full)).cpu()
+    return tiles_of_batch([_tiles_of_codes(grid, block, q_len, k_len) for grid in codes])
+
+
+def tiles_of_batch(by_batch: list[list[Tile]]) -> Tiles:
+    """A tile that every batch row has runs as one kernel call."""
+    if len(by_batch) <= 1:
+        return Tiles(tile for tiles in by_batch for tile in tiles)
+    common = set(by_batch[0]).intersection(*by_batch[1:])
+    own = [
+        tile._replace(batch=batch)
+        for batch, tiles in enumerate(by_batch)
+        for tile in tiles
+        if tile not in common
+    ]
+    return Tiles([tile for tile in by_batch[0] if tile in common] + own)
+
+
+def _tiles_of_codes(grid: Tensor, block: tuple[int, int], q_len: int, k_len: int) -> list[Tile]:
     height, width = block
-    grid: list[list[int]] = (visible.int() + (visible & full).int()).tolist()
+    # Only the places where a row changes its code reach Python.
+    padded = F.pad(grid, (1, 1))
+    rows, columns = (padded[:, 1:] != padded[:, :-1]).nonzero(as_tuple=True)
+    changes = zip(rows.tolist(), columns.tolist(), padded[rows, columns + 1].tolist(), strict=True)
+    by_row = {row: list(found) for row, found in groupby(changes, key=lambda change: change[0])}
+
     tiles: list[Tile] = []
     growing: dict[tuple[int, int, int], int] = {}  # (first key, end, code) -> first row
-    for i, codes in enumerate([*grid, []]):
-        row, key, strips = min(i * height, q_len), 0, []
-        for code, blocks in groupby(codes):
-            end = min(key + width * len(list(blocks)), k_len)
-            if code:
-                strips.append((key, end, code))
-            key = end
+    for i in range(len(grid) + 1):
+        row = min(i * height, q_len)
+        strips = [
+            (start * width, min(stop * width, k_len), code)
+            for (_, start, code), (_, stop, _) in pairwise(by_row.get(i, ()))
+            if code
+        ]
         continued = {strip: growing.pop(strip, row) for strip in strips}
         for (first_key, end, code), first_row in growing.items():
             tiles += bounded(Tile((first_row, row), (first_key, end), _KINDS[code]))
         growing = continued
-    return tuple(tiles)
+    return tiles
 
 
 def bounded(tile: Tile) -> list[Tile]:

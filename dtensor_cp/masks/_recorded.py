@@ -1,69 +1,59 @@
 """A flex ``score_mod`` or ``mask_mod``, recorded once as a list of torch calls.
 
 Backward evaluates the function again, when its closure may point elsewhere. A recording does not
-change, and it shows which tensors the function captured, so that they can get gradients.
+change, and it shows which tensors the function captured, so that they can get gradients. Two
+closures that differ only in those tensors give equal programs, which share compiled code.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from dtensor_cp._runs import Runs, as_index
+from dtensor_cp._graphs import emit
 from dtensor_cp._trees import map_tensors, tensors_in
 
 _TO_PYTHON = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 
 
-@dataclass
-class _Call:
+@dataclass(frozen=True)
+class _Value:
+    """Stands for a tensor: an input, then a captured one, then a result, by its number."""
+
+    number: int
+
+
+class _Step(NamedTuple):
     func: Callable[..., Any]
-    arguments: tuple[Any, Any]
-    results: list[Tensor]
+    args: Any
+    kwargs: dict[str, Any]
+    results: int | None  # None for one tensor, else the length of a tuple of them
 
 
-class RecordedMod:
-    """Records ``mod(b, h, q_idx, kv_idx)``, or ``mod(score, ...)`` if given a ``score_dtype``.
+@dataclass(frozen=True)
+class Program:
+    text: str  # says all that the other fields do, and unlike them can be hashed
+    inputs: int = field(compare=False)
+    steps: tuple[_Step, ...] = field(compare=False)
+    result: int = field(compare=False)
 
-    ``resolve`` turns each captured tensor into the plain one to use in its place.
-    """
-
-    def __init__(
-        self,
-        mod: Callable[..., Tensor],
-        device: torch.device,
-        resolve: Callable[[Tensor], Tensor],
-        score_dtype: torch.dtype | None = None,
-    ) -> None:
-        self._inputs = [torch.zeros((), dtype=torch.int64, device=device) for _ in range(4)]
-        if score_dtype is not None:
-            self._inputs.insert(0, torch.zeros((), dtype=score_dtype, device=device))
-        with _Recorder(self._inputs, resolve) as recorder:
-            result = mod(*self._inputs)
-        self._result = recorder.known(torch.as_tensor(result, device=device))
-        self._calls = recorder.calls
-        self.captured = [resolved for _, resolved in recorder.captured.values()]
+    @property
+    def function(self) -> Callable[..., Tensor]:
+        """Takes the function's own arguments, then the captured tensors."""
+        return _as_function(self)
 
     def evaluate(
-        self,
-        batch: int,
-        heads: int,
-        rows: Runs,
-        keys: Runs,
-        scores: Tensor | None = None,
-        captured: Sequence[Tensor] | None = None,
-        first_batch: int = 0,
+        self, indices: Sequence[Tensor], captured: Sequence[Tensor], scores: Tensor | None = None
     ) -> Tensor:
-        """The value at every ``[batch, heads, rows, keys]``; ``captured`` stands in for ours."""
-        device = self._inputs[0].device
-        batches = ((first_batch, first_batch + batch),)
-        indices = [as_index(runs, device) for runs in (batches, ((0, heads),), rows, keys)]
+        """The value at every combination of the four 1-D ``indices``: batch, head, row and key."""
 
         def function(*inputs: Tensor) -> Tensor:
-            return self._replay([*inputs, *(self.captured if captured is None else captured)])
+            return self.function(*inputs, *captured)
 
         leading = [] if scores is None else [scores]
         for axis in reversed(range(4)):
@@ -71,19 +61,71 @@ class RecordedMod:
             function = torch.vmap(function, tuple(in_dims))
         return function(*leading, *indices)
 
-    def _replay(self, inputs: list[Tensor]) -> Tensor:
-        values = dict(zip(map(id, self._inputs + self.captured), inputs, strict=True))
-        for call in self._calls:
-            args, kwargs = map_tensors(lambda tensor: values[id(tensor)], call.arguments)
-            results = tensors_in(call.func(*args, **kwargs))
-            values.update(zip(map(id, call.results), results, strict=True))
-        return values[id(self._result)]
+
+class RecordedMod(NamedTuple):
+    program: Program
+    captured: list[Tensor]
+
+
+def record(
+    mod: Callable[..., Tensor],
+    device: torch.device,
+    resolve: Callable[[Tensor], Tensor],
+    score_dtype: torch.dtype | None = None,
+) -> RecordedMod:
+    """Records ``mod(b, h, q_idx, kv_idx)``, or ``mod(score, ...)`` if given a ``score_dtype``.
+
+    ``resolve`` turns each captured tensor into the plain one to use in its place.
+    """
+    inputs = [torch.zeros((), dtype=torch.int64, device=device) for _ in range(4)]
+    if score_dtype is not None:
+        inputs.insert(0, torch.zeros((), dtype=score_dtype, device=device))
+    # The trial run belongs to no graph: what it would save must not count in a checkpoint.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # noqa: SIM117
+        with _Recorder(inputs, resolve) as recorder:
+            result = mod(*inputs)
+    result = recorder.known(torch.as_tensor(result, device=device))
+    if result.ndim:
+        raise ValueError(
+            "A score_mod or mask_mod gets scalars and must return one, but this one returned "
+            f"shape {tuple(result.shape)}. Index each captured tensor in all of its dimensions."
+        )
+
+    captured = [resolved for _, resolved in recorder.captured.values()]
+    numbers = {id(tensor): i for i, tensor in enumerate(inputs + captured)}
+    made, steps = len(inputs) + len(captured), []
+    for func, arguments, returned in recorder.calls:
+        args, kwargs = map_tensors(lambda tensor: _Value(numbers[id(tensor)]), arguments)
+        results = tensors_in(returned)
+        numbers.update((id(tensor), made + i) for i, tensor in enumerate(results))
+        made += len(results)
+        steps.append(
+            _Step(func, args, kwargs, None if isinstance(returned, Tensor) else len(results))
+        )
+    parts = len(inputs) + len(captured), tuple(steps), numbers[id(result)]
+    return RecordedMod(Program(repr(parts), *parts), captured)
+
+
+@lru_cache(maxsize=64)
+def _as_function(program: Program) -> Callable[..., Tensor]:
+    graph = fx.Graph()
+    values = [graph.placeholder(f"input_{i}") for i in range(program.inputs)]
+
+    def filled(argument: Any) -> Any:
+        return values[argument.number] if isinstance(argument, _Value) else argument
+
+    for func, args, kwargs, results in program.steps:
+        node = emit(graph, func, *fx.node.map_aggregate((args, kwargs), filled))
+        items = (graph.call_function(operator.getitem, (node, i)) for i in range(results or 0))
+        values += [node] if results is None else items
+    graph.output(values[program.result])
+    return fx.GraphModule(torch.nn.Module(), graph).forward
 
 
 class _Recorder(TorchFunctionMode):
     def __init__(self, inputs: list[Tensor], resolve: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
+        self.calls: list[tuple[Any, Any, Any]] = []
         self.captured: dict[int, tuple[Tensor, Tensor]] = {}
         self._resolve = resolve
         self._made = set(map(id, inputs))
@@ -101,15 +143,23 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         args, kwargs = arguments = map_tensors(self.known, (args, kwargs or {}))
         varies = any(id(tensor) in self._varying for tensor in tensors_in(arguments))
-        if varies and func.__name__ in _TO_PYTHON:
+        if (varies and func.__name__ in _TO_PYTHON) or _slices_by_tensors(args):
             raise ValueError(
                 "A score_mod or mask_mod turned a score or an index into a Python value, as `if`, "
-                "`and` and `or` do. Use torch.where, & and | instead."
+                "`and`, `or` and slices do. Use torch.where, & and | instead."
             )
         result = func(*args, **kwargs)
         results = tensors_in(result)
+        if not varies and len(results) == 1 and not tensors_in(arguments):
+            return result  # made from Python data, which may not print exactly: so it is captured
         if results or func is Tensor.__setitem__:
-            self.calls.append(_Call(func, arguments, results))
+            self.calls.append((func, arguments, result))
             self._made.update(map(id, results))
             self._varying.update(map(id, results if varies else ()))
         return result
+
+
+def _slices_by_tensors(args: Any) -> bool:
+    if isinstance(args, slice):
+        return bool(tensors_in([args.start, args.stop, args.step]))
+    return isinstance(args, (list, tuple)) and any(map(_slices_by_tensors, args))

@@ -1,0 +1,1 @@
+"""Transformers models run without this. It spares them S x S masks and eager attention's scores."""

@@ -1,0 +1,111 @@
+"""Our way into Transformers: its mask registry, and the lookup of attention functions.
+
+Neither changes a model's config, and both do as before outside a context-parallel forward pass.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import masking_utils, modeling_utils
+
+from dtensor_cp._integrations.transformers.attention import attend
+from dtensor_cp._integrations.transformers.lazy import LazyMask
+from dtensor_cp._integrations.transformers.translation import is_plain, translate
+from dtensor_cp._tensor.sharded import whole_of
+
+
+@dataclass
+class Forward:
+    """A context-parallel forward pass in progress."""
+
+    length: int
+    document_start: tuple[int, int] | None  # a batch row and index at which position_ids restart
+    wants_weights: bool
+
+
+current: ContextVar[Forward | None] = ContextVar("dtensor_cp_forward", default=None)
+
+
+@functools.cache
+def install() -> None:
+    lookup = getattr(modeling_utils.ALL_ATTENTION_FUNCTIONS, "get_interface", None)
+    if lookup is None:
+        return
+
+    # A registered function could not replace "eager": that name stands for each model's own.
+    def get_interface(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return functools.partial(_attention_function, lookup(*args, **kwargs))
+
+    modeling_utils.ALL_ATTENTION_FUNCTIONS.get_interface = get_interface
+    for name in ("sdpa", "eager"):
+        original = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name]
+        masking_utils.AttentionMaskInterface.register(name, _mask_function(original, name))
+
+
+def _attention_function(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 5 and isinstance(args[4], LazyMask):
+        return attend(original, *args, **kwargs)
+    if len(args) == 4 and isinstance(kwargs.get("attention_mask"), LazyMask):
+        lazy = kwargs.pop("attention_mask")
+        return attend(original, *args, lazy, **kwargs)
+    return original(*args, **kwargs)
+
+
+def _mask_function(original: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def make_mask(*args: Any, **request: Any) -> Any:
+        forward = None if args or torch.compiler.is_compiling() else current.get()
+        lazy = None if forward is None else _lazy_mask(original, name, forward, request)
+        return original(*args, **request) if lazy is None else lazy
+
+    return make_mask
+
+
+def _lazy_mask(
+    original: Callable[..., Any], name: str, forward: Forward, request: dict[str, Any]
+) -> LazyMask | None:
+    """None leaves the mask to Transformers."""
+    if not {"batch_size", "q_length", "kv_length", "mask_function", "device"} <= set(request):
+        return None
+    batch, q_len, k_len = shape = request["batch_size"], request["q_length"], request["kv_length"]
+    function, device = request["mask_function"], torch.device(request["device"])
+    offset, padding = request.get("q_offset", 0), request.get("attention_mask")
+    if type(offset) is not int or request.get("kv_offset", 0) or 0 in shape:
+        return None
+    if padding is not None:
+        if padding.ndim != 2:
+            return None
+        padding = F.pad(whole_of(padding), (0, k_len - padding.size(1))).bool()
+        padding = None if padding.all() else padding
+    if forward.document_start is not None and (q_len, offset) == (forward.length, 0):
+        _warn_if_documents_meet(function, *forward.document_start, device)
+
+    # For these, Transformers builds no mask, and SDPA comes to us by itself.
+    skips = [(True, "allow_is_causal_skip"), (False, "allow_is_bidirectional_skip")]
+    is_skipped = any(request.get(flag) and is_plain(function, causal) for causal, flag in skips)
+    if forward.wants_weights or (name == "sdpa" and padding is None and not offset and is_skipped):
+        return None
+    dtype = torch.bool if name == "sdpa" else request.get("dtype", torch.float32)
+    build = functools.partial(original, **{**request, **{flag: False for _, flag in skips}})
+    like = torch.empty(0, dtype=dtype, device=device)
+    mask = translate(function, padding, shape, offset, device)
+    return LazyMask(mask, like, (batch, 1, q_len, k_len), build)
+
+
+def _warn_if_documents_meet(
+    function: Callable[..., Tensor], batch: int, start: int, device: torch.device
+) -> None:
+    if function(*torch.tensor([batch, 0, start, start - 1], device=device)):
+        warnings.warn(
+            f"position_ids restart at token {start}, as for packed documents, but this model lets "
+            "them see each other, as it does on one device. Transformers keeps documents apart "
+            "only with use_cache=False and no attention_mask, and only in some models.",
+            stacklevel=2,
+        )

@@ -1,0 +1,63 @@
+"""What a Transformers model and a call to it say about its attention."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from dtensor_cp.masks._builtin import Builtin
+from dtensor_cp.masks._causal import Causal
+from dtensor_cp.masks._window import Window
+
+
+class TransformersModel:
+    def __init__(self, model: Any) -> None:
+        self._model = model  # through which a deep copy of the module gets a copy of this
+        self._config = model.config.get_text_config()
+        self.is_causal = any(getattr(part, "is_causal", False) for part in model.modules())
+
+    @classmethod
+    def within(cls, module: nn.Module) -> "TransformersModel | None":
+        modeling = sys.modules.get("transformers.modeling_utils")
+        if modeling is None:
+            return None
+        models = (part for part in module.modules() if isinstance(part, modeling.PreTrainedModel))
+        return next(map(cls, models), None)
+
+    def layer_masks(self) -> list[Builtin | None]:
+        full = Causal() if self.is_causal else None
+        size = getattr(self._config, "sliding_window", None)
+        if type(size) is not int or size < 1:
+            return [full]
+        window = Window(size - 1) if self.is_causal else Window(size, size)
+        kinds = getattr(self._config, "layer_types", None) or ["sliding_attention"]
+        return [window if kind == "sliding_attention" else full for kind in kinds]
+
+    def keeps_documents_apart(self, named: Mapping[str, Any]) -> bool:
+        """A forecast, for balancing only."""
+        if "flash" in (self._config._attn_implementation or ""):
+            return True
+        checkpoints = self._model.training and self._model.is_gradient_checkpointing
+        caches = self._option(named, "use_cache") and not checkpoints
+        given = named.get("attention_mask"), named.get("past_key_values")
+        return not caches and all(value is None for value in given)
+
+    @contextmanager
+    def forward(
+        self, named: Mapping[str, Any], length: int, document_start: tuple[int, int] | None
+    ) -> Iterator[None]:
+        from dtensor_cp._integrations.transformers import hooks
+
+        hooks.install()
+        wants_weights = self._option(named, "output_attentions")
+        token = hooks.current.set(hooks.Forward(length, document_start, wants_weights))
+        try:
+            yield
+        finally:
+            hooks.current.reset(token)
+
+    def _option(self, named: Mapping[str, Any], name: str) -> bool:
+        value = named.get(name)
+        return bool(getattr(self._config, name, False) if value is None else value)

@@ -1,0 +1,117 @@
+"""Choosing a batch's placement from what its call shows of the mask.
+
+Every placement gives the same result, so a wrong guess costs only time. Hence nothing here raises.
+"""
+
+import operator
+from collections.abc import Iterator, Mapping
+from functools import cached_property, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from dtensor_cp._integrations.transformers.model import TransformersModel
+from dtensor_cp._planning.plan import Plan, plan
+from dtensor_cp._tensor.sharded import Sharded, whole_of
+from dtensor_cp.masks._builtin import Builtin
+from dtensor_cp.masks._causal import Causal
+from dtensor_cp.masks._documents import documents, documents_of
+from dtensor_cp.masks._padding import Padding
+from dtensor_cp.placements import ZigZagShard, _along, _Split
+
+_POSITIONS = ("position_ids", "positions")
+_CUMULATIVE_LENGTHS = ("cu_seqlens", "cu_seqlens_q", "cu_seq_lens_q", "cu_seq_lens")
+_PADDING = ("attention_mask",)  # 0 at padding
+_INVERTED_PADDING = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")
+
+
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The values inside an argument, each with its own key or else the argument's name."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(str(key), item)
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from leaves(name, item)
+    else:
+        yield name, value
+
+
+class Hints:
+    def __init__(
+        self, arguments: Mapping[str, Any], length: int, model: TransformersModel | None
+    ) -> None:
+        self._leaves = list(leaves("", arguments))
+        self._length, self._model = length, model
+        self.named = dict(reversed(self._leaves))
+
+    @property
+    def plan(self) -> Plan | None:
+        return next((value for _, value in self._leaves if isinstance(value, Plan)), None)
+
+    def placement(self, dim: int, world_size: int) -> _Split:
+        try:
+            chosen: Any = plan(self._masks(), self._length, world_size).placement
+        except ValueError:  # the hints do not fit together
+            return ZigZagShard(dim)
+        return _along(chosen, dim)
+
+    def document_start(self) -> tuple[int, int] | None:
+        """A batch row and index at which positions restart, other than at padding."""
+        positions, real = self._positions, self._real_tokens
+        if positions is None:
+            return None
+        restarts = positions.diff() <= 0
+        if real is not None and len(positions) in (1, len(real)):
+            restarts = restarts & real[:, 1:] & real[:, :-1]
+        found = restarts.nonzero()
+        return (int(found[0, 0]), int(found[0, 1]) + 1) if len(found) else None
+
+    def _masks(self) -> list[Any]:
+        given = [value for _, value in self._leaves if self._is_mask(value)]
+        if given:
+            return given
+        layers = [Causal()] if self._model is None else self._model.layer_masks()
+        real = self._real_tokens
+        shared = [self._documents(), None if real is None or real.all() else Padding.of(real)]
+        parts = ([mask for mask in (layer, *shared) if mask is not None] for layer in layers)
+        return [reduce(operator.and_, masks) if masks else None for masks in parts]
+
+    def _is_mask(self, value: Any) -> bool:
+        if isinstance(value, BlockMask):
+            return tuple(value.seq_lengths) == (self._length, self._length)
+        return isinstance(value, Builtin)
+
+    def _documents(self) -> Builtin | None:
+        if self._model is not None and not self._model.keeps_documents_apart(self.named):
+            return None
+        if self._positions is not None and self.document_start() is not None:
+            return documents_of(self._positions.diff() != 1, causal=False)
+        ends = self._tensor(_CUMULATIVE_LENGTHS)
+        if ends is None or ends.ndim != 1 or len(ends) < 2 or ends[-1] != self._length:
+            return None
+        return documents(ends.diff(prepend=ends.new_zeros(1)), causal=False)
+
+    @cached_property
+    def _positions(self) -> Tensor | None:
+        return self._per_token(_POSITIONS)
+
+    @cached_property
+    def _real_tokens(self) -> Tensor | None:
+        kept, dropped = self._per_token(_PADDING), self._per_token(_INVERTED_PADDING)
+        return kept != 0 if kept is not None else None if dropped is None else dropped == 0
+
+    def _per_token(self, names: tuple[str, ...]) -> Tensor | None:
+        """As ``[batch, length]``."""
+        found = self._tensor(names)
+        fits = found is not None and found.numel() and found.size(-1) == self._length
+        return torch.atleast_2d(found) if fits else None
+
+    def _tensor(self, names: tuple[str, ...]) -> Tensor | None:
+        for value in map(self.named.get, names):
+            if type(value) is Tensor or isinstance(value, Sharded):
+                is_small = value.ndim in (1, 2) and not value.is_meta
+                return whole_of(value).detach().cpu() if is_small else None
+        return None

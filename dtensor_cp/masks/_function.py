@@ -1,0 +1,75 @@
+"""A bare ``mask_mod``. Its tiles are found by evaluating it once, a strip at a time."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._runs import Runs, as_index
+from dtensor_cp.masks._base import Mask, Piece, Tiles
+from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
+from dtensor_cp.masks._recorded import RecordedMod
+
+_STRIP_PAIRS = 2**22
+# Each layer brings the same function. Captured tensors are compared by value, since they may be
+# made anew for each layer, or refilled for each batch.
+_recent: deque[tuple[Any, list[Tensor], Tiles]] = deque(maxlen=8)
+_recent_lock = threading.Lock()
+
+
+class FunctionMask(Mask):
+    def __init__(self, mod: RecordedMod, batch: int, heads: int, device: torch.device) -> None:
+        self._mod, self._batch, self._heads, self._device = mod, batch, heads, device
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._batch if self._batch > 1 else None
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return self._mod.captured
+
+    def tiles(self, q_len: int, k_len: int) -> Tiles:
+        program, captured = self._mod
+        key = program, self._batch, self._heads, q_len, k_len
+        with _recent_lock:
+            for known, values, tiles in _recent:
+                if known == key and all(map(_is_same, values, captured)):
+                    return tiles
+        return self._search(key, q_len, k_len)
+
+    def piece(
+        self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
+    ) -> Piece:
+        batches = (0, self._batch) if batch is None else (batch, batch + 1)
+        positions = (batches,), ((0, self._heads),), rows, keys
+        indices = [as_index(runs, self._device) for runs in positions]
+        return Piece(
+            without_repeats(self._mod.program.evaluate(indices, self._mod.captured)).bool()
+        )
+
+    @_compat.bookkeeping
+    def _search(self, key: Any, q_len: int, k_len: int) -> Tiles:
+        if not (q_len and k_len and self._batch and self._heads):
+            return Tiles()
+        pairs_per_row = k_len * self._batch * self._heads
+        height = BLOCK * max(_STRIP_PAIRS // (BLOCK * pairs_per_row), 1)
+        grid = -(-q_len // BLOCK), -(-k_len // BLOCK)
+        visible, holed = torch.empty(2, self._batch, *grid, dtype=torch.bool, device=self._device)
+        for top in range(0, q_len, height):
+            rows = top, min(top + height, q_len)
+            seen = self.piece((rows,), ((0, k_len),), self._device).bias
+            blocks = slice(top // BLOCK, (top + height) // BLOCK)
+            visible[:, blocks], holed[:, blocks] = any_in_blocks(seen), any_in_blocks(~seen)
+        tiles = tiles_of_grid(visible, ~holed, (BLOCK, BLOCK), q_len, k_len)
+        with _recent_lock:
+            _recent.append((key, [tensor.clone() for tensor in self._mod.captured], tiles))
+        return tiles
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
