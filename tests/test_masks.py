@@ -133,6 +133,17 @@ def test_under_compiled_flex_a_new_packing_does_not_recompile(backend):
         assert_matches(out, sdpa(q, k, v, case.dense[:, None]))
 
 
+def test_under_compiled_create_block_mask_a_new_packing_does_not_recompile():
+    torch.compiler.reset()
+    create = torch.compile(create_block_mask, backend="eager", fullgraph=True)
+    for stance, lengths in [("default", [128, 172]), ("fail_on_recompile", [10, 246, 44])]:
+        case = cases.documents(lengths) & cases.window(N, 9)
+        with torch.compiler.set_stance(stance):
+            blocks = create(case.mask, 1, 1, N, N, device="cpu").to_dense()
+        expected = torch.max_pool2d(case.dense.float(), 128, ceil_mode=True)
+        assert torch.equal(blocks[0].float(), expected)
+
+
 @each_case
 def test_follows_the_device_of_its_indices(case):
     seen = case.mask.piece(((0, 3),), ((0, 4),), torch.device("meta")).bias

@@ -20,6 +20,11 @@ from dtensor_cp.masks._tiling import tiles_of_shape
 class Builtin(Mask):
     """An immutable value that gives its pairs twice: as a shape, and as a flex ``mask_mod``."""
 
+    # Like a function's. Without them vmap takes the repr, and flex takes `inspect.signature`:
+    # torch.compile would trace those, and compile again for each new mask.
+    __name__ = "mask"
+    __code__ = (lambda batch, head, q_idx, kv_idx: None).__code__
+
     @abstractmethod
     def shape(self, q_len: int, k_len: int, batch: int) -> Shape:
         """The pairs of one batch row. Spans may reach past either end of the keys."""

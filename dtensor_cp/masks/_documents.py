@@ -8,7 +8,7 @@ x x . . .      x x . . .
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,25 +16,21 @@ from torch import Tensor
 
 from dtensor_cp.masks._bands import Band, Edge, Shape, Span
 from dtensor_cp.masks._builtin import Builtin, checked_int
-from dtensor_cp.masks._table import RunNumbers
+from dtensor_cp.masks._partition import Partition
 
 
 @dataclass(frozen=True)
 class Documents(Builtin):
-    lengths: tuple[tuple[int, ...], ...]  # one row for the whole batch, unless `by_row`
+    parts: Partition  # one row for the whole batch, unless `by_row`
     by_row: bool
     causal: bool
-    _numbers: RunNumbers = field(init=False, compare=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_numbers", RunNumbers(self.lengths))
 
     @property
     def batch_size(self) -> int | None:
-        return len(self.lengths) if self.by_row else None
+        return len(self.parts.lengths) if self.by_row else None
 
     def shape(self, q_len: int, k_len: int, batch: int) -> Shape:
-        lengths = self.lengths[batch if self.by_row else 0]
+        lengths = self.parts.lengths[batch if self.by_row else 0]
         if not sum(lengths) == q_len == k_len:
             actual = f"{q_len} tokens" if q_len == k_len else f"{q_len} queries and {k_len} keys"
             raise ValueError(
@@ -48,15 +44,12 @@ class Documents(Builtin):
         ]
 
     def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        numbers, row = self._numbers.on(q_idx.device), batch if self.by_row else q_idx * 0
+        numbers, row = self.parts.numbers(q_idx.device), batch if self.by_row else q_idx * 0
         same = numbers[row, q_idx] == numbers[batch if self.by_row else kv_idx * 0, kv_idx]
         return same & (kv_idx <= q_idx) if self.causal else same
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Documents, (self.lengths, self.by_row, self.causal)
-
     def __repr__(self) -> str:
-        rows = [list(row) for row in self.lengths]
+        rows = [list(row) for row in self.parts.lengths]
         option = "" if self.causal else ", causal=False"
         return f"documents({rows if self.by_row else rows[0]}{option})"
 
@@ -95,7 +88,7 @@ def documents(
                 f"The document lengths sum to {sum(rows[0])} in batch row 0, but to {sum(row)} in "
                 f"row {i}. List the documents of each whole row, with any padding as one more."
             )
-    return Documents(rows, by_row, bool(causal))
+    return Documents(Partition(rows), by_row, bool(causal))
 
 
 def _plain(values: Any) -> Any:
