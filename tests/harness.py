@@ -15,7 +15,7 @@ from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
 from dtensor_cp import GatherWarning, LoadBalancedShard, ZigZagShard
 
-TIMEOUT_S = 240
+TIMEOUT_S = 180
 
 
 def on_threads(world_size, function, device="cpu"):

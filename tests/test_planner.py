@@ -83,7 +83,7 @@ def test_tensors_and_block_masks(form, shape):
     }[form]()
     made = plan(mask, N, 3)
     assert made.mask is mask
-    assert_figures(made, dense.any(dim=(0, 1))[None], exact_traffic=False)
+    assert_figures(made, dense.any(1), exact_traffic=False)
 
 
 def test_a_tensor_that_changed_is_planned_anew():

@@ -1,13 +1,18 @@
 """Unmodified Transformers models, as tiny random configurations."""
 
 import copy
+import functools
+import warnings
 
 import pytest
 import torch
 from harness import assert_matches, assert_same_gradients, on_threads, randint, randn
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ContextParallel, GatherWarning, ZigZagShard
+from dtensor_cp._integrations.transformers.lazy import LazyMask
+from dtensor_cp.masks._dense import DenseMask
 
 transformers = pytest.importorskip("transformers")
 
@@ -31,11 +36,29 @@ FAMILIES = {
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
     "bert": {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
 }
+LAYERED = {**GROUPED, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+# Large weights, so that the cap is felt.
+MODIFIED = {
+    "gemma2": {
+        **LAYERED,
+        "attn_logit_softcapping": 0.5,
+        "query_pre_attn_scalar": 1,
+        "initializer_range": 0.2,
+    },
+    "gemma3_text": LAYERED,
+    "gpt_oss": {**LAYERED, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+# Its experts are chosen by a sort over all tokens. Its attention must still not gather.
+GPT_OSS = pytest.param(
+    "gpt_oss", marks=pytest.mark.filterwarnings("ignore:(?!matmul):dtensor_cp.GatherWarning")
+)
 
 
 def build(family, task=None, attention="sdpa", **options):
     task = task or ("MaskedLM" if family == "bert" else "CausalLM")
-    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **options})
+    config = transformers.AutoConfig.for_model(
+        family, **{**SIZES, **(FAMILIES | MODIFIED)[family], **options}
+    )
     torch.manual_seed(0)
     auto = getattr(transformers, f"AutoModelFor{task}")
     return auto.from_config(config, attn_implementation=attention).train()
@@ -81,8 +104,130 @@ def test_default_arguments(family, padding, length, world_size):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_eager_attention_is_exact(family):
+    check(build(family, attention="eager"), batch(31, "left"))
+
+
+def test_attention_weights_are_exact_through_a_gather():
+    reference, inputs = build("llama", attention="eager"), batch(31, "left")
     with pytest.warns(GatherWarning, match="matmul"):
-        check(build(family, attention="eager"), batch(31, "left"))
+        out = check(reference, {**inputs, "output_attentions": True})
+    assert [weights.shape for weights in out.attentions] == [(2, 6, 31, 31)] * 2
+
+
+def test_an_eager_function_that_differs_from_ours_is_kept(monkeypatch):
+    modeling = transformers.models.llama.modeling_llama
+    stock = modeling.eager_attention_forward
+
+    def sharper(module, q, *args, **kwargs):
+        return stock(module, 2 * q, *args, **kwargs)
+
+    monkeypatch.setattr(modeling, "eager_attention_forward", sharper)
+    with pytest.warns(GatherWarning, match="matmul"):
+        check(build("llama", attention="eager"), batch(31))
+
+
+def test_a_model_that_edits_its_mask_gets_the_tensor():
+    def hide_a_key(module, args, kwargs):
+        kwargs["attention_mask"][..., 4] = False
+
+    model = build("llama")
+    model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    check(model, batch(31, "right"))
+
+
+def packed(rows):
+    """The inputs for rows of documents with these lengths."""
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+    ids = randint(VOCABULARY - 3, *positions.shape) + 3
+    labels = ids.where(positions > 0, -100)
+    return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
+
+
+class WidestTensor(TorchDispatchMode):
+    """The largest second-longest side of any tensor that holds memory."""
+
+    side = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and result.ndim > 1 and not result.is_meta:
+            self.side = max(self.side, sorted(result.shape)[-2])
+        return result
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gemma3_text", GPT_OSS])
+@pytest.mark.parametrize("kind", ["plain", "packed", "left", "right"])
+def test_windows_caps_sinks_packing_and_padding_need_no_dense_mask(monkeypatch, family, kind):
+    inputs = (
+        packed([[200, 1, 99], [30, 270]])
+        if kind == "packed"
+        else batch(300, None if kind == "plain" else kind)
+    )
+    reference = build(family, attention="eager" if family in ("gemma2", "gpt_oss") else "sdpa")
+    monkeypatch.setattr(LazyMask, "built", lambda _: pytest.fail("the mask was built"))
+    monkeypatch.setattr(DenseMask, "__init__", lambda *_: pytest.fail("a dense mask came"))
+    check(reference, inputs)
+
+
+def test_nothing_grows_with_the_square_of_the_length():
+    inputs = packed([[2000, 1000, 96]])
+
+    def run(mesh):
+        model = parallelize_module(build("mistral"), mesh, ContextParallel())
+        with WidestTensor() as widest:
+            model(**inputs).loss.backward()
+        assert 0 < widest.side <= 1024
+
+    on_threads(2, run)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_packed_batch_is_balanced_and_equals_its_documents_one_by_one(family):
+    lengths, reference = [600, 100, 100, 100, 124], build(family)
+    inputs = packed([lengths])
+    parts = inputs["input_ids"].split(lengths, 1)
+    losses = [reference(ids, labels=ids).loss * (ids.size(1) - 1) for ids in parts]
+    out = check(reference, inputs, 2)
+    assert_matches(out.loss, sum(losses) / (1024 - len(lengths)))
+    seen = (inputs["position_ids"][0] + 1).clamp(max=FAMILIES[family].get("sliding_window", 1024))
+    work = [seen[out.logits.placements[0].indices(1024, 2, rank)].sum() for rank in range(2)]
+    assert max(work) < 1.05 * sum(work) / 2
+
+
+def test_packing_that_the_model_ignores_gets_a_warning():
+    inputs = packed([[20, 11]])
+    for changes in ({"use_cache": True}, {"attention_mask": torch.ones(1, 31)}):
+        with pytest.warns(UserWarning, match="restart at token 20.*use_cache=False"):
+            check(build("llama"), {**inputs, **changes})
+    padded = batch(31, "left")
+    padded["position_ids"] = (padded["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "position_ids")
+        check(build("llama"), inputs)
+        check(build("llama"), padded)
+
+
+def test_an_unknown_mask_function_is_searched(monkeypatch):
+    modeling = transformers.models.llama.modeling_llama
+    dilated = functools.partial(
+        modeling.create_causal_mask, and_mask_function=lambda b, h, q, k: (q - k) % 3 == 0
+    )
+    monkeypatch.setattr(modeling, "create_causal_mask", dilated)
+    monkeypatch.setattr(LazyMask, "built", lambda _: pytest.fail("the mask was built"))
+    check(build("llama"), batch(150, "right"))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_second_chunk_attends_to_the_sharded_cache(family):
+    reference, ids = build(family).eval(), batch(31)["input_ids"]
+
+    def run(mesh):
+        model = parallelize_module(copy.deepcopy(reference), mesh, ContextParallel())
+        cache = model(ids[:, :20]).past_key_values
+        assert_matches(model(ids[:, 20:], past_key_values=cache).logits, expected)
+
+    expected = reference(ids).logits[:, 20:]
+    on_threads(2, run)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])

@@ -62,11 +62,14 @@ class Flex(Kernel):
             bias = additive(bias, torch.float32).expand(-1, -1, len(rows), len(keys))
             bias = _dense_copy(bias).expand(*q.shape[:2], -1, -1)
             varying += [(bias, 2), (bias, 3)]
+        blocks = None
+        if scoring.causal:
+            blocks = torch.arange(-(-len(rows) // _BLOCK), dtype=torch.int32, device=q.device)
+            varying.append((blocks, 0))
         for tensor, dim in varying:
             _compat.mark_size_dynamic(tensor, dim)
         variant = scoring.scale, scoring.causal, bias is None, torch.is_grad_enabled()
         attend = _compiled(program, *variant, self._backend)
-        blocks = _causal_blocks(len(rows), q.device) if scoring.causal else None
         captured = [tensor.detach() for tensor in captured]
         return attend(q, k, v, blocks, bias, batches.clone(), rows, keys, *captured)
 
@@ -92,8 +95,9 @@ def _compiled(
                 return score
             return torch.where(bias[b, h, i, j] == -math.inf, -math.inf, score + bias[b, h, i, j])
 
+        mask = _causal_mask(blocks, q.size(2)) if causal else None
         out, aux = flex_attention(
-            q, k, v, score_mod, blocks, scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
+            q, k, v, score_mod, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
         )
         return out, aux.lse
 
@@ -105,13 +109,11 @@ def _on_or_below_diagonal(batch: Tensor, head: Tensor, row: Tensor, key: Tensor)
     return key <= row
 
 
-@lru_cache(maxsize=64)
-@_compat.bookkeeping
-def _causal_blocks(side: int, device: torch.device) -> BlockMask:
-    order = torch.arange(-(-side // _BLOCK), dtype=torch.int32, device=device)
-    diagonal_first = (order[:, None] + order) % len(order)
-    lists = torch.ones_like(order), diagonal_first, order, order.repeat(len(order), 1)
-    counts, indices, full_counts, full_indices = (t[None, None].clone() for t in lists)
+def _causal_mask(blocks: Tensor, side: int) -> BlockMask:
+    """``blocks`` numbers the blocks of a side. Row i has i full ones, then a partial one."""
+    diagonal_first = (blocks[:, None] + blocks) % len(blocks)
+    lists = torch.ones_like(blocks), diagonal_first, blocks, blocks.repeat(len(blocks), 1)
+    counts, indices, full_counts, full_indices = (t[None, None] for t in lists)
     return BlockMask.from_kv_blocks(
         counts, indices, full_counts, full_indices, _BLOCK, _on_or_below_diagonal, (side, side)
     )

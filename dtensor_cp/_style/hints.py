@@ -5,7 +5,7 @@ Every placement gives the same result, so a wrong guess costs only time. Hence n
 
 import operator
 from collections.abc import Iterator, Mapping
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class Hints:
     ) -> None:
         self._leaves = list(leaves("", arguments))
         self._length, self._model = length, model
+        self._on_host: dict[str, Tensor] = {}
         self.named = dict(reversed(self._leaves))
 
     @property
@@ -94,11 +95,11 @@ class Hints:
             return None
         return documents(ends.diff(prepend=ends.new_zeros(1)), causal=False)
 
-    @cached_property
+    @property
     def _positions(self) -> Tensor | None:
         return self._per_token(_POSITIONS)
 
-    @cached_property
+    @property
     def _real_tokens(self) -> Tensor | None:
         kept, dropped = self._per_token(_PADDING), self._per_token(_INVERTED_PADDING)
         return kept != 0 if kept is not None else None if dropped is None else dropped == 0
@@ -110,8 +111,11 @@ class Hints:
         return torch.atleast_2d(found) if fits else None
 
     def _tensor(self, names: tuple[str, ...]) -> Tensor | None:
-        for value in map(self.named.get, names):
-            if type(value) is Tensor or isinstance(value, Sharded):
-                is_small = value.ndim in (1, 2) and not value.is_meta
-                return whole_of(value).detach().cpu() if is_small else None
+        for name in names:
+            value = self.named.get(name)
+            if not (type(value) is Tensor or isinstance(value, Sharded)):
+                continue
+            if name not in self._on_host and value.ndim in (1, 2) and not value.is_meta:
+                self._on_host[name] = whole_of(value).detach().cpu()
+            return self._on_host.get(name)
         return None

@@ -101,7 +101,7 @@ def _is_equivalent(
     mask_dtype: torch.dtype,
     options: dict[str, Any],
 ) -> bool:
-    """Each model has an eager function of its own, so each layer's is tried once on a few tokens."""
+    """Each model has its own eager function, so each layer's is tried once on a few tokens."""
     key = original, *(options.get(name) is None for name in sorted(options)), *sorted(options)
     verdicts = _verdicts.setdefault(module, {})
     if key not in verdicts:

@@ -39,7 +39,9 @@ class TransformersModel:
         """A forecast, for balancing only."""
         if "flash" in (self._config._attn_implementation or ""):
             return True
-        checkpoints = self._model.training and self._model.is_gradient_checkpointing
+        flags = "gradient_checkpointing", "activation_checkpointing"  # it switches the cache off
+        parts = (vars(part) for part in self._model.modules() if part.training)
+        checkpoints = any(fields.get(flag) for fields in parts for flag in flags)
         caches = self._option(named, "use_cache") and not checkpoints
         given = named.get("attention_mask"), named.get("past_key_values")
         return not caches and all(value is None for value in given)
