@@ -24,6 +24,15 @@ from dtensor_cp._layout import Layout
 from dtensor_cp._runs import as_index
 from dtensor_cp._states import wide
 
+# torch has no `index_copy_` for these dtypes.
+_SAME_SIZE = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    torch.float8_e4m3fn: torch.int8,
+    torch.float8_e5m2: torch.int8,
+}
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -111,6 +120,8 @@ def _moved(part: Tensor, source: Split | None, target: Split | None, ranks: Rank
     def index(split: Split, rank: int) -> Tensor:
         return as_index(split.layout.runs[rank], part.device)
 
+    if (bits := _SAME_SIZE.get(part.dtype)) is not None:
+        return _moved(part.view(bits), source, target, ranks).view(part.dtype)
     if source is None:
         assert target is not None
         return part.index_select(target.dim, index(target, ranks.rank))

@@ -134,6 +134,11 @@ STAY_SHARDED = {
     "complex rotary": complex_rotary,
     "repeat_kv": lambda x, S: heads(x)[:, :, None].expand(B, 2, 3, S, 4).reshape(B, 6, S, 4),
     "repeat_interleave": lambda x: heads(x).repeat_interleave(2, dim=1),
+    "repeat along tokens": lambda x: (x.repeat(1, 2, 1), x.repeat_interleave(2, 1)),
+    "hstack": lambda x: (torch.hstack([x, x]), torch.vstack([x, x]), torch.dstack([x, x])),
+    "masked_select": lambda x, mask: x.masked_select(mask[..., None]),
+    "masked_scatter": lambda x, mask, plain: x.masked_scatter(mask[..., None].expand_as(x), plain),
+    "group_norm": lambda x, b: F.prelu(F.group_norm(x.view(-1, D), 2, b), b),
     "batch with tokens": lambda x: x.flatten(0, 1).tanh().unflatten(0, (B, -1)),
     "time first": lambda x: x.transpose(0, 1).reshape(-1, D).sin(),
     "all flat": lambda x: x.reshape(-1),
@@ -289,7 +294,7 @@ def test_the_warning():
     assert first.lineno == twice.__code__.co_firstlineno + 3
     assert_expected_inline(
         str(first.message),
-        """cumsum needs tokens from other ranks, so the whole sequence is gathered for it. The result is exact, but its time and memory do not shrink with more ranks.""",  # noqa: E501
+        """cumsum needs tokens from other ranks, so the whole sequence is gathered for it. The result is exact, but its time and memory do not shrink with more ranks.""",
     )
 
 

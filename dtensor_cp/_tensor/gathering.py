@@ -18,12 +18,16 @@ def run_gathered(call: Call) -> Any:
     operands = {id(x): x for x in call.sharded}
     wholes = {key: _gathered(x) for key, x in operands.items()}
     versions = {key: _compat.version(whole) for key, whole in wholes.items()}
+    # These two update running statistics without counting the change.
+    is_stealthy = "batch_norm" in call.name or "instance_norm" in call.name
+    before = {key: w.detach().clone() for key, w in wholes.items() if is_stealthy and w.ndim == 1}
     args, kwargs = map_tensors(lambda t: wholes.get(id(t), t), (call.args, call.kwargs))
     result = call.func(*args, **kwargs)
 
     written = map(id, tensors_in([call.target, _compat.declared_writes(call.func, call.args)]))
     changed = {key for key in wholes if _compat.version(wholes[key]) != versions[key]}
     changed.update(written)
+    changed.update(key for key, old in before.items() if not wholes[key].allclose(old, 0, 0, True))
     for key, x in operands.items():
         if key in changed:
             _write_back(call.name, x, wholes[key])

@@ -11,7 +11,7 @@ from torch import Tensor
 from dtensor_cp._collectives import Split
 from dtensor_cp._layout import taken
 from dtensor_cp._runs import CPU, as_index
-from dtensor_cp._tensor.routes import Call, Cut, Local, Route, broadcast, rule, spanning
+from dtensor_cp._tensor.routes import Call, Cut, Local, Route, broadcast, ops, rule, spanning
 from dtensor_cp._tensor.rules.tokens import in_range, is_view, one_token, slice_tokens, take_tokens
 from dtensor_cp._tensor.rules.views import twin_of
 from dtensor_cp._tensor.sharded import (
@@ -71,9 +71,8 @@ def _parse(x: Tensor, index: Any) -> _Index | None:
             if entry.step is not None and entry.step <= 0:
                 return None
         elif entry is not None and entry is not Ellipsis:
-            if isinstance(entry, bool) or getattr(entry, "shape", ()):
-                return None
-            if not isinstance(entry, SupportsIndex):
+            is_array = getattr(entry, "ndim", 0) > 0
+            if isinstance(entry, bool) or is_array or not isinstance(entry, SupportsIndex):
                 return None
             entry = operator.index(entry)
         entries.append(entry)
@@ -185,6 +184,38 @@ def _by_positions(x: Sharded, tensors: dict[int, Tensor], first: int) -> Tensor:
     else:
         picked = merged.index_select(first, flat.flatten().to(x.device))
     return picked.unflatten(first, flat.shape)
+
+
+@rule(ops("masked_select"))
+def masked_select(call: Call, input: Tensor, mask: Tensor) -> Route:
+    shape = broadcast([input, mask])
+    if shape is None or mask.dtype != torch.bool:
+        return None
+    return lambda: input.expand(shape)[mask.expand(shape)]
+
+
+@rule(ops("masked_scatter masked_scatter_"))
+def masked_scatter(call: Call, input: Tensor, mask: Tensor, source: Tensor) -> Route:
+    """How multimodal models put image features among their tokens."""
+    if not isinstance(input, Sharded) or broadcast([input, mask]) != input.shape:
+        return None
+    if mask.dtype != torch.bool or source.dtype != input.dtype:
+        return None
+
+    def scattered() -> Tensor:
+        # Whole rows where the mask allows: an index for every element would be far larger.
+        chosen, row = whole_of(mask)[(None,) * (input.ndim - mask.ndim)], input.shape[:0]
+        if input.ndim > 1 and (chosen.size(-1) == 1 or not chosen.stride(-1)) and input.numel():
+            chosen, row = chosen[..., 0], input.shape[-1:]
+        chosen = chosen.expand(input.shape[: chosen.ndim])
+        shape = torch.Size([int(chosen.sum()), *row])
+        if source.numel() < shape.numel():
+            raise RuntimeError("masked_scatter's source has fewer elements than the mask selects.")
+        result = input if call.target is input else input.clone()
+        result[chosen] = source.reshape(-1)[: shape.numel()].view(shape)
+        return result
+
+    return scattered
 
 
 @rule([Tensor.__setitem__])

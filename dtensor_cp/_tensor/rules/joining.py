@@ -56,6 +56,14 @@ def _cat_tokens(tensors: Sequence[Tensor], anchor: Sharded) -> Tensor:
     return wrap(torch.cat(shards, dim).contiguous(), Split(dim, layout), context, CONTIGUOUS)
 
 
+@rule(ops("hstack vstack dstack", torch))
+def cat_along_fixed_dim(call: Call, tensors: Sequence[Tensor]) -> Route:
+    dim = "vhd".index(call.name[0])
+    if any(tensor.ndim <= max(dim, 1) for tensor in tensors):  # these gain dimensions first
+        return None
+    return partial(torch.cat, tensors, dim)
+
+
 @rule(ops("stack"))
 def stack(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Route:
     anchor = call.sharded[0]
@@ -81,7 +89,9 @@ def split(call: Call, *args: Any, **kwargs: Any) -> Route:
 
 
 @rule(ops("narrow"))
-def narrow(call: Call, input: Sharded, dim: int, start: int, length: int) -> Route:
+def narrow(call: Call, input: Sharded, dim: int, start: Any, length: int) -> Route:
+    if isinstance(start, Tensor) and start.ndim == 0 and not start.is_floating_point():
+        return partial(input.narrow, dim, int(start), length)
     if len(call.tensors) > 1:
         return None
     twin = on_twin(call, input)

@@ -1,5 +1,6 @@
 """Layers, and other ops that work along some dimensions and leave the rest alone."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from dtensor_cp import _compat
 from dtensor_cp._states import wide
 from dtensor_cp._tensor.routes import (
     Call,
+    Local,
     Route,
     axes,
     axis,
@@ -19,10 +21,11 @@ from dtensor_cp._tensor.routes import (
     rule,
     spanning,
 )
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.rules.tokens import take_tokens
+from dtensor_cp._tensor.sharded import Sharded, whole_of
 
 
-def _along(call: Call, x: Tensor, dims: Any) -> Route:
+def _along(call: Call, x: Tensor, dims: Any) -> Local | None:
     """Local, unless the op works along the tokens."""
     mixed = axes(dims, x.ndim)
     if mixed is None or not isinstance(x, Sharded) or x._split.dim in mixed:
@@ -61,7 +64,37 @@ def triangle(call: Call, input: Tensor, diagonal: int = 0) -> Route:
 def repeat_interleave(
     call: Call, input: Tensor, repeats: Any, dim: Any = None, **kwargs: Any
 ) -> Route:
-    return _along(call, input, dim) if repeats is not input else None
+    if not isinstance(input, Sharded) or repeats is input:
+        return None
+    if axis(dim, input.ndim) != input._split.dim:
+        return _along(call, input, dim)
+
+    def repeated() -> Tensor:
+        counts = whole_of(repeats) if isinstance(repeats, Tensor) else repeats
+        positions = torch.arange(input.size(dim), device=input.device)
+        return take_tokens(input, positions.repeat_interleave(counts, 0, **kwargs))
+
+    return repeated
+
+
+@rule(ops("diff"))
+def diff(call: Call, input: Tensor, n: int = 1, dim: int = -1) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(ops("index_fill index_fill_"))
+def index_fill(call: Call, input: Tensor, dim: int, index: Tensor, value: Any) -> Route:
+    route = _along(call, input, dim) if index is not input else None
+    if route is not None:
+        route.checks_values = True
+    return route
+
+
+@rule(ops("prelu"))
+def prelu(call: Call, input: Tensor, weight: Tensor) -> Route:
+    if weight is input or not isinstance(input, Sharded):
+        return None
+    return call.local(input) if weight.numel() == 1 else _along(call, input, 1)
 
 
 @rule(functional("glu"))
@@ -105,6 +138,19 @@ def softmax(
         return (shifted - total.log() if "log" in call.name else weights / total).to(result)
 
     return _along(call, input, dim) or (over_tokens if input.is_floating_point() else None)
+
+
+@rule(functional("softmin"))
+def softmin(call: Call, input: Tensor, dim: Any = None, dtype: Any = None, **kwargs: Any) -> Route:
+    return None if dim is None else lambda: (-input).softmax(dim, dtype=dtype)
+
+
+@rule(functional("group_norm"))
+def group_norm(call: Call, input: Tensor, num_groups: int, **kwargs: Any) -> Route:
+    # torch refuses a batch of one with one value in each group, which a shard may be.
+    if input.ndim < 2 or math.prod(input.shape[1:]) <= num_groups:
+        return None
+    return _along(call, input, list(range(1, input.ndim)))
 
 
 @rule(functional("layer_norm rms_norm"), ops("layer_norm rms_norm", torch))

@@ -61,14 +61,23 @@ def _matmul_labels(left: Tensor, right: Tensor) -> tuple[Labels, Labels, Labels]
 
 
 @rule(ops("matmul mm bmm mv dot __matmul__"), ops("matmul", torch.linalg))
-def matmul(call: Call, left: Tensor, right: Tensor) -> Route:
-    *labels, result = _matmul_labels(left, right)
-    return _contraction(call.func, [left, right], labels, result, broadcasts=call.name != "bmm")
+def matmul(call: Call, input: Tensor, other: Tensor) -> Route:
+    if not isinstance(other, Tensor):
+        return None
+    *labels, result = _matmul_labels(input, other)
+    return _contraction(call.func, [input, other], labels, result, broadcasts=call.name != "bmm")
 
 
 @rule([Tensor.__rmatmul__])
 def reflected_matmul(call: Call, right: Tensor, left: Tensor) -> Route:
     return lambda: torch.matmul(left, right)
+
+
+@rule(ops("inner"))
+def inner(call: Call, input: Tensor, other: Tensor) -> Route:
+    if not (input.ndim and other.ndim and input.size(-1) == other.size(-1)):
+        return None
+    return lambda: torch.tensordot(input, other, ([-1], [-1]))
 
 
 @rule(ops("outer"))
@@ -96,6 +105,8 @@ def matmul_and_add(
     if route is None or route.split is not None:
         return route
     if left.ndim != (2 if call.name == "addmm" else 3) or not _same_dtype(bias, left):
+        return None
+    if not (left.is_floating_point() or left.is_complex()):  # torch truncates alpha and beta
         return None
 
     def with_bias_once() -> Tensor:

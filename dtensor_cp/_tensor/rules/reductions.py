@@ -168,6 +168,14 @@ def extreme(call: Call, input: Tensor, dim: Any = None, keepdim: bool = False) -
     return _reduction(call, input, dim, keepdim, partial(_extreme, call.name))
 
 
+@rule(ops("aminmax"))
+def both_extremes(call: Call, input: Tensor, *, dim: Any = None, keepdim: bool = False) -> Route:
+    def across(x: Sharded, dims: Dims) -> Any:
+        return torch.return_types.aminmax([_extreme(name, x, dims) for name in ("min", "max")])
+
+    return _reduction(call, input, dim, keepdim, across)
+
+
 @rule(ops("argmax argmin"))
 def arg_extreme(call: Call, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Route:
     return _reduction(call, input, dim, keepdim, partial(_first_extreme, call.name))

@@ -92,8 +92,10 @@ def unsqueeze(call: Call, input: Sharded, dim: int) -> Route:
 def view(call: Call, x: Sharded, *shape: Any, size: Any = None, dtype: Any = None) -> Route:
     if dtype is not None or (shape and isinstance(shape[0], torch.dtype)):
         twin = on_twin(call, x)
-        same_size = twin.shape == x.shape
-        return call.local(x, twins=[twin]) if same_size else None
+        # To a wider dtype, torch has demands on the shard's strides and offset.
+        narrower = twin.element_size() < x.element_size() and x._split.dim < x.ndim - 1
+        same = twin.element_size() == x.element_size()
+        return call.local(x, twins=[twin]) if same or narrower else None
     # As `reshape`: strides must not make it fail on some ranks only.
     twin = twin_of(x)
     return _reshaped(x, twin, twin.reshape(*shape) if size is None else twin.reshape(size))
@@ -191,4 +193,11 @@ def repeat(call: Call, input: Sharded, *args: Any, **kwargs: Any) -> Route:
         return None
     result, (dim, layout) = on_twin(call, input), input._split
     dim += result.ndim - input.ndim
-    return call.local(input, dim) if 0 < result.size(dim) == layout.length else None
+    if not result.numel():
+        return None
+    if result.size(dim) == layout.length:
+        return call.local(input, dim)
+    shape = (1,) * (result.ndim - input.ndim) + input.shape
+    counts = [new // old for new, old in zip(result.shape, shape, strict=True)]
+    times, counts[dim] = counts[dim], 1
+    return lambda: torch.cat([input.repeat(counts)] * times, dim)
