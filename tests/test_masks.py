@@ -8,12 +8,14 @@ import torch
 from expecttest import assert_expected_inline
 from harness import assert_matches, randn
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 from dtensor_cp import attention, masks
 from dtensor_cp._runs import CPU
 from dtensor_cp.masks._base import Kind
 from dtensor_cp.masks._causal import Causal
+from dtensor_cp.masks._convert import as_mask
 from dtensor_cp.masks._padding import Padding
 
 N = 300
@@ -66,6 +68,29 @@ def test_tiles_of_any_combination(case):
 def test_causal_with_unequal_lengths(lengths, diagonal):
     expected = torch.ones(1, *lengths, dtype=torch.int64).tril(diagonal)
     assert torch.equal(times_covered(Causal(diagonal), expected.shape), expected)
+
+
+@given(cases.combinations(offsets=False), st.sampled_from([None, 16, 128]))
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+def test_tiles_found_in_a_mask_mod_or_a_block_mask(case, block_size):
+    batch, length = case.dense.shape[:2]
+
+    def mask_mod(b, h, q, k):
+        return case.dense[b, q, k]
+
+    form = mask_mod
+    if block_size:
+        form = create_block_mask(mask_mod, batch, None, length, length, "cpu", block_size)
+    mask = as_mask(form, length, length, (batch, 2))
+    assert torch.equal(times_covered(mask, case.dense.shape), case.dense.long())
+
+
+def test_a_block_mask_of_documents_gets_their_closed_form():
+    mask = masks.documents([700, 1, 299, 24])
+    blocks = create_block_mask(mask, None, None, 1024, 1024, "cpu")
+    assert [tile.kind for tile in as_mask(blocks, 1024, 1024).tiles(1024, 1024)].count(
+        Kind.PARTIAL
+    ) == 0
 
 
 def test_a_window_wider_than_its_tallest_strip():

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,10 +11,13 @@ from torch.nn.attention.flex_attention import BlockMask
 from dtensor_cp import _compat
 from dtensor_cp._runs import Runs, as_index
 from dtensor_cp.masks._base import Mask, Piece, Tiles
+from dtensor_cp.masks._function import FunctionMask
 from dtensor_cp.masks._grid import tiles_of_grid
+from dtensor_cp.masks._intervals import simplified
 
 
-class _Blocks(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Blocks:
     partial: Tensor  # [batch, heads, row blocks, key blocks]
     full: Tensor
     tiles: Tiles
@@ -27,7 +30,7 @@ _read: weakref.WeakKeyDictionary[BlockMask, tuple[list[int], _Blocks]] = weakref
 class FlexMask(Mask):
     """As in flex's kernels, ``mask_mod`` counts only in the blocks that are listed as partial."""
 
-    def __init__(self, mask: BlockMask, mask_mod: Mask) -> None:
+    def __init__(self, mask: BlockMask, mask_mod: FunctionMask) -> None:
         self._mask_mod, self._size, self._lengths = mask_mod, mask.BLOCK_SIZE, mask.seq_lengths
         lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
         state = [n for t in lists if t is not None for n in (id(t), _compat.version(t))]
@@ -51,7 +54,10 @@ class FlexMask(Mask):
                 f"The BlockMask is for {self._lengths[0]} queries and {self._lengths[1]} keys, but "
                 f"there are {q_len} and {k_len}. Build it for the whole sequence, as on one device."
             )
-        return self._blocks.tiles
+        blocks = self._blocks
+        return self._mask_mod.remembered(
+            blocks, lambda: simplified(blocks.tiles, self, q_len, k_len, blocks.full.device)
+        )
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
@@ -60,7 +66,8 @@ class FlexMask(Mask):
         row_blocks = as_index(rows, seen.device)[:, None] // self._size[0]
         key_blocks = as_index(keys, seen.device) // self._size[1]
         batches = slice(None) if batch is None else slice(batch, batch + 1)
-        partial, full = (grid[batches, :, row_blocks, key_blocks] for grid in self._blocks[:2])
+        grids = self._blocks.partial, self._blocks.full
+        partial, full = (grid[batches, :, row_blocks, key_blocks] for grid in grids)
         return Piece(full | (partial & seen))
 
 

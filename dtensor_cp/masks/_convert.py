@@ -33,7 +33,7 @@ def as_mask(
     if isinstance(mask, Mask):
         return mask
 
-    def function_mask(mod: Any, sizes: tuple[int, ...], device: torch.device) -> Mask:
+    def function_mask(mod: Any, sizes: tuple[int, ...], device: torch.device) -> FunctionMask:
         recorded = record(mod, device, lambda tensor: resolve(tensor.detach()))
         return FunctionMask(recorded, sizes[0], sizes[1], device)
 

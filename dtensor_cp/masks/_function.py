@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from dtensor_cp import _compat
 from dtensor_cp._runs import Runs, as_index
 from dtensor_cp.masks._base import Mask, Piece, Tiles
 from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
+from dtensor_cp.masks._intervals import simplified
 from dtensor_cp.masks._recorded import RecordedMod
 
 _STRIP_PAIRS = 2**22
@@ -34,13 +35,20 @@ class FunctionMask(Mask):
         return self._mod.captured
 
     def tiles(self, q_len: int, k_len: int) -> Tiles:
+        return self.remembered((q_len, k_len), lambda: self._search(q_len, k_len))
+
+    def remembered(self, question: object, find: Callable[[], Tiles]) -> Tiles:
+        """Tiles that depend on nothing but ``question`` and the values of this function."""
         program, captured = self._mod
-        key = program, self._batch, self._heads, q_len, k_len
+        key = program, self._batch, self._heads, question
         with _recent_lock:
             for known, values, tiles in _recent:
                 if known == key and all(map(_is_same, values, captured)):
                     return tiles
-        return self._search(key, q_len, k_len)
+        tiles = _compat.bookkeeping(find)()
+        with _recent_lock:
+            _recent.append((key, [tensor.clone() for tensor in captured], tiles))
+        return tiles
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
@@ -52,8 +60,7 @@ class FunctionMask(Mask):
             without_repeats(self._mod.program.evaluate(indices, self._mod.captured)).bool()
         )
 
-    @_compat.bookkeeping
-    def _search(self, key: Any, q_len: int, k_len: int) -> Tiles:
+    def _search(self, q_len: int, k_len: int) -> Tiles:
         if not (q_len and k_len and self._batch and self._heads):
             return Tiles()
         pairs_per_row = k_len * self._batch * self._heads
@@ -66,9 +73,7 @@ class FunctionMask(Mask):
             blocks = slice(top // BLOCK, (top + height) // BLOCK)
             visible[:, blocks], holed[:, blocks] = any_in_blocks(seen), any_in_blocks(~seen)
         tiles = tiles_of_grid(visible, ~holed, (BLOCK, BLOCK), q_len, k_len)
-        with _recent_lock:
-            _recent.append((key, [tensor.clone() for tensor in self._mod.captured], tiles))
-        return tiles
+        return simplified(tiles, self, q_len, k_len, self._device)
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
