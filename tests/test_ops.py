@@ -367,8 +367,7 @@ def test_ranks_agree_on_strides_whatever_they_hold(mesh, length):
     assert [r.stride() for r in results(sharded(x, mesh))] == [r.stride() for r in results(x)]
 
 
-@ranks(2, 3)
-def test_stock_dtensors_are_operands(mesh):
+def check_stock_dtensors_are_operands(mesh):
     def op(x, w, y):
         return F.linear(x * y, w) + (y + x).sum(-1, keepdim=True)
 
@@ -490,6 +489,10 @@ class TestProcesses(ProcessTest):
             assert len(set(self.from_every_rank(torch.rand(()).item()))) == 1
             torch.manual_seed(0)
             assert torch.equal(op(even).to_local(), first)
+
+    def test_stock_dtensors_are_operands(self):
+        # On torch 2.11, stock DTensor code can crash when threads run it at once.
+        check_stock_dtensors_are_operands(self.mesh)
 
     def test_narrow_dtypes(self):
         for dtype in (torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.complex64):

@@ -61,7 +61,7 @@ def cat_along_fixed_dim(call: Call, tensors: Sequence[Tensor]) -> Route:
     dim = "vhd".index(call.name[0])
     if any(tensor.ndim <= max(dim, 1) for tensor in tensors):  # these gain dimensions first
         return None
-    return partial(torch.cat, tensors, dim)
+    return partial(torch.cat, list(tensors), dim)
 
 
 @rule(ops("stack"))
@@ -90,7 +90,7 @@ def split(call: Call, *args: Any, **kwargs: Any) -> Route:
 
 @rule(ops("narrow"))
 def narrow(call: Call, input: Sharded, dim: int, start: Any, length: int) -> Route:
-    if isinstance(start, Tensor) and start.ndim == 0 and not start.is_floating_point():
+    if isinstance(start, Tensor) and start.ndim == 0 and start.dtype == torch.int64:
         return partial(input.narrow, dim, int(start), length)
     if len(call.tensors) > 1:
         return None

@@ -29,6 +29,8 @@ def _contraction(
 ) -> Local | None:
     if any(len(own) != operand.ndim for operand, own in zip(operands, labels, strict=True)):
         return None
+    if any(operand.dtype == torch.bool for operand in operands):
+        return None  # most products refuse it, but not on an empty shard
     sharded = [
         (x, own[x._split.dim])
         for x, own in zip(operands, labels, strict=True)

@@ -171,7 +171,7 @@ def extreme(call: Call, input: Tensor, dim: Any = None, keepdim: bool = False) -
 @rule(ops("aminmax"))
 def both_extremes(call: Call, input: Tensor, *, dim: Any = None, keepdim: bool = False) -> Route:
     def across(x: Sharded, dims: Dims) -> Any:
-        return torch.return_types.aminmax([_extreme(name, x, dims) for name in ("min", "max")])
+        return torch.return_types.aminmax((_extreme("min", x, dims), _extreme("max", x, dims)))
 
     return _reduction(call, input, dim, keepdim, across)
 
