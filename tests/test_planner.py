@@ -270,8 +270,8 @@ Replicate(). Leave it out to let the planner choose.""",
     assert_expected_inline(
         message(torch.ones(7, 7), 8, 2),
         """\
-The mask has shape (7, 7), which does not broadcast to [batch, heads, 8, 8].
-Build it for the whole sequence, as on one device.""",
+A mask of shape (7, 7) does not broadcast to the scores, (1, 1, 8, 8). Build it
+for the whole batch and sequence, as on one device.""",
     )
     assert "seq_len must be at least 0" in message(None, -1, 2)
     assert "Unknown strategy 'fast'" in message(None, 8, 2, strategy="fast")
