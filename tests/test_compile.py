@@ -1,6 +1,8 @@
 """torch.compile on sharded tensors. Dynamo is not thread-safe, so the ranks are processes."""
 
 import copy
+import shutil
+import unittest
 
 import pytest
 import torch
@@ -55,6 +57,7 @@ class TestCompile(ProcessTest):
             self.check_block(compiled, block, shuffled(1, 24, 2, seed=3))
         assert counter.frame_count == 2
 
+    @unittest.skipUnless(shutil.which("g++") or shutil.which("clang++"), "needs a C++ compiler")
     def test_block_under_inductor_at_several_lengths(self):
         torch.compiler.reset()
         block = initialized(Block(rotary=False))

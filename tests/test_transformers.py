@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -215,6 +216,36 @@ def test_an_unknown_mask_function_is_searched(monkeypatch):
     monkeypatch.setattr(modeling, "create_causal_mask", dilated)
     monkeypatch.setattr(LazyMask, "built", lambda _: pytest.fail("the mask was built"))
     check(build("llama"), batch(150, "right"))
+
+
+@pytest.mark.slow
+def test_smollm2_on_a_packed_batch_equals_its_documents_one_by_one():
+    name, lengths = "HuggingFaceTB/SmolLM2-135M", [290, 31, 145, 9, 37]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    text = transformers.AutoTokenizer.from_pretrained(name)(
+        topics["execmodel"], return_tensors="pt"
+    )
+    inputs, ids = packed([lengths]), text["input_ids"][:, : sum(lengths)]
+    inputs |= {"input_ids": ids, "labels": ids.where(inputs["position_ids"] > 0, -100)}
+    models = [copy.deepcopy(reference) for _ in range(2)]
+    losses = [
+        reference(part, labels=part).loss * (part.size(1) - 1) for part in ids.split(lengths, 1)
+    ]
+    expected = sum(losses) / (sum(lengths) - len(lengths))
+    expected.backward()
+    largest = max(float(p.grad.abs().max()) for p in reference.parameters())
+
+    def run(mesh):
+        model = parallelize_module(models[mesh.get_local_rank()], mesh, ContextParallel())
+        loss = model(**inputs).loss
+        loss.backward()
+        assert_matches(loss, expected)
+        assert_same_gradients(model, reference, 1e-5 * largest)
+        torch.optim.SGD(model.parameters(), 0.01).step()
+        with torch.no_grad():
+            assert model(**inputs).loss < loss
+
+    on_threads(2, run)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
