@@ -37,7 +37,7 @@ class Flex(Kernel):
         )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
-        return State(*self._attend(*(_dense_copy(t) for t in (q, k, v)), scoring))
+        return State(*self._attend(scoring, *map(_dense_copy, (q, k, v))))
 
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
@@ -45,7 +45,7 @@ class Flex(Kernel):
         """Flex's backward takes no outside lse. So the tile runs again, and the merge is undone."""
         inputs = [_dense_copy(tensor).requires_grad_() for tensor in (q, k, v)]
         with torch.enable_grad():
-            out, lse = self._attend(*inputs, scoring)
+            out, lse = self._attend(scoring, *inputs)
         share = (lse - upstream.lse).exp()
         grad_out = upstream.grad_out.to(lse.dtype)
         grad_lse = (grad_out * (out.to(lse.dtype) - upstream.out)).sum(-1)
@@ -53,7 +53,7 @@ class Flex(Kernel):
         dq, dk, dv = torch.autograd.grad((out, lse), inputs, own)
         return Gradients(dq, dk, dv)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def _attend(self, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         assert scoring.modifier is not None
         program, captured, (batches, _, rows, keys) = scoring.modifier
         rows, keys, bias = rows.clone(), keys.clone(), scoring.bias

@@ -53,7 +53,9 @@ class LazyMask(Tensor):
 
     @classmethod
     @_compat.never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         def built(tensor: Tensor) -> Tensor:
             return tensor.built() if isinstance(tensor, LazyMask) else tensor
 
