@@ -3,8 +3,8 @@
     OMP_NUM_THREADS=1 python benchmarks/attention.py [CASE ...] [--nproc N] [--repeats N]
 
 Each result is checked before it is timed. Rivals take turns within each repeat, a time is that of
-the slowest rank, and the table gives the median ratio with its range. The single device is rank 0,
-while the others sleep.
+the slowest rank, and the table gives the median ratio, the ratio of the best times, and the range.
+The single device is rank 0, while the others sleep.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from dtensor_cp._cli.job import Job
 from dtensor_cp._cli.launcher import launch
 
 PACKED = [2900, 310, 1450, 95, 780, 1210, 400, 1047]
-Row = tuple[str, str, str, str, str]
+Row = tuple[str, ...]
 
 
 def seconds(job: Job, work: Callable[[], Any], alone: bool = False) -> float:
@@ -42,15 +42,10 @@ def seconds(job: Job, work: Callable[[], Any], alone: bool = False) -> float:
 
 
 def compared(name: str, rival: str, pairs: list[tuple[float, float]], scale: float = 1) -> Row:
-    ratios = [theirs / ours * scale for ours, theirs in pairs]
-    ours, theirs = (f"{median(times):.3f}" for times in zip(*pairs, strict=True))
-    return (
-        name,
-        rival,
-        ours,
-        theirs,
-        f"{median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})",
-    )
+    ours, theirs = zip(*pairs, strict=True)
+    ratios = [rival_s / own_s * scale for own_s, rival_s in pairs]
+    figures = median(ours), median(theirs), median(ratios), min(theirs) / min(ours) * scale
+    return name, rival, *(f"{x:.3f}" for x in figures), f"{min(ratios):.2f} to {max(ratios):.2f}"
 
 
 def inputs(job: Job, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> list[Tensor]:
@@ -181,7 +176,9 @@ CASES = {case.__name__: case for case in (causal, packed, torch_flex, whole_keys
 def run(names: list[str], repeats: int, job: Job) -> str:
     rows = [row for name in names for row in CASES[name](job, repeats)]
     table = tabulate(
-        rows, ["case", "against", "ours, s", "rival, s", "ratio"], disable_numparse=True
+        rows,
+        ["case", "against", "ours, s", "rival, s", "ratio", "of bests", "range"],
+        disable_numparse=True,
     )
     setup = f"{job.size} ranks on {job.device.type}, {torch.get_num_threads()} thread(s) each"
     return f"torch {torch.__version__}, {setup}\n\n{table}"

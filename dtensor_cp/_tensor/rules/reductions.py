@@ -113,6 +113,13 @@ def any_true(call: Call, input: Tensor) -> Route:
     return input.any
 
 
+@rule([Tensor.__contains__])
+def contains(call: Call, x: Tensor, element: Any) -> Route:
+    return (
+        (lambda: bool((x == element).any())) if isinstance(element, (Tensor, int, float)) else None
+    )
+
+
 @rule(ops("prod"))
 def prod(
     call: Call, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
