@@ -79,7 +79,7 @@ class ProcessTest(MultiProcContinuousTest):
     timeout = timedelta(seconds=TIMEOUT_S)
 
     @classmethod
-    def backend_str(cls):
+    def backend_str(cls, *device):
         return "gloo"
 
     @classmethod

@@ -58,7 +58,7 @@ class TestNccl(ProcessTest):
     world_size = 2
 
     @classmethod
-    def backend_str(cls):
+    def backend_str(cls, *device):
         return "nccl"
 
     def test_block(self):

@@ -1,6 +1,5 @@
 """What travels with sharded tensors, so that a checkpoint's recomputation finds it again."""
 
-import os
 import sys
 import warnings
 from dataclasses import dataclass, field
@@ -14,9 +13,7 @@ from dtensor_cp._collectives import Ranks, share
 from dtensor_cp._tensor.buckets import GradientBuckets
 from dtensor_cp.placements import _Split
 
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
-)
+_LIBRARIES = ("dtensor_cp", "torch", "einops")  # a warning points past these, at their caller
 
 
 class GatherWarning(UserWarning):
@@ -50,7 +47,7 @@ class Context:
         """Warns once for each op and line of the user's code."""
         frame: FrameType = sys._getframe()
         level = 1
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        while frame.f_back is not None and _package_of(frame) in _LIBRARIES:
             frame, level = frame.f_back, level + 1
         site = op, frame.f_code.co_filename, frame.f_lineno
         if self.ranks.size > 1 and site not in self.warned:
@@ -61,6 +58,10 @@ class Context:
                 stacklevel=level,
             )
             self.warned.add(site)
+
+
+def _package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def ranks_of(mesh: DeviceMesh) -> Ranks:

@@ -180,9 +180,6 @@ class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc,override]
         return self
 
 
-_compat.restore_subclass_dispatch(ShardedDTensor)
-
-
 def wrap(
     shard: Tensor, split: Split, context: Context, strides: Sequence[int] | None = None
 ) -> Sharded:
