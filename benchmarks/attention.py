@@ -64,6 +64,8 @@ def step(
 
 def by_document(lengths: list[int], tensors: list[Tensor]) -> Callable[[], list[list[Tensor]]]:
     """Causal SDPA for each document. Cutting them out is not timed."""
+    if tensors[0].device.type == "cpu":  # where fp32 is far faster than half precision
+        tensors = [tensor.float() for tensor in tensors]
     parts = [[part.contiguous() for part in t.split(lengths, 2)] for t in tensors]
     return lambda: [step(partial(sdpa, is_causal=True), *one) for one in zip(*parts, strict=True)]
 
@@ -71,7 +73,7 @@ def by_document(lengths: list[int], tensors: list[Tensor]) -> Callable[[], list[
 def check(actual: Any, expected: Tensor, tolerance: float) -> None:
     actual = actual.full_tensor() if hasattr(actual, "full_tensor") else actual
     limit = tolerance * float(expected.detach().abs().max())
-    torch.testing.assert_close(actual, expected, rtol=0, atol=limit)
+    torch.testing.assert_close(actual.to(expected.dtype), expected, rtol=0, atol=limit)
 
 
 def against_ideal(

@@ -1,7 +1,7 @@
 """Every private torch name that the library uses, and its patches to torch.
 
-The patches are installed when the first sharded tensor is made, and have no effect on code that has
-none: `route_flex_attention`, `trace_as_plain` and `restore_subclass_dispatch`. Before torch 2.13 there
+The patches are installed when the first sharded tensor is made, and have no effect on code that
+has none: `route_flex_attention`, `trace_as_plain` and `restore_subclass_dispatch`. Before torch 2.13 there
 is a third, `restore_subclass_dispatch`, which is as harmless.
 """
 

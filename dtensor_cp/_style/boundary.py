@@ -22,7 +22,6 @@ class Boundary:
     def __init__(self, options: Options, mesh: DeviceMesh) -> None:
         self._options, self._mesh = options, mesh
         self._entries: list[Entry | None] = []  # of the calls in progress
-        self._model: TransformersModel | None = None
         self._warned: set[tuple[str, str, int]] = set()
 
     @staticmethod
@@ -40,7 +39,6 @@ class Boundary:
             # A layer without state, such as an activation, may serve other modules too.
             if part is module or next(part.parameters(), None) is not None:
                 part._inside_context_parallel = True  # type: ignore[assignment]
-        self._model = TransformersModel.within(module)
         module.register_forward_pre_hook(self._enter, with_kwargs=True)
         module.register_forward_hook(self._leave, always_call=True)
 
@@ -50,7 +48,8 @@ class Boundary:
         inputs, scale, alone = Inputs(module, args, kwargs), GradientScale(), self._mesh.size() == 1
         if self._options.use_local_output and not alone:
             inputs.values = map_tensors(_once_each(scale.apply), inputs.values)
-        main, arrival, hints = shard_inputs(inputs, self._options, self._mesh, self._model)
+        model = None if alone else TransformersModel.within(module)
+        main, arrival, hints = shard_inputs(inputs, self._options, self._mesh, model)
         context = main._context
         context.warned = self._warned
         if alone:
@@ -60,8 +59,8 @@ class Boundary:
             if torch.is_grad_enabled():
                 context.buckets = GradientBuckets(bucketed_parameters(module), context.ranks)
         entry = self._entries[-1] = Entry(context, main._split, arrival, scale)
-        if self._model is not None and not alone:
-            scope = self._model.forward(hints.named, context.length, hints.document_start())
+        if model is not None:
+            scope = model.forward(hints.named, context.length, hints.document_start())
             entry.scopes.enter_context(scope)
         return inputs.as_call()
 

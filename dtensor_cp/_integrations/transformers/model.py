@@ -14,7 +14,7 @@ from dtensor_cp.masks._window import Window
 
 class TransformersModel:
     def __init__(self, model: Any) -> None:
-        self._model = model  # through which a deep copy of the module gets a copy of this
+        self._model = model
         self._config = model.config.get_text_config()
         self.is_causal = any(getattr(part, "is_causal", False) for part in model.modules())
 
