@@ -208,6 +208,14 @@ def test_submodules_in_a_plan(mesh, plan):
     check_step(parallelize_module(copy.deepcopy(reference), mesh, styles), reference)
 
 
+@ranks(2)
+def test_styled_modules_may_share_a_layer(mesh):
+    reference = initialized(LanguageModel())
+    reference.blocks[1].attention = reference.blocks[0].attention
+    model = parallelize_module(copy.deepcopy(reference), mesh, {"blocks.*": ContextParallel()})
+    check_step(model, reference)
+
+
 @ranks(1, 3)
 @pytest.mark.parametrize("arrival", ["whole", "zigzag", "shuffled", "contiguous"])
 @pytest.mark.parametrize("placement", [None, ZigZagShard(1)])

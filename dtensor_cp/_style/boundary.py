@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from dtensor_cp import _compat
 from dtensor_cp._collectives import Split
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._style.inputs import Inputs, shard_inputs
@@ -27,7 +28,10 @@ class Boundary:
     @staticmethod
     def check_vacant(module: nn.Module) -> None:
         for name, part in module.named_modules():
-            if getattr(part, "_inside_context_parallel", False):
+            # Two styled modules may share a submodule, so below the top only a style counts.
+            hooks = (getattr(hook, "__self__", None) for hook in _compat.forward_hooks(part))
+            is_inside = part is module and getattr(part, "_inside_context_parallel", False)
+            if is_inside or any(isinstance(owner, Boundary) for owner in hooks):
                 where = f"its submodule {name!r}" if name else "it, or to a module around it"
                 raise ValueError(
                     f"{type(module).__name__} is context-parallel already: the style was applied "
@@ -36,9 +40,7 @@ class Boundary:
 
     def install(self, module: nn.Module) -> None:
         for part in module.modules():
-            # A layer without state, such as an activation, may serve other modules too.
-            if part is module or next(part.parameters(), None) is not None:
-                part._inside_context_parallel = True  # type: ignore[assignment]
+            part._inside_context_parallel = True  # type: ignore[assignment]
         module.register_forward_pre_hook(self._enter, with_kwargs=True)
         module.register_forward_hook(self._leave, always_call=True)
 
