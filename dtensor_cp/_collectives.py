@@ -55,7 +55,8 @@ def move(part: Tensor, source: Split | None, target: Split | None, ranks: Ranks)
         return part
     if part.requires_grad:
         return _Move.apply(part, source, target, ranks)
-    return _moved(part, source, target, ranks)
+    with _compat.outside_selective_checkpoint():
+        return _moved(part, source, target, ranks)
 
 
 def total(part: Tensor, ranks: Ranks) -> Tensor:
@@ -83,7 +84,8 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, source: Any, target: Any, ranks: Ranks) -> Tensor:
         ctx.back = target, source, ranks
-        return _moved(part, source, target, ranks)
+        with _compat.outside_selective_checkpoint():
+            return _moved(part, source, target, ranks)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -96,8 +98,9 @@ class _Total(torch.autograd.Function):
         ctx.ranks = ranks
         exact = not (part.is_floating_point() or part.is_complex())
         dtype = torch.int64 if exact else wide(part.dtype)  # backends lack some integer types
-        result = part.to(dtype, memory_format=torch.contiguous_format, copy=True)
-        dist.all_reduce(result, group=ranks.group)
+        with _compat.outside_selective_checkpoint():
+            result = part.to(dtype, memory_format=torch.contiguous_format, copy=True)
+            dist.all_reduce(result, group=ranks.group)
         return result.to(part.dtype)
 
     @staticmethod

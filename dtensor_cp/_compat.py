@@ -1,13 +1,13 @@
 """Every private torch name that the library uses, and its patches to torch.
 
 The patches are installed when the first sharded tensor is made, and have no effect on code that
-has none: `route_flex_attention`, `trace_as_plain` and `restore_subclass_dispatch`. Before torch 2.13 there
-is a third, `restore_subclass_dispatch`, which is as harmless.
+has none: `route_flex_attention`, `trace_as_plain` and `restore_subclass_dispatch`.
 """
 
 import functools
 import types
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 aten = torch.ops.aten
@@ -103,6 +103,12 @@ def bookkeeping(function: _Function) -> _Function:
     return wrapper  # type: ignore[return-value]
 
 
+def outside_selective_checkpoint() -> AbstractContextManager[Any]:
+    """For code that changes results in place: a selective checkpoint would keep and replay them."""
+    modes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
+    return _disable_current_modes() if "torch.utils.checkpoint" in modes else nullcontext()
+
+
 def _copy_of(function: Any, namespace: dict[str, Any]) -> Any:
     code, defaults = function.__code__, function.__defaults__
     copy = types.FunctionType(code, namespace, None, defaults, function.__closure__)
@@ -139,7 +145,8 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
-_HAS_SHARDS = "_dtensor_cp_has_shards"  # set on a graph being traced that has a sharded input
+# Set on a graph being traced that has sharded inputs. Dynamo itself holds their stand-ins weakly.
+_STAND_INS = "_dtensor_cp_stand_ins"
 
 
 def trace_as_plain(
@@ -156,20 +163,20 @@ def trace_as_plain(
     from torch._dynamo.variables.builder import VariableBuilder
 
     def wrap_input(builder: Any, value: Tensor) -> Any:
-        setattr(builder.tx.output, _HAS_SHARDS, True)
         with _disable_current_modes(), fake_mode():
             stand_in: Any = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device=value.device
             ).requires_grad_(value.requires_grad)
         # The guard checks these two against the real input.
         stand_in.pytype, stand_in.dispatch_keys = type(value), torch._C._dispatch_keys(value)
+        vars(builder.tx.output).setdefault(_STAND_INS, []).append(stand_in)
         return builder.wrap_tensor(stand_in)
 
     call_backend = OutputGraph.call_user_compiler
 
     @functools.wraps(call_backend)
     def call_user_compiler(output: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
-        if not hasattr(output, _HAS_SHARDS):
+        if not hasattr(output, _STAND_INS):
             return call_backend(output, graph, *args)
         compiled = compile_graph(graph, output.compiler_fn, output.traced_code)
         if compiled is None:
@@ -206,7 +213,7 @@ def restore_subclass_dispatch(cls: Any) -> None:
 def _tracing_shards() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return hasattr(InstructionTranslator.current_tx().output, _HAS_SHARDS)
+    return hasattr(InstructionTranslator.current_tx().output, _STAND_INS)
 
 
 def route_flex_attention(sharded_type: type, on_shards: Callable[..., Any]) -> None:

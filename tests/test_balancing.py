@@ -72,6 +72,8 @@ def test_what_is_no_hint_or_is_overruled_leaves_zigzag(mesh):
         {"position_ids": torch.arange(1024)},
         {"position_ids": POSITIONS[:9], "cu_seqlens": torch.tensor([0, 5])},
         {"cu_seqlens": torch.tensor([9, 3, 1024])},
+        {"cu_seqlens": torch.tensor([0.0, 600.0, 1024.0])},
+        {"attention_mask": DENSE},
         {"extras": masks.documents([3, 4])},
     ):
         assert parallelized(mesh)(x, **hints).placements == (ZigZagShard(1),)

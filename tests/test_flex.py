@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import (
     flex_attention,
 )
 
-from dtensor_cp import ZigZagShard, distribute_tensor
+from dtensor_cp import ZigZagShard, attention, distribute_tensor
 
 LENGTH = 150
 POSITIONS = torch.arange(LENGTH)
@@ -96,6 +96,33 @@ def test_blocks_count_as_listed_whatever_the_mask_mod_says():
     )
 
 
+def test_functions_that_work_in_place_without_grad_or_only_where_visible():
+    def mask_mod(b, h, q_idx, kv_idx):
+        q_idx += 3
+        return kv_idx <= q_idx
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        with torch.no_grad():
+            size = score.abs()
+        score += size
+        return score / torch.sqrt((q_idx - kv_idx + 4).double())
+
+    def modify(scores):
+        return (scores + scores.detach().abs()) / (DISTANCE + 4).clamp(min=1).double().sqrt()
+
+    check(
+        2,
+        qkv(LENGTH),
+        lambda *t: attention(*t, mask_mod, score_mod=score_mod),
+        lambda *t: dense_attention(*t, DISTANCE >= -3, modify=modify)[0],
+    )
+
+
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
 @ranks(2)
 def test_no_option_is_dropped_silently(mesh):
     q, k, v = spread(mesh, leaves(qkv(20)))
@@ -103,6 +130,8 @@ def test_no_option_is_dropped_silently(mesh):
         flex_attention(q, k, v, block_mask=block_mask(by_row_and_head))
     with pytest.raises(NotImplementedError, match="max_scores"):
         flex_attention(q, k, v, return_aux=AuxRequest(max_scores=True))
+    with pytest.raises(NotImplementedError, match="custom autograd"):
+        flex_attention(q, k, v, lambda score, *_: Rounded.apply(score))
     with pytest.raises(ValueError, match="enable_gqa"):
         flex_attention(q, k[:, :2], v[:, :2])
     with pytest.raises(ValueError, match=r"Use torch\.where"):

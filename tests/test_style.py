@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import weakref
 
@@ -18,14 +19,26 @@ from harness import (
     ranks,
     shuffled,
 )
-from models import Attention, Block, LanguageModel, initialized
+from models import Attention, Block, LanguageModel, causal_mask, dense_attention, initialized
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from dtensor_cp import ContextParallel, LoadBalancedShard, ZigZagShard, distribute_tensor
+from dtensor_cp import (
+    ContextParallel,
+    LoadBalancedShard,
+    ZigZagShard,
+    attention,
+    distribute_tensor,
+    masks,
+    plan,
+)
 from dtensor_cp._tensor import buckets
+
+aten = torch.ops.aten
 
 
 def pair(mesh, reference, **style):
@@ -100,6 +113,67 @@ def test_two_forwards_then_autograd_grad_and_hooks_see_true_gradients(mesh):
         results.append([*first, *seen, weight.grad])
     for actual, expected in zip(*results, strict=True):
         assert_matches(actual, expected)
+
+
+@ranks(2)
+def test_a_selective_checkpoint_that_keeps_products_and_copies(mesh):
+    class Capped(Attention):
+        def forward(self, x):
+            kept = [
+                aten.bmm.default,
+                aten.mm.default,
+                aten._to_copy.default,
+                aten.zeros_like.default,
+            ]
+            contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+            inner = super().forward
+            return checkpoint(
+                lambda x: inner(x - x.mean(1, keepdim=True)).square(),
+                x,
+                use_reentrant=False,
+                context_fn=contexts,
+            )
+
+    def capped(*tensors):
+        return attention(*tensors, masks.causal(), score_mod=lambda score, *_: score.tanh())
+
+    def dense(*tensors):
+        return dense_attention(*tensors, causal_mask(9), modify=torch.tanh)[0]
+
+    model = pair(mesh, initialized(Capped(attend=capped)))[0]
+    reference, x = initialized(Attention(attend=dense)), randn(2, 9, 16)
+    model(x).sum().backward()
+    reference(x - x.mean(1, keepdim=True)).square().sum().backward()
+    assert_same_gradients(model, reference)
+
+
+@ranks(2)
+def test_the_sequence_is_found_by_its_key_in_a_dict(mesh):
+    class FromDict(LanguageModel):
+        def forward(self, batch):
+            return super().forward(batch["input_ids"], batch["labels"])
+
+    ids = randint(23, 2, 9)
+    model, _ = pair(mesh, initialized(FromDict()))
+    assert model({"labels": ids.clone(), "input_ids": ids})[1].placements == (ZigZagShard(1),)
+
+
+@ranks(2)
+def test_what_is_not_split_must_agree_between_batches_of_their_own(mesh):
+    class Ignoring(Block):
+        def forward(self, x, extra):
+            return super().forward(x)
+
+    def extras(n):
+        documents = masks.documents([n, 7 - n])
+        blocks = create_block_mask(documents, None, None, 7, 7, "cpu")
+        return [torch.arange(7).roll(n)[None], documents, blocks, plan(documents, 7, 2)]
+
+    model, _ = pair(mesh, initialized(Ignoring()), input_layouts=Shard(0))
+    for own, same in zip(extras(1 + mesh.get_local_rank()), extras(3), strict=True):
+        with pytest.raises(ValueError, match="extra differs between ranks 0 and 1"):
+            model(randn(2, 7, 16), own)
+        assert model(randn(2, 7, 16), same).shape == (4, 7, 16)
 
 
 @ranks(2)

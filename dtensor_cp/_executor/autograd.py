@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dtensor_cp import _compat
 from dtensor_cp._executor.exchange import Fetcher, Returner, halves
 from dtensor_cp._executor.tiles import (
     BackwardPass,
@@ -39,7 +40,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, problem: Problem, plan: RankPlan, group: Any, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
         q, k, v = (tensor.detach() for tensor in tensors[:3])
-        with torch.autocast(q.device.type, enabled=False):
+        with torch.autocast(q.device.type, enabled=False), _compat.outside_selective_checkpoint():
             remote = Fetcher(k, v, plan.stages, group)
             work = ForwardPass(q, v.size(-1), plan.rows, problem)
             local = Keys(0, plan.keys, k, v)

@@ -60,7 +60,9 @@ class _Pass:
         problem, bias, shift = self._problem, None, None
         if tile.kind is Kind.PARTIAL:
             positions = self._rows.positions(tile.rows), keys.positions.positions(tile.keys)
-            bias, shift = problem.mask.piece(*positions, self._q.device, tile.batch)
+            piece = problem.mask.piece(*positions, self._q.device, tile.batch)
+            # A mask that was planned ahead may still lie on the host.
+            bias, shift = (t if t is None else t.to(self._q.device) for t in piece)
         place = keys.stage, -1 if tile.batch is None else tile.batch, *tile.rows, *tile.keys
         seed = problem.dropout_p and derive_seed(problem.seed, *place)
         scoring = Scoring(

@@ -72,6 +72,8 @@ class Chunked(Kernel):
                 d_scores, *parts = torch.autograd.grad(
                     modified, [raw, *scoring.learned], d_scores, materialize_grads=True
                 )
+                # The function may be undefined at a hidden pair, and 0 times NaN is NaN.
+                d_scores = d_scores.masked_fill(weights == 0, 0)
                 for total, part in zip(d_learned, parts, strict=True):
                     total += part
             dq[:, :, rows] += _product(d_scores, k_c)

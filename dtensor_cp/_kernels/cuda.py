@@ -49,7 +49,7 @@ class Cudnn(Kernel):
         lse_shape, seed, offset, lengths = saved
         # It wants the output and its gradient in the same memory order as the query.
         inputs = [t.contiguous() for t in (upstream.grad_out, q, k, v, upstream.out)]
-        lse = upstream.lse.contiguous().view(lse_shape)
+        lse = upstream.lse.clone(memory_format=torch.contiguous_format).view(lse_shape)  # aligned
         options = (scoring.dropout_p, scoring.causal)
         grads = _compat.cudnn_attention_backward(
             *inputs, lse, seed, offset, None, *lengths, *options, scale=scoring.scale

@@ -41,10 +41,15 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 class Hints:
     def __init__(
-        self, arguments: Mapping[str, Any], length: int, model: TransformersModel | None
+        self,
+        arguments: Mapping[str, Any],
+        shape: torch.Size,
+        dim: int,
+        model: TransformersModel | None,
     ) -> None:
         self._leaves = list(leaves("", arguments))
-        self._length, self._model = length, model
+        self._length, self._model = shape[dim], model
+        self._batch = next((size for i, size in enumerate(shape) if i != dim), 1)
         self._on_host: dict[str, Tensor] = {}
         self.named = dict(reversed(self._leaves))
 
@@ -55,7 +60,7 @@ class Hints:
     def placement(self, dim: int, world_size: int) -> _Split:
         try:
             chosen: Any = plan(self._masks(), self._length, world_size).placement
-        except ValueError:  # the hints do not fit together
+        except (TypeError, ValueError):  # the hints are not what they seem
             return ZigZagShard(dim)
         return _along(chosen, dim)
 
@@ -107,7 +112,8 @@ class Hints:
     def _per_token(self, names: tuple[str, ...]) -> Tensor | None:
         """As ``[batch, length]``."""
         found = self._tensor(names)
-        fits = found is not None and found.numel() and found.size(-1) == self._length
+        shapes = (self._length,), (1, self._length), (self._batch, self._length)
+        fits = found is not None and found.numel() and found.shape in shapes
         return torch.atleast_2d(found) if fits else None
 
     def _tensor(self, names: tuple[str, ...]) -> Tensor | None:

@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from dtensor_cp._collectives import Split
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._planning.plan import Plan, check_plan
-from dtensor_cp._style.hints import Hints
+from dtensor_cp._style.agreement import check_whole_inputs_agree
+from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
@@ -51,6 +52,9 @@ class Inputs:
             return key
         return self._declared[key] if key < len(self._declared) else f"argument {key}"
 
+    def by_name(self) -> dict[str, Any]:
+        return {self.name(key): value for key, value in self.values.items()}
+
     def layout(self, key: int | str, layouts: Any) -> Placement | None:
         """The entry for an argument in a tuple or dict of layouts."""
         if isinstance(layouts, Mapping):
@@ -85,7 +89,9 @@ class Inputs:
             )
 
         def rank(entry: tuple[int | str, Tensor]) -> tuple[bool, bool]:
-            name = self.name(entry[0])
+            key, tensor = entry
+            inside = leaves(self.name(key), self.values[key])
+            name = next((name for name, leaf in inside if leaf is tensor), self.name(key))
             return name not in preferred, any(word in name for word in _SIDE_INPUT_WORDS)
 
         found.sort(key=rank)
@@ -113,13 +119,13 @@ def shard_inputs(
     """Shards the main input. Returns it, how it was split when it arrived, and the call's hints."""
     key, given = inputs.main(options.seq_dim)
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
-    _wrap_local_shards(inputs, given, options, mesh)
+    if _wrap_local_shards(inputs, given, options, mesh):
+        check_whole_inputs_agree(inputs.by_name(), mesh)
     given = tensors_in(inputs.values[key])[place]
 
     main = _adopted(given, mesh)
     arrival = main._split if isinstance(main, Sharded) else None
-    arguments = {inputs.name(key): value for key, value in inputs.values.items()}
-    hints = Hints(arguments, main.size(options.seq_dim), model)
+    hints = Hints(inputs.by_name(), main.shape, options.seq_dim % main.ndim, model)
     split, context = _choose_split(main, options, mesh, hints)
     planned = options.strategy == "auto" and hints.plan
     context.strategy = planned.strategy if planned else options.strategy
@@ -192,11 +198,11 @@ def _beside(tensor: Tensor, main: Sharded) -> Tensor:
     return resplit(tensor, tensor._split, main._context)
 
 
-def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: DeviceMesh) -> None:
-    """Replaces the inputs that ``input_layouts`` declares as shards by sharded tensors."""
+def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: DeviceMesh) -> bool:
+    """Replaces the inputs that ``input_layouts`` declares as shards by sharded tensors, if any."""
     layouts = options.input_layouts
     if layouts is None or isinstance(layouts, Replicate):
-        return
+        return False
     for_all = isinstance(layouts, Placement)
     if not for_all:
         inputs.check_layouts(layouts)
@@ -208,7 +214,7 @@ def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: Dev
         if not isinstance(tensor, (Sharded, DTensor))
     ]
     if not declared or (for_all and isinstance(main, (Sharded, DTensor))):
-        return
+        return False
     shapes = gather_shapes([tensor for _, tensor, _ in declared], ranks_of(mesh), mesh)
     main_shapes = next((s for s, (_, t, _) in zip(shapes, declared, strict=True) if t is main), [])
 
@@ -223,6 +229,7 @@ def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: Dev
             split, context = placed_as_given(layout, own_shapes, mesh)
             wrapped[id(tensor), layout] = wrap(tensor.view_as(tensor), split, context)
         inputs.values[key] = _replaced(inputs.values[key], tensor, wrapped[id(tensor), layout])
+    return True
 
 
 def _replaced(tree: Any, old: Tensor, new: Tensor) -> Any:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from dtensor_cp import _compat
 from dtensor_cp._graphs import emit
 from dtensor_cp._trees import map_tensors, tensors_in
 
@@ -59,7 +60,8 @@ class Program:
         for axis in reversed(range(4)):
             in_dims = [0] * len(leading) + [0 if i == axis else None for i in range(4)]
             function = torch.vmap(function, tuple(in_dims))
-        return function(*leading, *indices)
+        # Copies, since the function may change its arguments in place.
+        return function(*(tensor.clone() for tensor in (*leading, *indices)))
 
 
 class RecordedMod(NamedTuple):
@@ -129,6 +131,7 @@ class _Recorder(TorchFunctionMode):
         self.captured: dict[int, tuple[Tensor, Tensor]] = {}
         self._resolve = resolve
         self._made = set(map(id, inputs))
+        self._differentiable = inputs[0].is_floating_point() and torch.is_grad_enabled()
         self._varying = set(self._made)
 
     def known(self, tensor: Tensor) -> Tensor:
@@ -156,6 +159,20 @@ class _Recorder(TorchFunctionMode):
             self.calls.append((func, arguments, result))
             self._made.update(map(id, results))
             self._varying.update(map(id, results if varies else ()))
+        if self._differentiable and results and not torch.is_grad_enabled():
+            return map_tensors(lambda t: self._detached(t, varies), result)
+        return result
+
+    def _detached(self, tensor: Tensor, varies: bool) -> Tensor:
+        """A program has no grad mode of its own."""
+        if _compat.in_function_forward():
+            raise NotImplementedError(
+                "A score_mod cannot call a custom autograd.Function. Write it with torch ops."
+            )
+        result = tensor.detach()
+        self.calls.append((Tensor.detach, ((tensor,), {}), result))
+        self._made.add(id(result))
+        self._varying.update([id(result)] * varies)
         return result
 
 

@@ -71,7 +71,10 @@ def _unchanged(shard: Tensor) -> Tensor:
     return shard
 
 
-@rule(ops("transpose swapaxes swapdims permute movedim moveaxis t adjoint T mT H mH"))
+@rule(
+    ops("transpose swapaxes swapdims permute movedim moveaxis t adjoint T mT H mH"),
+    [aten.numpy_T, aten.mT, aten.matrix_H, aten.mH],
+)  # as Dynamo may write the last four
 def permute(call: Call, input: Sharded, *args: Any, **kwargs: Any) -> Route:
     twin, (dim, layout) = on_twin(call, input), input._split
     if twin.shape.count(layout.length) == 1:
