@@ -151,18 +151,25 @@ _STAND_INS = "_dtensor_cp_stand_ins"
 
 def trace_as_plain(
     classes: Sequence[type],
-    compile_graph: Callable[[torch.fx.GraphModule, Any, list[types.CodeType]], Any],
+    compile_graph: Callable[[torch.fx.GraphModule, Any], Any],
+    untraceable_names: set[str],
 ) -> None:
     """Makes Dynamo trace instances of ``classes`` as plain tensors of their global shape.
 
-    A graph with such an input goes to ``compile_graph(graph, backend, traced_code)``, which returns
-    what to run, or None to run the frame uncompiled. Dynamo has no hook for either step.
+    A graph with such an input goes to ``compile_graph(graph, backend)``, which returns what to run.
+    Dynamo has no hook for either step. A frame runs uncompiled if that gives None, or if its code
+    uses one of ``untraceable_names``.
     """
     from torch._dynamo.exc import SkipFrame
     from torch._dynamo.output_graph import OutputGraph
     from torch._dynamo.variables.builder import VariableBuilder
 
+    def check_names(output: Any) -> None:
+        if any(untraceable_names.intersection(code.co_names) for code in output.traced_code):
+            raise SkipFrame("this frame must see that its tensors are sharded")
+
     def wrap_input(builder: Any, value: Tensor) -> Any:
+        check_names(builder.tx.output)  # early too: older torch fails on a method that is missing
         with _disable_current_modes(), fake_mode():
             stand_in: Any = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device=value.device
@@ -178,9 +185,10 @@ def trace_as_plain(
     def call_user_compiler(output: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
         if not hasattr(output, _STAND_INS):
             return call_backend(output, graph, *args)
-        compiled = compile_graph(graph, output.compiler_fn, output.traced_code)
+        check_names(output)
+        compiled = compile_graph(graph, output.compiler_fn)
         if compiled is None:
-            raise SkipFrame("this frame must see that its tensors are sharded")
+            raise SkipFrame("this frame has an op that cannot run on shards inside a graph")
         return compiled
 
     for traces_numpy in (False, True):

@@ -9,7 +9,6 @@ mode. So compiled code has the same rules as eager code, and no others.
 """
 
 from collections.abc import Hashable
-from types import CodeType
 from typing import Any
 
 import torch
@@ -21,14 +20,12 @@ from dtensor_cp._tensor.segments import Segment, SegmentBuilder, Values, evaluat
 from dtensor_cp._tensor.sharded import Sharded
 
 # Code that uses these names may ask whether a tensor is sharded, and Dynamo would answer no.
-_SHARD_AWARE = {"to_local", "full_tensor", "redistribute", "placements", "device_mesh", "DTensor"}
+SHARD_AWARE = {"to_local", "full_tensor", "redistribute", "placements", "device_mesh", "DTensor"}
 _MAX_SEGMENTS = 1024
 
 
-def compile_graph(module: fx.GraphModule, backend: Any, traced: list[CodeType]) -> Any:
+def compile_graph(module: fx.GraphModule, backend: Any) -> Any:
     """What to run in place of Dynamo's graph, or None if the frame must run uncompiled."""
-    if any(_SHARD_AWARE.intersection(code.co_names) for code in traced):
-        return None
     if any(_compat.is_higher_order(node.target) for node in module.graph.nodes):
         return None
     return _Runner(module, backend).run

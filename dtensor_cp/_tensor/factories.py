@@ -261,9 +261,9 @@ def _as_replicated(x: Any) -> Any:
 
 @cache
 def _install_patches() -> None:
-    from dtensor_cp._tensor.compiled import compile_graph
+    from dtensor_cp._tensor.compiled import SHARD_AWARE, compile_graph
     from dtensor_cp._tensor.flex import flex_attention
 
     _compat.restore_subclass_dispatch(ShardedDTensor)
-    _compat.trace_as_plain([Sharded, ShardedDTensor], compile_graph)
+    _compat.trace_as_plain([Sharded, ShardedDTensor], compile_graph, SHARD_AWARE)
     _compat.route_flex_attention(Sharded, flex_attention)
