@@ -85,7 +85,7 @@ def against_ideal(
     attend: Callable[..., Tensor],
     tensors: list[Tensor] | None = None,
     whole_keys: bool = False,
-) -> Row:
+) -> list[Row]:
     tensors = tensors or inputs(job, (1, 4, sum(lengths), 64))
     sharded = [distribute_tensor(t, job.mesh, [placement], src_data_rank=None) for t in tensors]
     if whole_keys:
@@ -93,13 +93,21 @@ def against_ideal(
     ours, single = partial(step, attend, *sharded), by_document(lengths, tensors)
     for actual, parts in zip(ours(), zip(*single(), strict=True), strict=True):
         check(actual, torch.cat(parts, 2), 1e-5 if actual.dtype == torch.float32 else 2e-3)
-    pairs = [(seconds(job, ours), seconds(job, single, alone=True)) for _ in range(repeats)]
-    return compared(name, "ideal", pairs, 1 / job.size)
+    # A control: what the machine gives a perfect split that sends nothing, with all ranks busy.
+    split = by_document(lengths, [t.chunk(job.size, 1)[job.rank] for t in tensors])
+    runs = [
+        (seconds(job, ours), seconds(job, single, alone=True), seconds(job, split))
+        for _ in range(repeats)
+    ]
+    return [
+        compared(name, "ideal", [(own, alone) for own, alone, _ in runs], 1 / job.size),
+        compared(name, "split by heads", [(own, control) for own, _, control in runs]),
+    ]
 
 
 def causal(job: Job, repeats: int) -> list[Row]:
     attend = partial(sdpa, is_causal=True)
-    return [against_ideal(job, repeats, "causal", [8192], ZigZagShard(2), attend)]
+    return against_ideal(job, repeats, "causal", [8192], ZigZagShard(2), attend)
 
 
 def packed(job: Job, repeats: int) -> list[Row]:
@@ -110,7 +118,11 @@ def packed(job: Job, repeats: int) -> list[Row]:
         "packed": partial(attention, mask=mask),
         "packed, as a BlockMask": partial(flex_attention, block_mask=blocks),
     }
-    return [against_ideal(job, repeats, name, PACKED, placement, f) for name, f in calls.items()]
+    return [
+        row
+        for name, f in calls.items()
+        for row in against_ideal(job, repeats, name, PACKED, placement, f)
+    ]
 
 
 def torch_flex(job: Job, repeats: int) -> list[Row]:
@@ -169,7 +181,7 @@ def whole_keys(job: Job, repeats: int) -> list[Row]:
     table = [list(range(rank, 32, job.size)) for rank in range(job.size)]
     attend = partial(attention, mask=masks.documents(lengths))
     tensors, placement = inputs(job, (16, 16, 4096, 64), torch.float16), LoadBalancedShard(2, table)
-    return [against_ideal(job, repeats, "whole K/V", lengths, placement, attend, tensors, True)]
+    return against_ideal(job, repeats, "whole K/V", lengths, placement, attend, tensors, True)
 
 
 CASES = {case.__name__: case for case in (causal, packed, torch_flex, whole_keys)}
