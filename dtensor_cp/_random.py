@@ -14,7 +14,8 @@ import torch
 _swap_lock = threading.RLock()
 
 
-def derive_seed(*parts: int) -> int:
+def derive_seed(*parts: object) -> int:
+    """A digest of the parts' reprs. Unlike `hash`, it is the same in every process."""
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
 
 

@@ -14,7 +14,7 @@ from dtensor_cp._kernels.interface import Kernel, Modifier, Scoring, Upstream
 from dtensor_cp._random import derive_seed
 from dtensor_cp._runs import Ascending, add_at, as_index, count
 from dtensor_cp._states import empty_state, merge_into, wide
-from dtensor_cp.masks._base import Kind, Mask, Tile
+from dtensor_cp.masks._base import Kind, Mask, Tile, batch_run, batch_slice
 from dtensor_cp.masks._recorded import RecordedMod
 
 # For each stage and tile: the kernel that ran forward, and what it wants back.
@@ -81,7 +81,7 @@ class _Pass:
     def _modifier(self, tile: Tile, keys: Keys) -> Modifier | None:
         if self._problem.score_mod is None:
             return None
-        batches = (0, self._q.size(0)) if tile.batch is None else (tile.batch, tile.batch + 1)
+        batches = batch_run(tile.batch, self._q.size(0))
         rows, columns = self._rows.positions(tile.rows), keys.positions.positions(tile.keys)
         positions = (batches,), ((0, self._q.size(1)),), rows, columns
         indices = [as_index(runs, self._q.device) for runs in positions]
@@ -149,7 +149,7 @@ class BackwardPass(_Pass):
         return self.d_learned[self._problem.mask.learned_bias is not None :]
 
     def _add_to_bias(self, tile: Tile, keys: Keys, grad: Tensor) -> None:
-        total = self.d_learned[0][_indices(tile)[0][0]]
+        total = self.d_learned[0][batch_slice(tile.batch)]
         rows = self._rows.positions(tile.rows) if total.size(2) > 1 else ((0, 1),)
         columns = keys.positions.positions(tile.keys) if total.size(3) > 1 else ((0, 1),)
         bands = grad.split([count((run,)) for run in rows], dim=2)
@@ -159,8 +159,7 @@ class BackwardPass(_Pass):
 
 def _indices(tile: Tile) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     """The tile's rows and its keys, in tensors that start ``[batch, heads, seq]``."""
-    heads = slice(None)
-    batch = slice(None) if tile.batch is None else slice(tile.batch, tile.batch + 1)
+    batch, heads = batch_slice(tile.batch), slice(None)
     return (batch, heads, slice(*tile.rows)), (batch, heads, slice(*tile.keys))
 
 

@@ -1,7 +1,6 @@
 """When some inputs are each rank's own, checks that the others are the same on every rank."""
 
 from collections.abc import Mapping
-from hashlib import blake2b
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp._collectives import gather_integers
 from dtensor_cp._planning.plan import Plan
+from dtensor_cp._random import derive_seed
 from dtensor_cp._style.hints import leaves
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.sharded import Sharded
@@ -25,10 +25,7 @@ _GOLDEN = 0x1E3779B97F4A7C15
 def check_whole_inputs_agree(arguments: Mapping[str, Any], mesh: DeviceMesh) -> None:
     if mesh.size() == 1:
         return
-    own = [
-        int.from_bytes(blake2b(repr(_facts(value)).encode(), digest_size=7).digest(), "little")
-        for value in arguments.values()
-    ]
+    own = [derive_seed(*_facts(value)) for value in arguments.values()]
     first, *others = gather_integers(own, ranks_of(mesh), torch.device(mesh.device_type))
     for rank, digests in enumerate(others, start=1):
         for name, expected, digest in zip(arguments, first, digests, strict=True):

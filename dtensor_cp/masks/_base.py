@@ -37,6 +37,16 @@ class Tile(NamedTuple):
         return (self.rows[1] - self.rows[0]) * (self.keys[1] - self.keys[0])
 
 
+def batch_slice(batch: int | None) -> slice:
+    """The batch rows that a tile's ``batch`` stands for."""
+    return slice(None) if batch is None else slice(batch, batch + 1)
+
+
+def batch_run(batch: int | None, batch_size: int) -> Run:
+    """The same, as a run."""
+    return (0, batch_size) if batch is None else (batch, batch + 1)
+
+
 class Tiles(tuple[Tile, ...]):
     """Hashed once, since every layer looks its plan up by them."""
 

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
 from dtensor_cp._runs import Runs, as_index
-from dtensor_cp.masks._base import Mask, Piece, Tiles
+from dtensor_cp.masks._base import Mask, Piece, Tiles, batch_slice
 from dtensor_cp.masks._function import FunctionMask
 from dtensor_cp.masks._grid import tiles_of_grid
 from dtensor_cp.masks._intervals import simplified
@@ -65,7 +65,7 @@ class FlexMask(Mask):
         seen = self._mask_mod.piece(rows, keys, device, batch).bias
         row_blocks = as_index(rows, seen.device)[:, None] // self._size[0]
         key_blocks = as_index(keys, seen.device) // self._size[1]
-        batches = slice(None) if batch is None else slice(batch, batch + 1)
+        batches = batch_slice(batch)
         grids = self._blocks.partial, self._blocks.full
         partial, full = (grid[batches, :, row_blocks, key_blocks] for grid in grids)
         return Piece(full | (partial & seen))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dtensor_cp._runs import Runs, as_index
 from dtensor_cp.masks._bands import Shape, columns, combine
-from dtensor_cp.masks._base import Mask, Piece, Tiles
+from dtensor_cp.masks._base import Mask, Piece, Tiles, batch_run
 from dtensor_cp.masks._grid import tiles_of_batch
 from dtensor_cp.masks._tiling import tiles_of_shape
 
@@ -43,7 +43,7 @@ class Builtin(Mask):
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
     ) -> Piece:
-        batches = (0, self.batch_size or 1) if batch is None else (batch, batch + 1)
+        batches = batch_run(batch, self.batch_size or 1)
         b, q_idx, kv_idx = (as_index(runs, device) for runs in ((batches,), rows, keys))
         # No built-in mask reads the head.
         seen = self(b.view(-1, 1, 1, 1), b, q_idx.view(1, 1, -1, 1), kv_idx.view(1, 1, 1, -1))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._runs import Runs, as_index
-from dtensor_cp.masks._base import Mask, Piece, Tiles
+from dtensor_cp.masks._base import Mask, Piece, Tiles, batch_run
 from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
 from dtensor_cp.masks._intervals import simplified
 from dtensor_cp.masks._recorded import RecordedMod
@@ -53,7 +53,7 @@ class FunctionMask(Mask):
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
     ) -> Piece:
-        batches = (0, self._batch) if batch is None else (batch, batch + 1)
+        batches = batch_run(batch, self._batch)
         positions = (batches,), ((0, self._heads),), rows, keys
         indices = [as_index(runs, self._device) for runs in positions]
         return Piece(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp.masks._bands import Band, Edge, Shape, Span, columns, combine
-from dtensor_cp.masks._base import Kind, Mask, Tiles
+from dtensor_cp.masks._base import Kind, Mask, Tiles, batch_slice
 from dtensor_cp.masks._grid import tiles_of_batch
 from dtensor_cp.masks._tiling import tiles_of_shape
 
@@ -28,7 +28,7 @@ def simplified(tiles: Tiles, mask: Mask, q_len: int, k_len: int, device: torch.d
     irregular = torch.zeros((), dtype=torch.bool, device=device)
     for i, tile in enumerate(partial + [tile for tile in tiles if tile.kind is Kind.FULL]):
         (left, right), rows = tile.keys, slice(*tile.rows)
-        at = slice(None) if tile.batch is None else slice(tile.batch, tile.batch + 1), rows
+        at = batch_slice(tile.batch), rows
         if tile.kind is Kind.FULL:
             first[at].clamp_(max=left), end[at].clamp_(min=right), count[at].add_(right - left)
             continue

@@ -16,7 +16,6 @@ class TransformersModel:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._config = model.config.get_text_config()
-        self.is_causal = any(getattr(part, "is_causal", False) for part in model.modules())
 
     @classmethod
     def within(cls, module: nn.Module) -> "TransformersModel | None":
@@ -27,11 +26,12 @@ class TransformersModel:
         return next(map(cls, models), None)
 
     def layer_masks(self) -> list[Builtin | None]:
-        full = Causal() if self.is_causal else None
+        is_causal = any(getattr(part, "is_causal", False) for part in self._model.modules())
+        full = Causal() if is_causal else None
         size = getattr(self._config, "sliding_window", None)
         if type(size) is not int or size < 1:
             return [full]
-        window = Window(size - 1) if self.is_causal else Window(size, size)
+        window = Window(size - 1) if is_causal else Window(size, size)
         kinds = getattr(self._config, "layer_types", None) or ["sliding_attention"]
         return [window if kind == "sliding_attention" else full for kind in kinds]
 
