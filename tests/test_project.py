@@ -17,8 +17,13 @@ MODULES = [
 ]
 LAYERS = [
     "_cli",
+    "_bench",
+    "replay",
+    "testing",
+    "_training",
     "_style",
     "_integrations",
+    "_decode",
     "_tensor",
     "_executor",
     "_planning",

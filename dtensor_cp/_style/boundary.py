@@ -12,9 +12,8 @@ from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
-from dtensor_cp._style.replicas import bucketed_parameters
+from dtensor_cp._style.replicas import buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
-from dtensor_cp._tensor.buckets import GradientBuckets
 from dtensor_cp._tensor.sharded import resplit, whole_of, wrap
 from dtensor_cp._trees import map_tensors
 
@@ -24,6 +23,13 @@ class Boundary:
         self._options, self._mesh = options, mesh
         self._entries: list[Entry | None] = []  # of the calls in progress
         self._warned: set[tuple[str, str, int]] = set()
+        self.enabled = True
+
+    @staticmethod
+    def within(module: nn.Module) -> list["Boundary"]:
+        hooks = (hook for part in module.modules() for hook in _compat.forward_hooks(part))
+        owners = (getattr(hook, "__self__", None) for hook in hooks)
+        return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Boundary)))
 
     @staticmethod
     def check_vacant(module: nn.Module) -> None:
@@ -47,6 +53,8 @@ class Boundary:
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._entries.append(None)
+        if not self.enabled:
+            return None
         inputs, scale, alone = Inputs(module, args, kwargs), GradientScale(), self._mesh.size() == 1
         if self._options.use_local_output and not alone:
             inputs.values = map_tensors(_once_each(scale.apply), inputs.values)
@@ -58,8 +66,7 @@ class Boundary:
             inputs.values = map_tensors(_once_each(whole_of), inputs.values)
         else:
             bridge_tensor_parallel(module)
-            if torch.is_grad_enabled():
-                context.buckets = GradientBuckets(bucketed_parameters(module), context.ranks)
+            context.buckets = buckets_for(module, context)
         entry = self._entries[-1] = Entry(context, main._split, arrival, scale)
         if model is not None:
             scope = model.forward(hints.named, context.length, hints.document_start())

@@ -10,6 +10,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from dtensor_cp._collectives import Ranks
+from dtensor_cp._tensor.buckets import GradientBuckets
+from dtensor_cp._tensor.context import Context
 
 
 @torch.no_grad()
@@ -29,6 +31,12 @@ def broadcast_state(module: nn.Module, source: int, ranks: Ranks, mesh: DeviceMe
         dist.broadcast(staged.view(-1).view(torch.uint8), group=ranks.group, group_src=source)
         if staged.data_ptr() != tensor.data_ptr():
             tensor.copy_(staged)
+
+
+def buckets_for(module: nn.Module, context: Context) -> GradientBuckets | None:
+    if not torch.is_grad_enabled():
+        return None
+    return GradientBuckets(bucketed_parameters(module), context.ranks)
 
 
 def bucketed_parameters(module: nn.Module) -> list[Tensor]:
