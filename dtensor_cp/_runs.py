@@ -81,6 +81,14 @@ def add_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
         select(target, dim, runs).add_(values)
 
 
+def put_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
+    """Writes what `select` reads."""
+    if len(runs) > 1:
+        target.index_copy_(dim, as_index(runs, target.device), values)
+    else:
+        select(target, dim, runs).copy_(values)
+
+
 class Ascending:
     """Ascending positions, stored densely. Translates between positions and storage offsets."""
 

@@ -128,12 +128,12 @@ def test_hidden_tiles_are_skipped_in_each_batch_row(monkeypatch, form):
     }[form]
 
     def counting(q, k, v, scoring):
-        pairs.append(q.size(0) * q.size(2) * k.size(2))
+        pairs.append(q.shape[:3].numel() * k.size(2))
         return choose(q, k, v, scoring)
 
     monkeypatch.setattr(tiles, "choose_kernel", counting)
     check(3, qkv(512), lambda *t: attention(*t, given), lambda *t: dense_attention(*t, dense)[0])
-    assert sum(pairs) == dense.sum()
+    assert sum(pairs) == 4 * dense.sum()
 
 
 def test_a_mask_mod_is_searched_once_until_what_it_captures_changes(monkeypatch):

@@ -320,7 +320,7 @@ def test_hidden_tiles_are_skipped_and_kv_travel_during_compute(monkeypatch):
 
     def all_to_all_single(received, sent, *args, async_op=False, **kwargs):
         if async_op:
-            events.append((torch.distributed.get_rank(), "keys", len(received)))
+            events.append((torch.distributed.get_rank(), "keys", received.numel() // (2 * 4 * 16)))
         return exchange(received, sent, *args, async_op=async_op, **kwargs)
 
     monkeypatch.setattr(tiles, "choose_kernel", choose_kernel)

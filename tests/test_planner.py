@@ -186,7 +186,9 @@ def test_each_send_has_its_receive(world_size, name):
         for reader, stage in enumerate(stages):
             sent = [own[as_index(s.send[reader])] for own, s in zip(owned, stages, strict=True)]
             assert tuple(map(len, sent)) == stage.receive
-            assert torch.equal(torch.cat(sent), as_index(stage.keys.runs)[as_index(stage.arrival)])
+            assert torch.equal(
+                torch.cat(sent), as_index(stage.positions.runs)[as_index(stage.arrival)]
+            )
     assert made.keys_received == tuple(sum(sum(s.receive) for s in one.stages) for one in plans)
 
 
@@ -225,6 +227,8 @@ Plan(
   tokens=(8, 8),
   keys_received=(8, 4),
   keys_sent=(4, 8),
+  chosen='sparse',
+  reason='sparse (0.5 ms, 0 MiB) is the default, and within 3% of ulysses (0.5 ms, 0 MiB).',
 )""",
     )
     assert_expected_inline(
@@ -238,6 +242,8 @@ Plan(
   tokens=(2176, 1664, 2144, 2208),
   keys_received=(1671, 224, 2541, 2688),
   keys_sent=(1696, 4992, 295, 141),
+  chosen='sparse',
+  reason='sparse in 1 stage (1.9 ms, 176 MiB) is predicted to be the fastest, ahead of ulysses (2.7 ms, 58 MiB).',
 )""",
     )
     table = LoadBalancedShard.for_mask(1, masks.causal(), 8, 2)

@@ -476,7 +476,7 @@ seq_dim=3 is out of range for x of Block, which has shape (2, 9, 16). Set seq_di
 placement=ZigZagShard(dim=2) and seq_dim=1 name different dimensions. Give both the dimension of the sequence.
 assignment lists blocks for 2 ranks, but there are 4. Give one list for each rank; a list may be empty.
 placement must be a ZigZagShard, a LoadBalancedShard or a Shard, not Replicate().
-Unknown strategy 'fastest'. Choose one of 'auto', 'sparse'.
+Unknown strategy 'fastest'. Choose one of 'auto', 'sparse', 'ring', 'all_gather', 'ulysses', 'hybrid', or 'hybrid:N' to split the heads over N ranks.
 input_layouts holds Partial(sum). Use ZigZagShard, LoadBalancedShard, Shard, Replicate or None: one alone, a tuple of them, or a dict by name.
 input_layouts has 2 entries, but the call has 1 positional arguments. Give one entry for each, None for one that is whole.
 input_layouts names 'y', which is not an argument of Block.forward. Use one of ['x'].

@@ -1,81 +1,74 @@
 """Attention over a plan, as one differentiable op on local tensors."""
 
+import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dtensor_cp import _compat
-from dtensor_cp._executor.exchange import Fetcher, Returner, halves
-from dtensor_cp._executor.tiles import (
-    BackwardPass,
-    ForwardPass,
-    Keys,
-    Problem,
-    zeros_to_accumulate,
-)
+from dtensor_cp._executor import stages
+from dtensor_cp._executor.exchange import Group
+from dtensor_cp._executor.tiles import Operands, Problem, TileWork
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._planning.rank_plan import RankPlan
+from dtensor_cp._states import empty_state
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    problem: Problem,
-    plan: RankPlan,
-    group: dist.ProcessGroup | None,
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, plan: RankPlan, group: Group
 ) -> tuple[Tensor, Tensor]:
     """This rank's rows of ``(out, lse)``. Every rank of ``group`` must call it."""
-    return _Attention.apply(problem, plan, group, q, k, v, problem.sinks, *problem.learned)
+    sinks = problem.sinks
+    if sinks is not None:
+        sinks = sinks[slice(*problem.heads.query)]
+    return _Attention.apply(problem, plan, group, q, k, v, sinks, *problem.learned)
 
 
 class _Attention(torch.autograd.Function):
-    """Backward fetches remote K/V again, so that only local tensors are kept."""
+    """Backward fetches remote tokens again, so that only local tensors are kept."""
 
     @staticmethod
     def forward(
-        ctx: Any, problem: Problem, plan: RankPlan, group: Any, *tensors: Tensor
+        ctx: Any, problem: Problem, plan: RankPlan, group: Group, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        q, k, v = (tensor.detach() for tensor in tensors[:3])
+        (q, k, v), sinks = (tensor.detach() for tensor in tensors[:3]), tensors[3]
+        work = TileWork(problem, {})
         with torch.autocast(q.device.type, enabled=False), _compat.outside_selective_checkpoint():
-            remote = Fetcher(k, v, plan.stages, group)
-            work = ForwardPass(q, v.size(-1), plan.rows, problem)
-            local = Keys(0, plan.keys, k, v)
-            work.run(plan.early_tiles + plan.late_tiles, local)
-            for i, (stage, message) in enumerate(remote, start=1):
-                work.run(stage.tiles, Keys(i, stage.keys, *halves(message, k.size(-1))))
-        out = work.out.to(q.dtype)
+            out, lse = empty_state(q, v.size(-1))
+            if sinks is not None:
+                lse.copy_(sinks.detach()[:, None])
+            stages.forward(work, Operands(0, plan.rows, plan.keys, q, k, v), plan, group, out, lse)
+        out = out.to(q.dtype)
         captured = problem.score_mod.captured if problem.score_mod else []
-        read = problem.sinks, *problem.mask.tensors, *captured  # so that a change to one raises
-        ctx.save_for_backward(*tensors[:3], out, work.lse, *read)
+        read = *problem.mask.tensors, *captured  # so that a change to one raises
+        ctx.save_for_backward(*tensors[:3], out, lse, sinks, *read)
         ctx.call = problem, plan, group, work.trace
         ctx.set_materialize_grads(False)
-        return out, work.lse
+        return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-        q, k, v, out, lse = (tensor.detach() for tensor in ctx.saved_tensors[:5])
+        *saved, sinks = ctx.saved_tensors[:6]
+        q, k, v, out, lse = (tensor.detach() for tensor in saved)
         problem, plan, group, trace = ctx.call
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+        if grad_lse is None and problem.returns_lse and plan.moves_queries:
+            grad_lse = torch.zeros_like(lse)  # it travels, and another rank may have one
         with torch.autocast(q.device.type, enabled=False):
-            remote = Fetcher(k, v, plan.stages, group)
-            work = BackwardPass(
-                q, plan.rows, problem, trace, Upstream(out, lse, grad_out, grad_lse)
-            )
-            dk, dv = zeros_to_accumulate(k), zeros_to_accumulate(v)
-            returner = Returner(dk, dv, group)
-            local = Keys(0, plan.keys, k, v)
-            work.run(plan.early_tiles, local, dk, dv)
-            for i, (stage, message) in enumerate(remote, start=1):
-                gradients = zeros_to_accumulate(message)
-                keys = Keys(i, stage.keys, *halves(message, k.size(-1)))
-                work.run(stage.tiles, keys, *halves(gradients, k.size(-1)))
-                returner.send(stage, gradients)
-            work.run(plan.late_tiles, local, dk, dv)
-            returner.finish()
+            # exp(-inf - 0) is 0, so an empty row gets no gradient.
+            upstream = Upstream(out, lse.masked_fill(lse == -math.inf, 0), grad_out, grad_lse)
+            work = TileWork(problem, trace, with_gradients=True)
+            own = Operands(0, plan.rows, plan.keys, q, k, v)
+            grads = stages.backward(work, own, plan, group, upstream)
+            d_sinks = _sink_gradient(sinks, upstream) if ctx.needs_input_grad[6] else None
         # Autograd rounds each gradient to its input's dtype, once.
-        return None, None, None, work.dq, dk, dv, work.sink_gradient(), *work.d_learned
+        return None, None, None, *grads, d_sinks, *work.d_learned
+
+
+def _sink_gradient(sinks: Tensor, upstream: Upstream) -> Tensor:
+    out, lse, grad_out, grad_lse = upstream
+    pull = -(grad_out.to(lse.dtype) * out).sum(-1) + (0 if grad_lse is None else grad_lse)
+    return ((sinks[:, None] - lse).exp() * pull).sum((0, 2))

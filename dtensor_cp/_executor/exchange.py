@@ -1,28 +1,35 @@
-"""K/V travel to their readers, and gradients travel back the same way.
+"""Tokens travel to their readers, and what the readers compute for them travels back.
 
 Each stage is one ``all_to_all_single``, which every backend has and which was gloo's fastest call.
-A message is ``[keys, batch, heads, key_size + value_size]``.
+A message is ``[tokens, batch, heads, size]``, and holds several tensors side by side.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from dtensor_cp._planning.rank_plan import Stage
-from dtensor_cp._runs import add_at, as_index, count, joined, select
+from dtensor_cp._runs import Runs, as_index, count, select
+
+Group = dist.ProcessGroup | None
 
 
-class _InFlight:
+class InFlight:
+    """``send`` and ``receive`` count the entries of the first dimension, for each rank."""
+
     def __init__(
-        self, message: Tensor, send: Sequence[int], receive: Sequence[int], group: dist.ProcessGroup
+        self, message: Tensor, send: Sequence[int], receive: Sequence[int], group: Group
     ) -> None:
-        self._sent = message  # alive until the transfer ends
+        # Flat, since ranks with different heads take part in one call.
+        self._sent = message.contiguous().view(-1)  # alive until the transfer ends
         self._received = message.new_empty((sum(receive), *message.shape[1:]))
+        width = math.prod(message.shape[1:])
+        incoming, outgoing = ([n * width for n in counts] for counts in (receive, send))
         self._work = dist.all_to_all_single(
-            self._received, message, list(receive), list(send), group=group, async_op=True
+            self._received.view(-1), self._sent, incoming, outgoing, group=group, async_op=True
         )
 
     def wait(self) -> Tensor:
@@ -31,59 +38,70 @@ class _InFlight:
         return self._received
 
 
-def halves(message: Tensor, key_size: int) -> tuple[Tensor, Tensor]:
-    """The K and V of a message, as ``[batch, heads, keys, size]`` views."""
-    by_head = message.permute(1, 2, 0, 3)
-    return by_head[..., :key_size], by_head[..., key_size:]
+def fields(message: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+    """The tensors in a message, as ``[batch, heads, tokens, size]`` views."""
+    return message.permute(1, 2, 0, 3).split(list(sizes), dim=3)
 
 
 class Fetcher:
-    """Yields each stage with its keys in ascending order, while the next stage travels.
+    """Yields each stage with its tokens in ascending order, while the next stage travels.
 
     The first stage starts at once, so that it travels during the local work.
     """
 
     def __init__(
-        self, k: Tensor, v: Tensor, stages: Sequence[Stage], group: dist.ProcessGroup | None
+        self, tensors: Sequence[Tensor], dtype: torch.dtype, stages: Sequence[Stage], group: Group
     ) -> None:
-        self._k, self._v, self._stages, self._group = k, v, stages, group
+        self._tensors, self._dtype, self._stages, self._group = tensors, dtype, stages, group
+        self._sizes = [tensor.size(3) for tensor in tensors]
         self._next = self._start(0)
 
-    def __iter__(self) -> Iterator[tuple[Stage, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Stage, Sequence[Tensor]]]:
         for i, stage in enumerate(self._stages):
-            assert self._next is not None
-            message = self._next.wait()
-            self._next = self._start(i + 1)
-            if len(stage.arrival) > 1:
-                arrival = as_index(stage.arrival, message.device)
-                message = torch.empty_like(message).index_copy_(0, arrival, message)
-            yield stage, message
+            yield stage, fields(self._take(i), self._sizes)
 
-    def _start(self, i: int) -> _InFlight | None:
+    def _take(self, i: int) -> Tensor:
+        assert self._next is not None
+        message, arrival = self._next.wait(), self._stages[i].arrival
+        self._next = None
+        if len(arrival) > 1:
+            index = as_index(arrival, message.device)
+            message = torch.empty_like(message).index_copy_(0, index, message)
+        self._next = self._start(i + 1)
+        return message
+
+    def _start(self, i: int) -> InFlight | None:
         if i == len(self._stages):
             return None
-        assert self._group is not None
-        stage, k, v = self._stages[i], self._k, self._v
-        offsets = joined(chain.from_iterable(stage.send))
-        message = k.new_empty((count(offsets), k.size(0), k.size(1), k.size(3) + v.size(3)))
-        for target, source in zip(halves(message, k.size(3)), (k, v), strict=True):
+        stage, like = self._stages[i], self._tensors[0]
+        counts = [count(runs) for runs in stage.send]
+        shape = sum(counts), *like.shape[:2], sum(self._sizes)
+        message = like.new_empty(shape, dtype=self._dtype)
+        offsets = tuple(run for runs in stage.send for run in runs)
+        for target, source in zip(fields(message, self._sizes), self._tensors, strict=True):
             target.copy_(select(source, 2, offsets))
-        return _InFlight(message, [count(runs) for runs in stage.send], stage.receive, self._group)
+        return InFlight(message, counts, stage.receive, self._group)
 
 
 class Returner:
-    """Sends each stage's K/V gradients to their owners, and adds ours to ``dk`` and ``dv``."""
+    """Sends each stage's results to the tokens' owners, and hands ours to ``absorb``."""
 
-    def __init__(self, dk: Tensor, dv: Tensor, group: dist.ProcessGroup | None) -> None:
-        self._dk, self._dv, self._group = dk, dv, group
-        self._last: tuple[Stage, _InFlight] | None = None
+    def __init__(
+        self, sizes: Sequence[int], absorb: Callable[[Runs, Sequence[Tensor]], None], group: Group
+    ) -> None:
+        self._sizes, self._absorb, self._group = sizes, absorb, group
+        self._last: tuple[Stage, InFlight] | None = None
 
-    def send(self, stage: Stage, gradients: Tensor) -> None:
-        assert self._group is not None
+    def blank(self, like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
+        """A message of zeros for the tokens of ``like``, and its fields."""
+        message = like.new_zeros((like.size(2), *like.shape[:2], sum(self._sizes)), dtype=dtype)
+        return message, fields(message, self._sizes)
+
+    def send(self, stage: Stage, message: Tensor) -> None:
         self.finish()
         expected = [count(runs) for runs in stage.send]
-        message = select(gradients, 0, stage.arrival)
-        self._last = stage, _InFlight(message, stage.receive, expected, self._group)
+        message = select(message, 0, stage.arrival)
+        self._last = stage, InFlight(message, stage.receive, expected, self._group)
 
     def finish(self) -> None:
         if self._last is None:
@@ -93,6 +111,4 @@ class Returner:
         parts = in_flight.wait().split([count(runs) for runs in stage.send])
         for offsets, part in zip(stage.send, parts, strict=True):
             if offsets:
-                dk, dv = halves(part, self._dk.size(3))
-                add_at(self._dk, 2, offsets, dk)
-                add_at(self._dv, 2, offsets, dv)
+                self._absorb(offsets, fields(part, self._sizes))

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from dtensor_cp._runs import Ascending
 from dtensor_cp.masks._base import Kind, Tile
 
+_WORTH_CUTTING = 64 * 64  # pairs; a smaller tile hides no transfer
+
 
 def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile, ...]:
     """Tiles in storage offsets. None is empty, and the causal ones are square, as kernels need."""
@@ -27,19 +29,33 @@ def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile,
 
 
 def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
-    """Splits clipped tiles into two lists, each with some of the work."""
-    if len(tiles) != 1:
-        return tiles[::2], tiles[1::2]
-    (top, bottom), (left, right), kind, _, batch = tile = tiles[0]
+    """Splits clipped tiles into two lists with about half of the work each."""
+    largest_first = sorted(tiles, key=_pairs, reverse=True)
+    if tiles and _pairs(largest_first[0]) > max(0.6 * sum(map(_pairs, tiles)), _WORTH_CUTTING):
+        largest_first[:1] = _cut(largest_first[0])
+    halves: tuple[list[Tile], list[Tile]] = [], []
+    lead = 0
+    for tile in largest_first:
+        halves[lead > 0].append(tile)
+        lead += -_pairs(tile) if lead > 0 else _pairs(tile)
+    return tuple(halves[0]), tuple(halves[1])
+
+
+def _pairs(tile: Tile) -> int:
+    return tile.area // (2 if tile.kind is Kind.CAUSAL else 1)
+
+
+def _cut(tile: Tile) -> list[Tile]:
+    (top, bottom), (left, right), kind, _, batch = tile
     middle = (top + bottom) // 2
     if middle == top:
-        return tiles, ()
+        return [tile]
     if kind is not Kind.CAUSAL:
-        return (tile._replace(rows=(top, middle)),), (tile._replace(rows=(middle, bottom)),)
+        return [tile._replace(rows=(top, middle)), tile._replace(rows=(middle, bottom))]
     corner = left + middle - top
     upper = tile._replace(rows=(top, middle), keys=(left, corner))
     lower = tile._replace(rows=(middle, bottom), keys=(corner, right))
-    return (upper, lower), (Tile((middle, bottom), (left, corner), Kind.FULL, batch=batch),)
+    return [Tile((middle, bottom), (left, corner), Kind.FULL, batch=batch), upper, lower]
 
 
 @dataclass

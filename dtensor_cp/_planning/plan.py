@@ -1,15 +1,21 @@
 """`plan`: a placement for a mask, and what it costs each rank."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
+import torch
 from torch.distributed.tensor import Placement
 
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.balance import WORK_SLACK
-from dtensor_cp._planning.demand import Layers, checked_sizes, layers_of, work_above
-from dtensor_cp._planning.schedules import schedule_for
+from dtensor_cp._planning.cost import Estimate, Shape
+from dtensor_cp._planning.demand import Layers, batch_size_of, checked_sizes, layers_of, work_above
+from dtensor_cp._planning.forecast import Forecast
+from dtensor_cp._planning.profile import GivenProfile, Profile, as_profile
+from dtensor_cp._planning.schedules import SPARSE, STRATEGIES, Schedule, check_strategy
+from dtensor_cp._planning.teams import pooled
 from dtensor_cp._planning.traffic import messages
 from dtensor_cp._runs import count
 from dtensor_cp.masks._base import Everything
@@ -19,6 +25,7 @@ from dtensor_cp.placements import LoadBalancedShard, ZigZagShard, _is_split, _la
 
 # Zigzag fits any length and gives every rank the same tokens, which is worth a few more keys.
 _ZIGZAG_TRAFFIC_SLACK = 5  # percent
+_USUAL_SHAPE = Shape(batch=1, heads=32, kv_heads=8, head_dim=128, value_dim=128, itemsize=2)
 
 
 @dataclass(frozen=True)
@@ -37,14 +44,18 @@ class Plan:
         work: The visible (query, key) pairs of one head. A mask that is given by batch row is
             summed over the rows. Where heads differ, a pair counts if any of them sees it.
         tokens: The tokens that the rank holds.
-        keys_received: The remote tokens whose K and V the rank fetches.
+        keys_received: The remote tokens whose K and V the rank fetches, for some heads or all.
+            For ``"auto"``, the traffic is that of ``"sparse"``, and `estimates` has the choice's.
         keys_sent: The tokens whose K and V it sends, counted once for each reader.
+        profile: The speeds that were given for ``"auto"`` to choose from, or None.
 
     Example:
         >>> from dtensor_cp import masks
         >>> made = plan(masks.causal(), seq_len=8, world_size=2)
         >>> made.work, made.tokens, made.keys_received
         ((18, 18), (4, 4), (4, 2))
+        >>> plan(masks.sliding_window(4096), seq_len=2**17, world_size=8).chosen
+        'sparse'
     """
 
     mask: Any
@@ -56,6 +67,44 @@ class Plan:
     tokens: tuple[int, ...]
     keys_received: tuple[int, ...]
     keys_sent: tuple[int, ...]
+    profile: Profile | None = None
+    _shape: Shape = field(default=_USUAL_SHAPE, repr=False)
+
+    @property
+    def chosen(self) -> str:
+        """The schedule that runs: a strategy, or ``"queries"`` if those travel instead of K/V.
+
+        If the masks of a list get different ones, their names are joined by commas.
+        """
+        if self.strategy != "auto":
+            return self._forecast.schedule(self.strategy).name
+        return ", ".join(dict.fromkeys(one.schedule.name for one in self._forecast.choices()))
+
+    @property
+    def reason(self) -> str:
+        """Why, in a sentence for each distinct mask."""
+        if self.strategy != "auto":
+            return f"{self.chosen} was asked for."
+        return " ".join(one.reason for one in self._forecast.choices())
+
+    @property
+    def estimates(self) -> dict[str, Estimate]:
+        """For each strategy, the cost model's prediction.
+
+        Each has ``seconds`` (forward plus backward), ``forward_seconds``, ``bytes_received`` (by
+        each rank, in forward) and ``memory`` (the most bytes in a rank's messages at one time).
+        """
+        return {name: self._forecast.estimate(name) for name in (*STRATEGIES, self.strategy)}
+
+    @cached_property
+    def _forecast(self) -> Forecast:
+        placement: Any = self.placement
+        layout = _layout_of(placement, self.seq_len, self.world_size).ascending
+        profile = self.profile or Profile.typical("cuda")
+        return Forecast(layers_of(self.mask, self.seq_len), layout, self._shape, profile)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_forecast"}
 
     def bytes_received(self, bytes_per_token: int) -> tuple[int, ...]:
         """The bytes that each rank receives in one forward pass.
@@ -69,7 +118,12 @@ class Plan:
             (4096, 4096)
         """
         size = checked_int(bytes_per_token, "bytes_per_token", 0)
-        return tuple(keys * size for keys in self.keys_received)
+        if self.strategy == "auto" or self._forecast.schedule(self.strategy).team_size == 1:
+            return tuple(keys * size for keys in self.keys_received)
+        # Queries and outputs travel too, in the proportion of the plan's heads.
+        batch, _, kv_heads, key, value, itemsize = self._shape
+        own = batch * kv_heads * (key + value) * itemsize
+        return tuple(n * size // own for n in self._forecast.estimate(self.strategy).bytes_received)
 
     def __repr__(self) -> str:
         # A table, a tensor or a long list of documents would bury the figures.
@@ -79,7 +133,7 @@ class Plan:
             f"Plan(\n  mask={mask},\n  seq_len={self.seq_len}, world_size={self.world_size}, "
             f"strategy={self.strategy!r},\n  placement={placement},\n"
             + "".join(f"  {name}={getattr(self, name)},\n" for name in figures)
-            + ")"
+            + f"  chosen={self.chosen!r},\n  reason={self.reason!r},\n)"
         )
 
 
@@ -90,6 +144,12 @@ def plan(
     *,
     placement: Placement | None = None,
     strategy: str = "auto",
+    profile: GivenProfile = None,
+    batch: int | None = None,
+    heads: int = 32,
+    kv_heads: int | None = None,
+    head_dim: int = 128,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Plan:
     """Chooses a placement for a mask, or takes one, and counts each rank's work and traffic.
 
@@ -105,6 +165,10 @@ def plan(
             ``ZigZagShard(1)`` where that is as good as the planner's table, as for a causal mask,
             and otherwise ``LoadBalancedShard.for_mask(1, ...)``.
         strategy: How K/V travel, as for `attention`.
+        profile: A `Profile`, or the path of one, for the cost model; by default a typical GPU's.
+        batch, heads, kv_heads, head_dim, dtype: The attention that the cost model assumes. A call
+            that takes the plan chooses by its real tensors. By default, ``batch`` is the mask's or
+            1, and ``kv_heads`` is the greatest common divisor of ``heads`` and 8.
 
     Example:
         >>> from dtensor_cp import ZigZagShard, masks
@@ -116,7 +180,7 @@ def plan(
         True
     """
     seq_len, world_size = checked_sizes(seq_len, world_size)
-    schedule_for(strategy)
+    check_strategy(strategy, world_size)
     if placement is not None and not _is_split(placement):
         raise TypeError(
             f"placement must be a Shard, a ZigZagShard or a LoadBalancedShard, not {placement!r}. "
@@ -126,7 +190,33 @@ def plan(
     # Other masks hold a user's tensors, which may change and which a cache must not keep alive.
     are_values = all(isinstance(layer, Builtin | Everything) for layer, _ in layers)
     made = (_cached_plan if are_values else _plan)(layers, seq_len, world_size, placement)
-    return replace(made, mask=tuple(mask) if isinstance(mask, list) else mask, strategy=strategy)
+    made = replace(
+        made,
+        mask=tuple(mask) if isinstance(mask, list) else mask,
+        strategy=strategy,
+        profile=as_profile(profile),
+        _shape=_shape_of(layers, batch, heads, kv_heads, head_dim, dtype),
+    )
+    if strategy in ("auto", "sparse", "ring"):
+        return made
+    forecast = made._forecast
+    received, sent = _traffic(layers, forecast.layout, forecast.schedule(strategy))
+    return replace(made, keys_received=received, keys_sent=sent)
+
+
+def _shape_of(
+    layers: Layers, batch: int | None, heads: int, kv_heads: int | None, head_dim: int, dtype: Any
+) -> Shape:
+    batch = batch_size_of(layers) if batch is None else checked_int(batch, "batch", 1)
+    heads, head_dim = checked_int(heads, "heads", 1), checked_int(head_dim, "head_dim", 1)
+    kv_heads = math.gcd(heads, 8) if kv_heads is None else checked_int(kv_heads, "kv_heads", 1)
+    if heads % kv_heads:
+        raise ValueError(f"kv_heads must divide heads, but they are {kv_heads} and {heads}.")
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}.")
+    for mask, _ in layers:
+        mask.check_batch(batch)
+    return Shape(batch, heads, kv_heads, head_dim, head_dim, dtype.itemsize)
 
 
 def check_plan(made: Plan, seq_len: int, world_size: int) -> None:
@@ -162,13 +252,26 @@ def _is_as_good(zigzag: Plan, planned: Plan) -> bool:
 
 def _assessed(layers: Layers, length: int, world_size: int, placement: Any) -> Plan:
     layout = _layout_of(placement, length, world_size).ascending
-    received, sent = [0] * world_size, [0] * world_size
+    figures = _work(layers, layout), layout.sizes, *_traffic(layers, layout, SPARSE)
+    return Plan(None, length, world_size, placement, "auto", *figures)
+
+
+def _traffic(
+    layers: Layers, layout: Layout, schedule: Schedule
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The keys that each rank receives, and those that it sends."""
+    size, teams = schedule.team_size, pooled(layout, schedule.team_size)
+    received, sent = [0] * teams.world_size, [0] * teams.world_size
     for mask, times in layers:
-        for (owner, reader), keys in messages(mask.tiles(length, length), layout, layout).items():
+        tiles = mask.tiles(layout.length, layout.length)
+        for (owner, reader), keys in messages(tiles, teams, teams, schedule).items():
             received[reader] += times * count(keys)
             sent[owner] += times * count(keys)
-    figures = _work(layers, layout), layout.sizes, tuple(received), tuple(sent)
-    return Plan(None, length, world_size, placement, "auto", *figures)
+    depth, ranks = sum(times for _, times in layers), list(enumerate(layout.sizes))
+    return (
+        tuple(received[r // size] + depth * (teams.sizes[r // size] - own) for r, own in ranks),
+        tuple(sent[r // size] + depth * (size - 1) * own for r, own in ranks),
+    )
 
 
 def _work(layers: Layers, layout: Layout) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from itertools import chain
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.clipping import clip, halve
 from dtensor_cp._planning.schedules import Schedule
+from dtensor_cp._planning.teams import pooled
 from dtensor_cp._planning.traffic import messages
 from dtensor_cp._runs import Ascending, Runs, count, joined, union
 from dtensor_cp.masks._base import Tile
@@ -14,23 +15,26 @@ from dtensor_cp.masks._base import Tile
 
 @dataclass(frozen=True)
 class Stage:
-    """One exchange of K/V among all ranks, and this rank's work on what it receives."""
+    """One exchange of tokens among all ranks, and this rank's work on what it receives."""
 
     send: tuple[Runs, ...]  # for each rank, the local offsets that it is sent
-    receive: tuple[int, ...]  # for each rank, how many keys come from it
-    keys: Ascending  # the positions of the received keys, once sorted
-    arrival: Runs  # where each received key goes in the sorted order
+    receive: tuple[int, ...]  # for each rank, how many tokens come from it
+    positions: Ascending  # of the received tokens, once sorted
+    arrival: Runs  # where each received token goes in the sorted order
     tiles: tuple[Tile, ...]
 
 
 @dataclass(frozen=True)
 class RankPlan:
+    """Under a schedule with teams, the rank's own rows and keys are the team's pooled ones."""
+
     rows: Ascending
     keys: Ascending
-    # The work on local keys. In backward, one part hides the first fetch and one the last return.
+    # The work on own tokens. In backward, one part hides the first fetch and one the last return.
     early_tiles: tuple[Tile, ...]
     late_tiles: tuple[Tile, ...]
     stages: tuple[Stage, ...]
+    moves_queries: bool = False
 
 
 @lru_cache(maxsize=64)
@@ -38,36 +42,44 @@ def plan_rank(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout | int, rank: int, schedule: Schedule
 ) -> RankPlan:
     """Layouts are ascending. An int for ``k_layout`` is the number of keys that every rank has."""
-    rows = Ascending(q_layout.runs[rank])
     if isinstance(k_layout, int):
-        keys = Ascending(joined([(0, k_layout)]))
+        rows, keys = Ascending(q_layout.runs[rank]), Ascending(joined([(0, k_layout)]))
         return RankPlan(rows, keys, clip(tiles, rows, keys), (), ())
 
-    world_size = q_layout.world_size
-    owned = Ascending(k_layout.runs[rank])
-    sent = messages(tiles, q_layout, k_layout)
-    travelled = {(reader - owner) % world_size for owner, reader in sent}
-    tiles = tuple(tile for tile in tiles if rows.below(tile.rows[0]) < rows.below(tile.rows[1]))
+    # A rank exchanges with the members of the other teams that have its heads.
+    team, member = divmod(rank, schedule.team_size)
+    places = (divmod(peer, schedule.team_size) for peer in range(q_layout.world_size))
+    peers = [other if place == member else None for other, place in places]
+    q_layout, k_layout = (pooled(layout, schedule.team_size) for layout in (q_layout, k_layout))
+    teams = q_layout.world_size
+    rows, keys = Ascending(q_layout.runs[team]), Ascending(k_layout.runs[team])
+    sent = messages(tiles, q_layout, k_layout, schedule)
+    travelled = {(reader - owner) % teams for owner, reader in sent}
+    if not schedule.moves_queries:
+        tiles = tuple(t for t in tiles if rows.below(t.rows[0]) < rows.below(t.rows[1]))
 
-    def message(owner: int, reader: int, distances: range) -> Runs:
-        return sent.get((owner, reader), ()) if (reader - owner) % world_size in distances else ()
+    def message(owner: int | None, reader: int | None, distances: range) -> Runs:
+        if owner is None or reader is None or (reader - owner) % teams not in distances:
+            return ()
+        return sent.get((owner, reader), ())
 
     stages = []
-    ranks = range(world_size)
-    for distances in schedule.stages(world_size):
+    own = rows if schedule.moves_queries else keys
+    for distances in schedule.stages(teams):
         if travelled.isdisjoint(distances):
             continue
-        incoming = [message(owner, rank, distances) for owner in ranks]
-        keys = Ascending(union(chain.from_iterable(incoming)))
+        incoming = [message(owner, team, distances) for owner in peers]
+        received = Ascending(union(chain.from_iterable(incoming)))
+        sides = (received, keys) if schedule.moves_queries else (rows, received)
         stages.append(
             Stage(
-                send=tuple(owned.offsets(message(rank, to, distances)) for to in ranks),
+                send=tuple(own.offsets(message(team, reader, distances)) for reader in peers),
                 receive=tuple(map(count, incoming)),
-                keys=keys,
-                arrival=keys.offsets(tuple(chain.from_iterable(incoming))),
-                tiles=clip(tiles, rows, keys),
+                positions=received,
+                arrival=received.offsets(tuple(chain.from_iterable(incoming))),
+                tiles=clip(tiles, *sides),
             )
         )
-    local = clip(tiles, rows, owned)
+    local = clip(tiles, rows, keys)
     early, late = halve(local) if stages else (local, ())
-    return RankPlan(rows, owned, early, late, tuple(stages))
+    return RankPlan(rows, keys, early, late, tuple(stages), schedule.moves_queries)

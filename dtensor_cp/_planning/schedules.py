@@ -1,25 +1,73 @@
-"""The strategies. Each says which keys travel, and in how many stages; one executor runs them."""
+"""The strategies. Each says what travels, and in how many stages; one executor runs them."""
 
+import re
 from dataclasses import dataclass
+
+STRATEGIES = ("auto", "sparse", "ring", "all_gather", "ulysses", "hybrid")
 
 
 @dataclass(frozen=True)
 class Schedule:
-    max_stages: int
+    name: str
+    max_stages: int = 4
     """More stages hold less remote K/V at a time; fewer make larger messages and tiles."""
+    team_size: int = 1
+    """Teams of so many neighbouring ranks pool their tokens, and split the heads instead."""
+    whole_shards: bool = False
+    """Keys travel whether or not anyone reads them."""
+    moves_queries: bool = False
+    """Queries travel to the keys, and states travel back."""
 
-    def stages(self, world_size: int) -> list[range]:
-        """For each stage, how many places before a reader the ranks lie that send to it."""
-        size = -(-(world_size - 1) // self.max_stages) or 1
-        return [range(first, min(first + size, world_size)) for first in range(1, world_size, size)]
+    def stages(self, teams: int) -> list[range]:
+        """For each stage, how many places before a receiver the teams lie that send to it."""
+        size = -(-(teams - 1) // self.max_stages) or 1
+        return [range(first, min(first + size, teams)) for first in range(1, teams, size)]
 
 
-_SPARSE = Schedule(max_stages=4)
-_SCHEDULES = {"auto": _SPARSE, "sparse": _SPARSE}
+SPARSE = Schedule("sparse")
+QUERIES = Schedule("queries", moves_queries=True)
 
 
-def schedule_for(strategy: str) -> Schedule:
-    if strategy not in _SCHEDULES:
-        known = ", ".join(map(repr, _SCHEDULES))
-        raise ValueError(f"Unknown strategy {strategy!r}. Choose one of {known}.")
-    return _SCHEDULES[strategy]
+def check_strategy(strategy: str, world_size: int | None = None) -> None:
+    team_size = _given_team_size(strategy)
+    if team_size is None and strategy not in STRATEGIES:
+        raise ValueError(
+            f"Unknown strategy {strategy!r}. Choose one of {', '.join(map(repr, STRATEGIES))}, "
+            "or 'hybrid:N' to split the heads over N ranks."
+        )
+    if team_size is not None and world_size not in (None, 1) and world_size % team_size:
+        raise ValueError(
+            f"Strategy {strategy!r} splits the heads over {team_size} ranks, which does not divide "
+            f"the mesh of {world_size}. Choose one of {_divisors(world_size)}, or plain 'hybrid'."
+        )
+
+
+def schedule_for(strategy: str, world_size: int = 1, ranks_per_node: int = 1) -> Schedule:
+    """The schedule of a fixed strategy. ``"auto"`` starts from the sparse one."""
+    check_strategy(strategy, world_size)
+    if world_size == 1 or strategy in ("auto", "sparse"):
+        return SPARSE
+    if strategy == "ring":
+        return Schedule(strategy, max_stages=world_size - 1)
+    if strategy == "all_gather":
+        return Schedule(strategy, max_stages=1, whole_shards=True)
+    if strategy == "ulysses":
+        return Schedule(strategy, team_size=world_size)
+    team_size = _given_team_size(strategy) or _usual_team_size(world_size, ranks_per_node)
+    return Schedule(f"hybrid:{team_size}", team_size=team_size)
+
+
+def _given_team_size(strategy: str) -> int | None:
+    found = isinstance(strategy, str) and re.fullmatch(r"hybrid:([1-9][0-9]*)", strategy)
+    return int(found[1]) if found else None
+
+
+def _usual_team_size(world_size: int, ranks_per_node: int) -> int:
+    """A node. Where the mesh lies on one node, the largest part of it that divides it."""
+    if ranks_per_node < world_size:
+        return max(size for size in _divisors(world_size) if ranks_per_node % size == 0)
+    return max(_divisors(world_size)[1:-1], default=world_size)
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]

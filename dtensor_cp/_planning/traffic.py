@@ -1,23 +1,37 @@
-"""Which keys each rank reads, and from whom. The executor and `Plan` both go by this."""
+"""Which tokens travel, from whom to whom. The executor, the cost model and `Plan` go by this."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import permutations
 
 from dtensor_cp._layout import Layout
+from dtensor_cp._planning.schedules import SPARSE, Schedule
 from dtensor_cp._runs import Run, Runs, union
 from dtensor_cp.masks._base import Kind, Tile
 
-# For each (owner, reader) that has a message: the positions of its keys, ascending.
+# For each (owner, reader) that has a message: the positions of its tokens, ascending.
 Messages = dict[tuple[int, int], Runs]
 
 
-@lru_cache(maxsize=16)
-def messages(tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout) -> Messages:
+def messages(
+    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, schedule: Schedule = SPARSE
+) -> Messages:
     """Callers share the result, so none may change it."""
-    owners = _Owners(k_layout)
+    if schedule.whole_shards:
+        pairs = permutations(range(k_layout.world_size), 2)
+        return {pair: k_layout.runs[pair[0]] for pair in pairs if k_layout.sizes[pair[0]]}
+    return _needed(tiles, q_layout, k_layout, schedule.moves_queries)
+
+
+@lru_cache(maxsize=16)
+def _needed(
+    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, moves_queries: bool
+) -> Messages:
+    reads = _rows_read(tiles, k_layout) if moves_queries else _keys_read(tiles, q_layout)
+    owners = Owners(q_layout if moves_queries else k_layout)
     found: dict[tuple[int, int], list[Run]] = {}
-    for reader, read in enumerate(_keys_read(tiles, q_layout)):
+    for reader, read in enumerate(reads):
         for run in read:
             for owner, part in owners.split(*run):
                 if owner != reader:
@@ -32,7 +46,7 @@ def keys_seen(tile: Tile, bottom: int) -> Run:
 
 
 def _keys_read(tiles: Iterable[Tile], q_layout: Layout) -> list[Runs]:
-    owners = _Owners(q_layout)
+    owners = Owners(q_layout)
     read: list[list[Run]] = [[] for _ in q_layout.runs]
     for tile in tiles:
         for rank, (_, bottom) in owners.split(*tile.rows):
@@ -40,7 +54,18 @@ def _keys_read(tiles: Iterable[Tile], q_layout: Layout) -> list[Runs]:
     return [union(runs) for runs in read]
 
 
-class _Owners:
+def _rows_read(tiles: Iterable[Tile], k_layout: Layout) -> list[Runs]:
+    owners = Owners(k_layout)
+    read: list[list[Run]] = [[] for _ in k_layout.runs]
+    for tile in tiles:
+        top, bottom = tile.rows
+        for rank, (left, _) in owners.split(*tile.keys):
+            first = max(top, left - tile.diagonal) if tile.kind is Kind.CAUSAL else top
+            read[rank].append((first, bottom))
+    return [union(runs) for runs in read]
+
+
+class Owners:
     def __init__(self, layout: Layout) -> None:
         self._runs = sorted((*run, rank) for rank, own in enumerate(layout.runs) for run in own)
         self._stops = [stop for _, stop, _ in self._runs]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch.distributed.tensor import Placement
 
+from dtensor_cp._planning.schedules import check_strategy
 from dtensor_cp.placements import LoadBalancedShard, _check_ranks, _Split
 
 Layouts = Placement | Sequence[Placement | None] | Mapping[str, Placement | None] | None
@@ -25,5 +26,6 @@ class Options:
         return self.use_local_output and not isinstance(self.output_layouts, Placement)
 
     def check_world_size(self, world_size: int) -> None:
+        check_strategy(self.strategy, world_size)
         if isinstance(self.placement, LoadBalancedShard):
             _check_ranks(self.placement.assignment, world_size)

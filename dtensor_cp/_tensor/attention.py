@@ -10,11 +10,14 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp._collectives import Split, move
 from dtensor_cp._executor.autograd import attend
+from dtensor_cp._executor.dispatch import attend_across_ranks
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import Layout, consecutive, zigzag
 from dtensor_cp._planning.plan import Plan, check_plan
+from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.rank_plan import plan_rank
-from dtensor_cp._planning.schedules import schedule_for
+from dtensor_cp._planning.schedules import SPARSE, check_strategy
+from dtensor_cp._planning.teams import split_heads
 from dtensor_cp._random import draw_seed
 from dtensor_cp._states import wide
 from dtensor_cp._tensor import factories
@@ -48,12 +51,15 @@ def attention(
         v: ``[batch, kv_heads, keys, value_dim]``, sharded or plain.
         mask: Over the whole sequence: one from `masks`, a flex ``BlockMask`` or ``mask_mod``, a
             bool or additive tensor that broadcasts to ``[batch, heads, queries, keys]``, or a
-            `Plan`, which stands for its mask and strategy.
+            `Plan`, which stands for its mask, strategy and profile.
         score_mod: As for flex_attention, for soft-capping, ALiBi and the like. It sees global
             positions, and the tensors that it captures get gradients.
         scale: Multiplies the scores; by default ``head_dim ** -0.5``.
-        strategy: How K/V travel. ``"sparse"`` sends each key only to the ranks that read it.
-            ``"auto"`` follows the style that sharded the inputs.
+        strategy: ``"sparse"`` sends each key to the ranks that read it, and ``"ring"`` does so one
+            shard at a time. ``"all_gather"`` sends all keys to all ranks. ``"ulysses"`` splits the
+            heads instead of the tokens, ``"hybrid"`` does that inside nodes, and ``"hybrid:N"``
+            among N neighbouring ranks. ``"auto"`` follows the style that sharded the inputs, or
+            else chooses from a cost model.
         return_lse: Also return the natural log of each row's sum of exponentiated scores.
         sinks: ``[heads]``. The score of one more key that every query sees, whose value is zero.
             It counts in the lse.
@@ -92,15 +98,18 @@ def sharded_attention(
     if k.size(0) != q.size(0):
         k, v = (tensor.expand(q.size(0), -1, -1, -1) for tensor in (k, v))
     context = _common_context(q, k, v)
+    profile: Profile | None = getattr(context, "profile", None)
     if isinstance(mask, Plan):
         strategy = mask.strategy if strategy == "auto" else strategy
+        profile = mask.profile or profile
         mask = _planned_mask(mask, k.size(_SEQ), context.ranks.size if context else 1)
     if sinks is not None and sinks.shape != (q.size(1),):
         raise ValueError(
             f"sinks must hold one score for each of the {q.size(1)} query heads, but has shape "
             f"{tuple(sinks.shape)}."
         )
-    schedule = schedule_for(context.strategy if context and strategy == "auto" else strategy)
+    strategy = context.strategy if context and strategy == "auto" else strategy
+    check_strategy(strategy, context.ranks.size if context else None)
     rank = context.ranks.rank if context else 0
 
     def shared(tensor: Tensor) -> Tensor:
@@ -110,10 +119,12 @@ def sharded_attention(
     problem = Problem(
         mask=as_mask(mask, q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1)), q.device, shared),
         scale=max(q.size(-1), 1) ** -0.5 if scale is None else float(scale),
+        heads=split_heads(q.size(1), k.size(1), 1)[0],
         score_mod=score_mod and record(score_mod, q.device, shared, wide(q.dtype)),
         dropout_p=dropout_p,
         seed=draw_seed(rank) if dropout_p else 0,
         sinks=None if sinks is None else shared(sinks),
+        returns_lse=return_lse,
     )
     if problem.mask.row_shift is not None and sinks is not None:
         raise NotImplementedError(
@@ -126,7 +137,7 @@ def sharded_attention(
         tiles = ()
 
     if context is None:
-        plan = plan_rank(tiles, consecutive([q.size(_SEQ)]), k.size(_SEQ), 0, schedule)
+        plan = plan_rank(tiles, consecutive([q.size(_SEQ)]), k.size(_SEQ), 0, SPARSE)
         out, lse = attend(q, k, v, problem, plan, None)
     else:
         rows = Split(_SEQ, _ascending_layout([q], context))
@@ -136,8 +147,10 @@ def sharded_attention(
             k, v = (part_of(tensor, Split(_SEQ, keys), context) for tensor in (k, v))
         else:
             k, v = shared(k), shared(v)
-        plan = plan_rank(tiles, rows.layout, keys, rank, schedule)
-        out, lse = attend(part_of(q, rows, context), k, v, problem, plan, context.ranks.group)
+        tensors, layouts = (part_of(q, rows, context), k, v), (rows.layout, keys)
+        out, lse = attend_across_ranks(
+            tensors, problem, tiles, layouts, context.ranks, strategy, profile
+        )
         out = _placed_like(q, out, rows, context)
         lse = _placed_like(q, lse, rows, context) if return_lse else lse
     if not return_lse:

@@ -1,0 +1,52 @@
+"""From a strategy's name to a schedule, this rank's plan under it, and its run."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from torch import Tensor
+
+from dtensor_cp._collectives import Ranks
+from dtensor_cp._executor.autograd import attend
+from dtensor_cp._executor.teams import attend_in_teams
+from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._layout import Layout
+from dtensor_cp._nodes import ranks_per_node
+from dtensor_cp._planning.choice import choose
+from dtensor_cp._planning.cost import Shape
+from dtensor_cp._planning.profile import Profile
+from dtensor_cp._planning.rank_plan import plan_rank
+from dtensor_cp._planning.schedules import SPARSE, schedule_for
+from dtensor_cp.masks._base import Tile
+
+
+def attend_across_ranks(
+    tensors: tuple[Tensor, Tensor, Tensor],
+    problem: Problem,
+    tiles: tuple[Tile, ...],
+    layouts: tuple[Layout, Layout | int],
+    ranks: Ranks,
+    strategy: str,
+    profile: Profile | None,
+) -> tuple[Tensor, Tensor]:
+    """This rank's rows of ``(out, lse)``. An int for the keys' layout says that they are whole."""
+    (q, k, v), (rows, keys) = tensors, layouts
+    if isinstance(keys, int) or ranks.size == 1 or not tiles:
+        plan = plan_rank(tiles, rows, keys, ranks.rank, SPARSE)
+        return attend(q, k, v, problem, plan, ranks.group)
+
+    node = ranks_per_node(ranks, q.device) if strategy in ("auto", "hybrid") else 1
+    if strategy == "auto":
+        shape = Shape(q.size(0), q.size(1), k.size(1), q.size(3), v.size(3), q.element_size())
+        profile = _on_nodes_of(profile or Profile.typical(q.device.type), node)
+        schedule = choose(tiles, rows, keys, shape, profile).schedule
+    else:
+        schedule = schedule_for(strategy, ranks.size, node)
+    plan = plan_rank(tiles, rows, keys, ranks.rank, schedule)
+    if schedule.team_size == 1:
+        return attend(q, k, v, problem, plan, ranks.group)
+    return attend_in_teams(q, k, v, problem, plan, (rows, keys), ranks, schedule.team_size)
+
+
+@lru_cache(maxsize=16)
+def _on_nodes_of(profile: Profile, size: int) -> Profile:
+    return replace(profile, ranks_per_node=size)

@@ -1,0 +1,88 @@
+"""The order of a rank's work and transfers. Either K/V travel, or the queries do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from dtensor_cp._executor.exchange import Fetcher, Group, Returner
+from dtensor_cp._executor.tiles import Operands, TileWork, zeros_to_accumulate
+from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._planning.rank_plan import RankPlan
+from dtensor_cp._runs import Runs, add_at, put_at, select
+from dtensor_cp._states import merge_into, wide
+
+
+def forward(
+    work: TileWork, own: Operands, plan: RankPlan, group: Group, out: Tensor, lse: Tensor
+) -> None:
+    """Merges into ``out`` and ``lse`` the states of all keys that the rank's rows see."""
+    travelling = [own.q] if plan.moves_queries else [own.k, own.v]
+    remote = Fetcher(travelling, own.q.dtype, plan.stages, group)
+    if not plan.moves_queries:
+        work.forward(plan.early_tiles + plan.late_tiles, own, out, lse)
+        for i, (stage, (k, v)) in enumerate(remote, start=1):
+            visitors = replace(own, stage=i, keys=stage.positions, k=k, v=v)
+            work.forward(stage.tiles, visitors, out, lse)
+        return
+
+    returner = Returner([out.size(3), 1], partial(_merge_at, out, lse), group)
+    work.forward(plan.early_tiles, own, out, lse)
+    for i, (stage, (q,)) in enumerate(remote, start=1):
+        states, (their_out, their_lse) = returner.blank(q, out.dtype)
+        visitors = replace(own, stage=i, rows=stage.positions, q=q)
+        work.forward(stage.tiles, visitors, their_out, their_lse[..., 0].fill_(-math.inf))
+        returner.send(stage, states)
+    work.forward(plan.late_tiles, own, out, lse)
+    returner.finish()
+
+
+def backward(
+    work: TileWork, own: Operands, plan: RankPlan, group: Group, upstream: Upstream
+) -> list[Tensor]:
+    """The gradients of the rank's q, k and v, in fp32 or wider. It fetches the tokens again."""
+    dtype = wide(own.q.dtype)
+    if plan.moves_queries:
+        of_rows = (t if t.ndim == 4 else t[..., None] for t in upstream if t is not None)
+        remote = Fetcher([own.q, *of_rows], dtype, plan.stages, group)
+    else:
+        remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, group)
+    dq, dk, dv = grads = [zeros_to_accumulate(t) for t in (own.q, own.k, own.v)]
+    returning = [dq] if plan.moves_queries else [dk, dv]
+    returner = Returner([t.size(3) for t in returning], partial(_add_at, returning), group)
+
+    work.backward(plan.early_tiles, own, upstream, grads)
+    for i, (stage, received) in enumerate(remote, start=1):
+        message, theirs = returner.blank(received[0], dtype)
+        if plan.moves_queries:
+            q, their_upstream = _unpacked(received, own.q)
+            visitors = replace(own, stage=i, rows=stage.positions, q=q)
+            work.backward(stage.tiles, visitors, their_upstream, [*theirs, dk, dv])
+        else:
+            visitors = replace(own, stage=i, keys=stage.positions, k=received[0], v=received[1])
+            work.backward(stage.tiles, visitors, upstream, [dq, *theirs])
+        returner.send(stage, message)
+    work.backward(plan.late_tiles, own, upstream, grads)
+    returner.finish()
+    return grads
+
+
+def _unpacked(received: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Upstream]:
+    q, out, lse, grad_out, *grad_lse = received
+    q, out, grad_out = (t.to(like.dtype).contiguous() for t in (q, out, grad_out))
+    return q, Upstream(out, lse[..., 0].contiguous(), grad_out, *(t[..., 0] for t in grad_lse))
+
+
+def _add_at(totals: Sequence[Tensor], offsets: Runs, parts: Sequence[Tensor]) -> None:
+    for total, part in zip(totals, parts, strict=True):
+        add_at(total, 2, offsets, part)
+
+
+def _merge_at(out: Tensor, lse: Tensor, offsets: Runs, state: Sequence[Tensor]) -> None:
+    own_out, own_lse = select(out, 2, offsets), select(lse, 2, offsets)
+    merge_into(own_out, own_lse, state[0], state[1][..., 0])
+    if len(offsets) > 1:  # otherwise those were views
+        put_at(out, 2, offsets, own_out)
+        put_at(lse, 2, offsets, own_lse)

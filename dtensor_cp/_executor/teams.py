@@ -1,0 +1,136 @@
+"""Ulysses' change of layout: a team's members swap their tokens for heads, and back.
+
+The swap is a call on the whole group in which only members exchange data. So it needs no further
+process groups, which all ranks of the job would have to create together.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._collectives import Ranks
+from dtensor_cp._executor.autograd import attend
+from dtensor_cp._executor.exchange import InFlight
+from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._layout import Layout
+from dtensor_cp._planning.rank_plan import RankPlan
+from dtensor_cp._planning.teams import members, slots, split_heads
+from dtensor_cp._runs import Run, Runs, count, put_at, select
+from dtensor_cp._states import wide
+
+
+def attend_in_teams(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    problem: Problem,
+    plan: RankPlan,
+    layouts: tuple[Layout, Layout],
+    ranks: Ranks,
+    team_size: int,
+) -> tuple[Tensor, Tensor]:
+    """As `attend`, but the lse means nothing unless the problem returns it."""
+    heads = split_heads(q.size(1), k.size(1), team_size)
+    row_slots, key_slots = (slots(layout, ranks.rank, team_size) for layout in layouts)
+    order = sorted(range(3), key=q.stride, reverse=True)
+    rows = _Shares([own.query for own in heads], row_slots, [*order, 3])
+    keys = _Shares([own.kv for own in heads], key_slots, [*order, 3])
+    team = _Team(ranks, members(ranks.rank, team_size))
+
+    q, k, v = _Swap.apply(team, (rows, keys, keys), True, q, k, v)
+    out, lse = attend(q, k, v, replace(problem, heads=heads[team.member]), plan, ranks.group)
+    (out,) = _Swap.apply(team, (rows,), False, out)
+    if problem.returns_lse:
+        lse = _Swap.apply(team, (rows,), False, lse[..., None])[0][..., 0]
+    return out, lse
+
+
+class _Shares(NamedTuple):
+    """Of one tensor, for each member."""
+
+    heads: Sequence[Run]
+    slots: Sequence[Runs]
+    memory_order: list[int]
+
+
+@dataclass(frozen=True)
+class _Team:
+    ranks: Ranks
+    members: range
+
+    @property
+    def member(self) -> int:
+        return self.ranks.rank - self.members[0]
+
+    def to_heads(self, tensors: Sequence[Tensor], shares: Sequence[_Shares]) -> list[Tensor]:
+        """From the member's tokens with all heads, to the team's tokens with its heads."""
+        sent, shapes, results = [], [], []
+        for x, (heads, places, order) in zip(tensors, shares, strict=True):
+            start, stop = heads[self.member]
+            sent.append([x[:, slice(*run)] for run in heads])
+            shapes.append([(len(x), stop - start, count(runs), x.size(3)) for runs in places])
+            shape = len(x), stop - start, sum(map(count, places)), x.size(3)
+            results.append(torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device))
+        for result, share, pieces in zip(results, shares, self._swap(sent, shapes), strict=True):
+            for runs, piece in zip(share.slots, pieces, strict=True):
+                put_at(result, 2, runs, piece)
+        return results
+
+    def to_tokens(self, tensors: Sequence[Tensor], shares: Sequence[_Shares]) -> list[Tensor]:
+        """The transpose: the parts of a head that several members have are added up."""
+        sent, shapes, results = [], [], []
+        for x, (heads, places, _) in zip(tensors, shares, strict=True):
+            tokens = count(places[self.member])
+            sent.append([select(x, 2, runs) for runs in places])
+            shapes.append([(len(x), stop - start, tokens, x.size(3)) for start, stop in heads])
+        for (heads, _, order), pieces in zip(shares, self._swap(sent, shapes), strict=True):
+            like, all_heads = pieces[0], max(stop for _, stop in heads)
+            overlap = count(tuple(heads)) > all_heads
+            shape = len(like), all_heads, *like.shape[2:]
+            dtype = wide(like.dtype) if overlap else like.dtype
+            result = torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
+            if overlap:
+                result.zero_()
+            for run, piece in zip(heads, pieces, strict=True):
+                (Tensor.add_ if overlap else Tensor.copy_)(result[:, slice(*run)], piece)
+            results.append(result.to(like.dtype))
+        return results
+
+    def _swap(
+        self, sent: list[list[Tensor]], shapes: Sequence[Sequence[tuple[int, ...]]]
+    ) -> list[list[Tensor]]:
+        """For each tensor and member, a piece goes out and one of the given shape comes in."""
+        others = [member for member in range(len(self.members)) if member != self.member]
+        places = [(tensor, member) for member in others for tensor in range(len(sent))]
+        outgoing = [sent[tensor][member].numel() for tensor, member in places]
+        incoming = [math.prod(shapes[tensor][member]) for tensor, member in places]
+        send, receive = [0] * self.ranks.size, [0] * self.ranks.size
+        message = sent[0][0].new_empty(sum(outgoing))
+        for (tensor, member), part, size in zip(
+            places, message.split(outgoing), incoming, strict=True
+        ):
+            part.view(sent[tensor][member].shape).copy_(sent[tensor][member])
+            send[self.members[member]] += len(part)
+            receive[self.members[member]] += size
+        parts = InFlight(message, send, receive, self.ranks.group).wait().split(incoming)
+        received = [list(pieces) for pieces in sent]  # the member's own pieces stay
+        for (tensor, member), part in zip(places, parts, strict=True):
+            received[tensor][member] = part.view(shapes[tensor][member])
+        return received
+
+
+class _Swap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, team: _Team, shares: Any, to_heads: bool, *tensors: Tensor) -> Any:
+        ctx.back = team, shares, not to_heads
+        with _compat.outside_selective_checkpoint():
+            return tuple((team.to_heads if to_heads else team.to_tokens)(tensors, shares))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        return None, None, None, *_Swap.apply(*ctx.back, *grads)

@@ -1,0 +1,87 @@
+"""``strategy="auto"``: the schedule that the cost model expects to be the fastest.
+
+Note [A fixed choice]
+The choice follows from shapes, tiles and a profile, and never from a timing or from grad mode. So
+all ranks make the same one, a run can be repeated bit for bit, and a checkpoint's recomputation
+drops the same attention weights as its forward did.
+"""
+
+import logging
+from dataclasses import dataclass
+from functools import lru_cache
+
+from dtensor_cp._layout import Layout
+from dtensor_cp._planning.cost import Estimate, Shape, estimate
+from dtensor_cp._planning.profile import Profile
+from dtensor_cp._planning.schedules import QUERIES, SPARSE, Schedule, schedule_for
+from dtensor_cp.masks._base import Tile
+
+_MARGIN = 0.03  # a smaller gain over the sparse schedule is within the model's error
+_log = logging.getLogger("dtensor_cp")
+
+
+@dataclass(frozen=True)
+class Choice:
+    schedule: Schedule
+    estimate: Estimate
+    reason: str
+
+
+@lru_cache(maxsize=64)
+def choose(
+    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, shape: Shape, profile: Profile
+) -> Choice:
+    candidates = _candidates(q_layout, k_layout, shape, profile)
+    costs = {one: estimate(tiles, q_layout, k_layout, shape, one, profile) for one in candidates}
+    fitting = [one for one in costs if costs[one].memory <= profile.workspace]
+    if fitting:
+        best = min(fitting, key=lambda one: costs[one].seconds * (1 - _MARGIN * (one is SPARSE)))
+    else:
+        best = min(costs, key=lambda one: costs[one].memory)
+    choice = Choice(best, costs[best], _reason(best, costs, q_layout.world_size, profile))
+    _log.debug("%d queries and %d keys: %s", q_layout.length, k_layout.length, choice.reason)
+    return choice
+
+
+def _candidates(
+    q_layout: Layout, k_layout: Layout, shape: Shape, profile: Profile
+) -> list[Schedule]:
+    """An all-gather is left out: it is never faster than one sparse stage."""
+    world_size = q_layout.world_size
+    fixed = (
+        schedule_for(name, world_size, profile.ranks_per_node)
+        for name in ("sparse", "ring", "ulysses", "hybrid")
+    )
+    listed = [*fixed, *(Schedule("sparse", max_stages=n) for n in (1, 2, 8, 16))]
+    if q_layout.length * shape.heads < k_layout.length * shape.kv_heads:
+        listed += [QUERIES, Schedule(QUERIES.name, max_stages=1, moves_queries=True)]
+    distinct: dict[object, Schedule] = {}
+    for one in listed:
+        stages = tuple(one.stages(world_size // one.team_size))
+        distinct.setdefault((one.team_size, one.moves_queries, stages), one)
+    return list(distinct.values())
+
+
+def _reason(
+    best: Schedule, costs: dict[Schedule, Estimate], world_size: int, profile: Profile
+) -> str:
+    def described(one: Schedule) -> str:
+        stages = len(one.stages(world_size))
+        has_twin = sum(other.name == one.name for other in costs) > 1
+        name = one.name + (f" in {stages} stage{'s' * (stages != 1)}" if has_twin else "")
+        return f"{name} ({costs[one].seconds * 1e3:,.1f} ms, {costs[one].memory / 2**20:,.0f} MiB)"
+
+    workspace = f"the workspace of {profile.workspace / 2**20:,.0f} MiB"
+    rivals = [one for one in costs if one.name != best.name]
+    if not rivals:
+        return "One rank sends nothing."
+    fastest, rival = (min(some, key=lambda one: costs[one].seconds) for some in (costs, rivals))
+    if costs[best].memory > profile.workspace:
+        return f"Nothing fits {workspace}, and {described(best)} needs the least memory."
+    if costs[fastest].memory > profile.workspace:
+        return f"{described(best)} fits {workspace}; {described(fastest)} is faster, but does not."
+    if fastest is not best:
+        return (
+            f"{described(best)} is the default, and within {_MARGIN:.0%} of {described(fastest)}."
+        )
+    return f"{described(best)} is predicted to be the fastest, ahead of {described(rival)}."

@@ -1,0 +1,63 @@
+"""How much kernel work falls to each rank, on its own tokens and on those that it receives."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+from dtensor_cp._layout import Layout
+from dtensor_cp._planning.clipping import clip
+from dtensor_cp._planning.schedules import QUERIES, SPARSE
+from dtensor_cp._planning.traffic import Owners, messages
+from dtensor_cp._runs import Ascending, Runs, union
+from dtensor_cp.masks._base import Kind, Tile
+
+_DIAGONAL = 128  # kernels compute whole blocks of about this side on the diagonal
+_PARTIAL_COST = 1.5  # building and reading the mask included
+
+
+class Load(NamedTuple):
+    """For one head, summed over batch rows."""
+
+    pairs: float
+    rows: int
+    keys: int
+    calls: int
+
+
+def load_of(tiles: Iterable[Tile], batch: int) -> Load:
+    """Of clipped tiles."""
+    pairs, rows, keys, calls = 0.0, 0, 0, 0
+    for tile in tiles:
+        height, width = (stop - start for start, stop in (tile.rows, tile.keys))
+        times = batch if tile.batch is None else 1
+        if tile.kind is Kind.CAUSAL:
+            pairs += times * height * (width + min(width, _DIAGONAL)) / 2
+        else:
+            pairs += times * height * width * (_PARTIAL_COST if tile.kind is Kind.PARTIAL else 1)
+        rows, keys, calls = rows + times * height, keys + times * width, calls + 1
+    return Load(pairs, rows, keys, calls)
+
+
+@lru_cache(maxsize=16)
+def loads(
+    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, batch: int, moves_queries: bool
+) -> list[tuple[Load, Load]]:
+    """Each rank's local and remote load, as if all of its messages came in one stage."""
+    owners = Owners(k_layout if moves_queries else q_layout)
+    touched: list[list[Tile]] = [[] for _ in q_layout.runs]
+    for tile in tiles:
+        for rank in {rank for rank, _ in owners.split(*tile.keys if moves_queries else tile.rows)}:
+            touched[rank].append(tile)
+    incoming: list[list[Runs]] = [[] for _ in q_layout.runs]
+    sent = messages(tiles, q_layout, k_layout, QUERIES if moves_queries else SPARSE)
+    for (_, reader), runs in sent.items():
+        incoming[reader].append(runs)
+
+    result = []
+    for rank, own in enumerate(touched):
+        rows, keys = Ascending(q_layout.runs[rank]), Ascending(k_layout.runs[rank])
+        received = Ascending(union(chain.from_iterable(incoming[rank])))
+        remote = clip(own, received, keys) if moves_queries else clip(own, rows, received)
+        result.append((load_of(clip(own, rows, keys), batch), load_of(remote, batch)))
+    return result
