@@ -18,12 +18,12 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return parse
 
 
-def add_nproc(parser: argparse.ArgumentParser) -> None:
+def add_nproc(parser: argparse.ArgumentParser, default: object = DEFAULT_NPROC) -> None:
     parser.add_argument(
         "--nproc",
         type=at_least(1),
         metavar="N",
-        help=f"local ranks to start (default: {DEFAULT_NPROC}; under torchrun, the job's ranks)",
+        help=f"local ranks to start (default: {default}; under torchrun, the job's ranks)",
     )
 
 

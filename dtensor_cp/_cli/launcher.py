@@ -44,9 +44,9 @@ def launch(
 
     Under torchrun, the processes of the other ranks get None. ``timeout`` is the group's.
     """
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    if (joined := torchrun_job()) is None:
         return _start_ranks(work, nproc or DEFAULT_NPROC, timeout)
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank, size = joined
     if nproc not in (None, size):
         raise UserError(f"--nproc is {nproc}, but this job has {size} ranks. Leave --nproc out.")
     from dtensor_cp._cli.job import Job
@@ -58,11 +58,18 @@ def launch(
     return result if rank == 0 else None
 
 
+def torchrun_job() -> tuple[int, int] | None:
+    """This process's rank and the job's size, if torchrun started it."""
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return None
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
 @contextmanager
 def _naming_the_phase(job: "Job") -> Iterator[None]:
     try:
         yield
-    except UserError:
+    except (UserError, RankError):
         raise
     except Exception as error:
         raise _failure(job.rank, job.phase) from error

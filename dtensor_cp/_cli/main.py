@@ -10,12 +10,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from dtensor_cp._cli import plan, progress
+from dtensor_cp._cli import plan, progress, replay
 from dtensor_cp._cli.demo import command as demo
 from dtensor_cp._cli.errors import RankError, UserError
 from dtensor_cp._cli.quiet import ignore_missing_numpy
 
-COMMANDS = {"demo": demo, "plan": plan}
+COMMANDS = {"demo": demo, "plan": plan, "replay": replay}
 
 
 class _Parser(argparse.ArgumentParser):

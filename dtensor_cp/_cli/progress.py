@@ -12,8 +12,9 @@ class Progress:
         self._total, self._visible = total, visible
         self._done, self._start = 0, time.monotonic()
 
-    def begin(self, label: str) -> None:
-        """Shows that the next of the ``total`` parts is under way."""
+    def begin(self, label: str, done: int | None = None) -> None:
+        """Shows that the next of the ``total`` parts, or the one after ``done``, is under way."""
+        self._done = self._done if done is None else done
         filled = _WIDTH * self._done // self._total
         bar = "#" * filled + "." * (_WIDTH - filled)
         elapsed = time.monotonic() - self._start
@@ -21,7 +22,7 @@ class Progress:
         self._done += 1
         if not self._visible:
             return
-        if _is_terminal():
+        if is_terminal():
             erase()
             # A line that wraps could not be erased.
             columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
@@ -36,9 +37,9 @@ class Progress:
 
 def erase() -> None:
     """Clears the bar's line, whichever process drew it."""
-    if _is_terminal():
+    if is_terminal():
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _is_terminal() -> bool:
+def is_terminal() -> bool:
     return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"

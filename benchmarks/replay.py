@@ -1,0 +1,114 @@
+"""What replay adds to a bare loop of the same collectives, and what loading a long file costs.
+
+    python benchmarks/replay.py overhead [--nproc N] [--repeats N]
+    python benchmarks/replay.py load
+
+overhead: a repeat times a bare loop, a replay of the same calls, and the loop again as a control,
+in an order that rotates. A replay's time is its iteration's, which leaves out the set-up before it.
+The table gives the median of each repeat's ratios.
+
+load: each file is read in a fresh process. Its rows either repeat, as a training job's do, or all
+differ in size and label, which is the worst case.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from tabulate import tabulate
+
+from dtensor_cp._cli.launcher import launch
+from dtensor_cp.replay import Row, Workload, replay
+
+CALLS = {2**20: 40, 2**24: 4}  # by size
+OPERATIONS = ["all_reduce", "all_gather", "all_to_all", "broadcast"]
+LENGTHS = [250_000, 500_000, 1_000_000]
+
+
+def bare_loop(operation, size, job):
+    import torch
+    import torch.distributed as dist
+
+    whole, other = torch.zeros(2, size // 2 // job.size * job.size, dtype=torch.bfloat16)
+    parts = list(whole.chunk(job.size))
+    call = {
+        "all_reduce": partial(dist.all_reduce, whole),
+        "all_gather": partial(dist.all_gather, parts, other[: len(parts[0])]),
+        "all_to_all": partial(dist.all_to_all_single, other, whole),
+        "broadcast": partial(dist.broadcast, whole, 0),
+    }[operation]
+    job.barrier()
+    start = time.perf_counter()
+    for _ in range(CALLS[size]):
+        call()
+    return job.largest(time.perf_counter() - start)
+
+
+def replayed(operation, size, job):
+    return replay(Workload([Row(operation, "dp", size)] * CALLS[size])).iteration_seconds[0]
+
+
+def overhead(repeats, job):
+    import torch
+
+    if job.device.type == "cuda":
+        raise SystemExit("This benchmark is for gloo. Set CUDA_VISIBLE_DEVICES to nothing.")
+    rivals, table = [bare_loop, replayed, bare_loop], []
+    for operation in OPERATIONS:
+        for size, calls in CALLS.items():
+            times = [[], [], []]
+            for repeat in range(repeats):
+                for i in torch.arange(3).roll(repeat).tolist():
+                    times[i].append(rivals[i](operation, size, job))
+            ratios = [
+                median(b / a for a, b in zip(times[0], one, strict=True)) for one in times[1:]
+            ]
+            table.append([operation, size // 2**20, median(times[0]) / calls * 1e3, *ratios])
+    headers = ["operation", "MiB", "bare (ms a call)", "replay / bare", "control / bare"]
+    return tabulate(table, headers, floatfmt=".3f")
+
+
+def write_file(path, length, distinct):
+    Workload([Row("barrier")]).save(path)
+    with open(path, "a") as file:
+        for i in range(length - 1):
+            n = i if distinct else i % 400
+            file.write(
+                f"CommType.all_reduce,CommGroup.tp_group,8,{4096 + 2 * n},backward.Linear.{n},"
+                "None,None,,None,None,None,1\n"
+            )
+
+
+def load(path):
+    start = time.process_time()
+    workload = Workload.load(path)
+    seconds = time.process_time() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return seconds, seconds / len(workload.stages[0]) * 1e6, peak
+
+
+def loading():
+    table = []
+    with tempfile.TemporaryDirectory() as folder:
+        for distinct in (False, True):
+            for length in LENGTHS:
+                write_file(path := Path(folder, "workload.csv"), length, distinct)
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    figures = pool.apply(load, [path])
+                table.append(["all differ" if distinct else "repeat", length, *figures])
+    headers = ["rows", "count", "CPU seconds", "µs a row", "peak MB"]
+    return tabulate(table, headers, floatfmt=".1f", intfmt=",")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["overhead", "load"])
+    parser.add_argument("--nproc", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=30)
+    args = parser.parse_args()
+    print(loading() if args.what == "load" else launch(partial(overhead, args.repeats), args.nproc))

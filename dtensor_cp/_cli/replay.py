@@ -1,0 +1,163 @@
+"""`dtensor-cp replay`: runs a workload's communication on the ranks at hand."""
+
+import argparse
+import json
+import os
+import sys
+from functools import partial
+from typing import TYPE_CHECKING
+
+from dtensor_cp._cli import flags
+from dtensor_cp._cli.errors import RankError, UserError
+from dtensor_cp._cli.launcher import DEFAULT_NPROC, launch, torchrun_job
+from dtensor_cp._cli.progress import Progress, is_terminal
+from dtensor_cp.replay import Result, Workload
+from dtensor_cp.replay._exports import check_plot
+from dtensor_cp.replay._plan import Plan, default_sizes
+from dtensor_cp.replay._steps import COMPUTE_MODES, Options
+from dtensor_cp.replay._topology import Topology
+
+if TYPE_CHECKING:
+    from dtensor_cp._cli.job import Job
+
+SUMMARY = "replay a training job's communication from a workload file, and measure it"
+EXAMPLES = [
+    "dtensor-cp replay samples/context_parallel.csv --check",
+    "dtensor-cp replay samples/pipeline.csv --tp 2 --nproc 4 --trace trace.json",
+    "dtensor-cp replay samples/data_parallel.csv --scale 0.01 --iterations 1 --json",
+    "dtensor-cp replay samples/data_parallel.csv --nproc 128 --dry-run",
+    "torchrun --nproc-per-node 4 -m dtensor_cp replay samples/data_parallel.csv",
+]
+_MOST_UNASKED_RANKS = 16
+_SIZES = {
+    "tp": ("tensor", "1", ["tensor_model_parallel_size"]),
+    "cp": ("context", "the file's, or 1", ["context_parallel_size"]),
+    "ep": ("expert", "1", ["expert_model_parallel_size"]),
+    "pp": (
+        "pipeline",
+        "the number of sections or files",
+        ["pipeline_model_parallel", "pipeline_model_parallel_size"],
+    ),
+}
+_OUTPUTS = {
+    "csv": (Result.save_csv, "write AICB's result log"),
+    "report": (Result.save_json, "write the JSON document"),
+    "trace": (Result.save_trace, "write a Chrome trace with a lane for each rank"),
+    "plot": (Result.save_plot, "draw bandwidth against size, as .png, .svg or .pdf"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="a workload, or one for each pipeline stage")
+    for name, (kind, default, aliases) in _SIZES.items():
+        text = f"the {kind}-parallel size, also --{aliases[0]} (default: {default})"
+        add(f"--{name}", type=flags.at_least(1), metavar="N", help=text)
+        spellings = [f"--{one}" for alias in aliases for one in (alias, alias.replace("_", "-"))]
+        add(*spellings, dest=name, type=flags.at_least(1), help=argparse.SUPPRESS)
+    flags.add_nproc(parser, f"the fewest that fit the sizes, and at least {DEFAULT_NPROC}")
+    add("--scale", type=float, default=1.0, metavar="F", help="multiply message sizes by F")
+    add("--iterations", type=flags.at_least(1), metavar="N", help="stop after N iterations")
+    add(
+        "--compute",
+        choices=COMPUTE_MODES,
+        default="auto",
+        help="how computation runs (default: sleep for its time if it has one, or run its GEMM)",
+    )
+    add(
+        "--overlap-backward",
+        "--aiob_enable",
+        action="store_true",
+        help="take backward all-reduces as overlapped and leave them out, as AICB does",
+    )
+    add("--check", action="store_true", help="verify what each message delivered")
+    add("--dry-run", action="store_true", help="validate and sum up, without starting ranks")
+    for name, (_, text) in _OUTPUTS.items():
+        add(f"--{name}", metavar="FILE", help=text)
+    flags.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    rank, ranks = torchrun_job() or (0, None)
+    outputs = {name: path for name in _OUTPUTS if (path := getattr(args, name)) is not None}
+    try:
+        if rank == 0:
+            _check_outputs(outputs, args)
+        plan = _plan(args, ranks)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename!r}: {error.strerror}.") from None
+    except (ValueError, ImportError) as error:
+        raise UserError(str(error)) from None
+    if plan.warning and rank == 0:
+        print(f"dtensor-cp: warning: {plan.warning}", file=sys.stderr)
+    if args.dry_run:
+        result = Result(plan, None) if rank == 0 else None
+    else:
+        result = launch(partial(_on_rank, plan), plan.topology.world_size)
+    if result is None:
+        return 0
+    try:  # the files first, since the reader of stdout may hang up
+        for name, path in outputs.items():
+            _OUTPUTS[name][0](result, path)
+    except OSError as error:
+        raise UserError(f"cannot write {path!r}: {error.strerror}. Give another path.") from None
+    finally:
+        print(json.dumps(result.to_dict(), indent=2) if args.json else result)
+    return 0
+
+
+def _plan(args: argparse.Namespace, job_size: int | None) -> Plan:
+    options = Options(args.scale, args.iterations, args.compute, args.overlap_backward, args.check)
+    workload = Workload.load(*args.files)
+    tp, ep, (cp, pp) = args.tp or 1, args.ep or 1, default_sizes(workload, args.cp, args.pp)
+    ranks = args.nproc or job_size
+    if ranks is None:
+        ranks = max(DEFAULT_NPROC, tp * cp * ep * pp)
+        if ranks > _MOST_UNASKED_RANKS and not args.dry_run:
+            raise UserError(
+                f"these sizes need {ranks:,} ranks. Run under torchrun, or pass --nproc {ranks} "
+                "to start them all here."
+            )
+    return Plan(workload, Topology(ranks, tp, cp, ep, pp), options)
+
+
+def _check_outputs(outputs: dict[str, str], args: argparse.Namespace) -> None:
+    """Fails now, rather than after a long run."""
+    taken = set(map(os.path.realpath, args.files))
+    for name, path in outputs.items():
+        if args.dry_run and name != "report":
+            raise UserError(f"a dry run measures nothing for --{name}. Leave one of them out.")
+        if name == "plot":
+            check_plot(path)
+        target = os.path.realpath(path)
+        if target in taken:
+            raise UserError(
+                f"--{name} would overwrite {path!r}, which is in use. Give another path."
+            )
+        taken.add(target)
+        is_stream = os.path.exists(path) and not os.path.isfile(path)
+        if os.path.isdir(target) or not (is_stream or os.access(os.path.dirname(target), os.W_OK)):
+            raise UserError(
+                f"cannot write {path!r}. Name a file in a folder that you can write to."
+            )
+
+
+def _on_rank(plan: Plan, job: "Job") -> Result:
+    from dtensor_cp.replay import _runner
+
+    job.phase = "replaying"
+    bar = Progress(max(1, len(plan.schedule_of(job.rank).steps)))
+
+    def show(done: int, total: int) -> None:
+        bar.begin(f"row {done + 1:,} of {total:,}", done)
+
+    try:
+        updates = 100 if is_terminal() else 10
+        return _runner.run(plan, job.device, show if job.rank == 0 else None, updates)
+    except _runner.Refusal as error:
+        raise UserError(str(error)) from None
+    except _runner.DeliveryError as error:
+        raise RankError(f"check failed: {error}") from None
+    finally:
+        if job.rank == 0:
+            bar.close()

@@ -1,0 +1,135 @@
+"""All that is settled and checked before any traffic. Every rank works out the same plan."""
+
+import dataclasses
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+
+from dtensor_cp.replay._matching import check_matching
+from dtensor_cp.replay._row import COLLECTIVES, FieldError, Row
+from dtensor_cp.replay._schedule import Schedule
+from dtensor_cp.replay._steps import Options, Resolver, Step
+from dtensor_cp.replay._topology import Topology
+from dtensor_cp.replay._workload import Workload
+
+MAX_BUFFER_BYTES = 64 * 2**30  # of one rank
+
+
+def default_sizes(workload: Workload, cp: int | None, pp: int | None) -> tuple[int, int]:
+    """cp and pp, from the workload where they are not given."""
+    if cp is None:
+        rows = (row for rows in workload.stages for row in rows if row.group == "cp")
+        cp = next((row.group_size for row in rows if row.group_size), 1)
+    return cp, len(workload.stages) if pp is None else pp
+
+
+def in_units(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size = min(size, 2**200) / 1024
+    return f"{size:.4g} PiB"
+
+
+class Plan:
+    def __init__(self, workload: Workload, topology: Topology, options: Options) -> None:
+        if len(workload.stages) not in (1, topology.pp):
+            raise ValueError(
+                f"the workload has {len(workload.stages)} pipeline stages, but pp is "
+                f"{topology.pp}. Leave pp out, or give one section or file for each stage."
+            )
+        sections = [_first_iterations(rows, options.iterations) for rows in workload.stages]
+        ends = sections[0], sections[-1]
+        shared = all(any(row.group == "embedding" for row in rows) for rows in ends)
+        self.topology = dataclasses.replace(topology, shares_embedding=shared)
+        self.workload, self.options = workload, options
+        self._resolver = Resolver(self.topology, options)
+        self._differences: dict[str, None] = {}
+        self.schedules = [
+            self._schedule(sections[stage % len(sections)], stage) for stage in range(topology.pp)
+        ]
+        check_matching(self.schedules, self.topology, workload._where)
+        self.buffer_bytes = max(schedule.buffer_bytes for schedule in self.schedules)
+        if self.buffer_bytes > MAX_BUFFER_BYTES:
+            limit = f"the limit is {in_units(MAX_BUFFER_BYTES)}"
+            raise ValueError(
+                self.too_large(self.buffer_bytes, MAX_BUFFER_BYTES, "a rank's buffers", limit)
+            )
+
+    def _schedule(self, rows: Sequence[Row], stage: int) -> Schedule:
+        known: dict[int, Step | None] = {}
+        for i, row in enumerate(rows):
+            if id(row) not in known:
+                try:
+                    known[id(row)] = step = self._resolver.resolve(row, stage)
+                except FieldError as error:
+                    where = self.workload._where(stage, i, error.field)
+                    raise ValueError(f"{where}: {error.problem}.") from None
+                if step is not None and row.operation in COLLECTIVES:
+                    self._note_differences(step, self._resolver.group_size(row, stage))
+        return Schedule(rows, [known[id(row)] for row in rows])
+
+    def _note_differences(self, step: Step, size: int) -> None:
+        row, notes = step.row, self._differences
+        if row.group == "embedding" and size == 1 and self.topology.pp > 1:
+            if not self.topology.shares_embedding:
+                notes["embedding rows run on one rank, as an end stage has none"] = None
+        elif row.group_size not in (None, size):
+            notes[f"{row.group} is {size} here and {row.group_size} there"] = None
+        if step.root != row.root:
+            notes["roots past the end of a group wrap around"] = None
+
+    @property
+    def warning(self) -> str | None:
+        if not self._differences:
+            return None
+        return (
+            f"group sizes differ from the workload's: {'; '.join(islice(self._differences, 12))}."
+        )
+
+    def schedule_of(self, rank: int) -> Schedule:
+        return self.schedules[self.topology.stage_of(rank)]
+
+    def where(self, stage: int, step: int, field: str) -> str:
+        return self.workload._where(stage, self.schedules[stage].indices[step], field)
+
+    def operations(self) -> dict[str, int]:
+        return dict(Counter(step.row.operation for step in self.schedules[0].steps))
+
+    def too_large(self, needed: int, allowed: int, what: str, limit: str) -> str:
+        """Blames the largest row of the stage that needs most."""
+        stage, schedule = max(enumerate(self.schedules), key=lambda pair: pair[1].buffer_bytes)
+        steps = schedule.steps
+        i = max(
+            range(len(steps)),
+            key=lambda i: steps[i].inputs + steps[i].outputs + 2 * sum(steps[i].gemm),
+        )
+        scale = f"{self.options.scale * (allowed / needed) / 2:.1g}"
+        cure = "--compute skip" if steps[i].gemm else f"--scale {scale} or less"
+        return (
+            f"{self.where(stage, i, 'size')}: with this row, {what} need {in_units(needed)}, "
+            f"and {limit}. Pass {cure}."
+        )
+
+    def digest(self) -> int:
+        """Equal on ranks that would do the same."""
+        digest = zlib.crc32(repr((self.topology, self.options)).encode())
+        for schedule in self.schedules:
+            texts = {step: _essence(step) for step in set(schedule.steps)}
+            for step in schedule.steps:
+                digest = zlib.crc32(texts[step], digest)
+        return digest
+
+
+def _essence(step: Step) -> bytes:
+    row = step.row
+    what = row.operation, row.group, row.subgroup, row.direction, row.overlap, row.wait_after
+    return repr((what, step.root, step.inputs, step.gemm, hash(row.splits or ()))).encode()
+
+
+def _first_iterations(rows: Sequence[Row], iterations: int | None) -> Sequence[Row]:
+    if iterations is None:
+        return rows
+    ends = [i + 1 for i, row in enumerate(rows) if row.operation == "epoch_end"]
+    return rows[: ends[iterations]] if iterations < len(ends) else rows

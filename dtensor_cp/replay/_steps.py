@@ -1,0 +1,151 @@
+"""A row as it will run: its group's size, its scaled message and the memory that it needs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+from dtensor_cp.replay._row import COLLECTIVES, GATHERS, SCATTERS, TRANSFERS, FieldError, Row
+from dtensor_cp.replay._topology import Topology, divided
+
+ELEMENT_BYTES = 2  # bf16, as in AICB
+COMPUTE_MODES = ("auto", "gemm", "sleep", "skip")
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float = 1.0
+    iterations: int | None = None
+    compute: str = "auto"
+    overlap_backward: bool = False
+    check: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.scale < math.inf:
+            raise ValueError(f"scale needs a number above 0, not {self.scale!r}.")
+        if self.iterations is not None and not (
+            isinstance(self.iterations, int) and self.iterations > 0
+        ):
+            raise ValueError(f"iterations needs a whole number from 1 up, not {self.iterations!r}.")
+        if self.compute not in COMPUTE_MODES:
+            raise ValueError(f"compute is one of {', '.join(COMPUTE_MODES)}, not {self.compute!r}.")
+
+    @cached_property
+    def _ratio(self) -> tuple[int, int]:
+        """In decimal, so that a tenth of 40,960 is not rounded up past 4,096."""
+        return (Fraction(str(float(self.scale))) / ELEMENT_BYTES).as_integer_ratio()
+
+    def elements(self, size: int) -> int:
+        """Rounded up, so that no message vanishes."""
+        above, below = self._ratio
+        return -(-size * above // below)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    """Where ranks differ, the figures are the largest."""
+
+    row: Row
+    members: int = 1
+    inputs: int = 0  # elements
+    outputs: int = 0  # elements; 0 if the operation works in place
+    gemm: tuple[int, ...] = ()  # the elements of both factors and of the product
+    flops: int = 0
+
+    @property
+    def size(self) -> int:
+        """The bytes that ``msg_size`` stands for."""
+        return ELEMENT_BYTES * (self.outputs if self.row.operation in GATHERS else self.inputs)
+
+    @property
+    def root(self) -> int:
+        return self.row.root % self.members
+
+
+def product_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    return (*shapes[0][:-1], shapes[1][-1])
+
+
+def peer_stage(row: Row, stage: int) -> int:
+    return stage + (1 if row.direction in ("send_next", "recv_next") else -1)
+
+
+class Resolver:
+    def __init__(self, topology: Topology, options: Options) -> None:
+        self._topology, self._options = topology, options
+        self._extents: dict[tuple[object, str | None], tuple[int, int]] = {}
+
+    def group_size(self, row: Row, stage: int) -> int:
+        rank = self._topology.ranks_of(stage)[0]
+        return len(self._topology.members(rank, row.group or "all"))
+
+    def resolve(self, row: Row, stage: int) -> Step | None:
+        """None for a row that this stage leaves out."""
+        if row.operation in TRANSFERS:
+            inside = 0 <= peer_stage(row, stage) < self._topology.pp
+            return Step(row, 2, self._options.elements(row.size)) if inside else None
+        if row.operation in COLLECTIVES:
+            hidden = row.operation == "all_reduce" and "backward" in row.stage.lower()
+            if hidden and self._options.overlap_backward:
+                return None
+            return self._collective(row, self.group_size(row, stage))
+        return self._computation(row, stage) if row.operation == "computation" else Step(row)
+
+    def _computation(self, row: Row, stage: int) -> Step | None:
+        mode = self._options.compute
+        if mode == "skip":
+            return None
+        if row.shapes is not None and (mode == "gemm" or (mode == "auto" and row.seconds is None)):
+            left, right, product = map(math.prod, (*row.shapes, product_shape(row.shapes)))
+            return Step(row, gemm=(left, right, product), flops=2 * product * row.shapes[0][-1])
+        if row.seconds is None:
+            raise FieldError("seconds", "there is no time to sleep for. Leave --compute at auto")
+        if isinstance(row.seconds, tuple):
+            _check_members("seconds", row, self.group_size(row, stage))
+        return Step(row)
+
+    def _collective(self, row: Row, whole: int) -> Step:
+        n = whole
+        if row.subgroup is not None:
+            kind, _, number = row.subgroup.partition(":")
+            if whole % int(number):
+                problem = f"{number} does not divide the {row.group} group's size, {whole}"
+                raise FieldError("subgroup", problem)
+            n = int(number) if kind == "block" else whole // int(number)
+        if row.splits is not None:
+            _check_members("splits", row, whole)
+            return Step(row, n, *self._extent(row.splits, row.subgroup))
+        elements = 0 if row.operation == "barrier" else self._options.elements(row.size)
+        part = -(-elements // n)
+        if row.operation in GATHERS:
+            return Step(row, n, part, part * n)
+        if row.operation in SCATTERS:
+            return Step(row, n, part * n, part)
+        if row.operation == "all_to_all":
+            return Step(row, n, part * n, part * n)
+        return Step(row, n, elements)
+
+    def _extent(self, splits: Sequence[Sequence[int]], subgroup: str | None) -> tuple[int, int]:
+        """The most elements that a member sends, and that one receives."""
+
+        def total(sizes: Sequence[int]) -> int:
+            return sum(map(self._options.elements, filter(None, sizes)))
+
+        if (splits, subgroup) not in self._extents:
+            for part in divided(tuple(range(len(splits))), subgroup) if subgroup else ():
+                for i in part:
+                    if sum(splits[i][j] for j in part) != sum(splits[i]):
+                        raise FieldError("splits", f"member {i} sends outside its {subgroup}")
+            sent, received = max(map(total, splits)), max(map(total, zip(*splits, strict=True)))
+            self._extents[splits, subgroup] = sent, received
+        return self._extents[splits, subgroup]
+
+
+def _check_members(field: str, row: Row, size: int) -> None:
+    if row.group_size != size:
+        raise FieldError(
+            field,
+            f"is for {row.group_size} ranks, but the {row.group} group has {size} here. "
+            f"Replay it with a {row.group} group of {row.group_size}",
+        )
