@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dtensor_cp import masks
+    from dtensor_cp._decode.cache import ShardedKVCache
+    from dtensor_cp._decode.merge import merge_states
+    from dtensor_cp._decode.reduce import all_reduce_state
+    from dtensor_cp._decode.tree import tree_decode
     from dtensor_cp._planning.plan import Plan, plan
     from dtensor_cp._style.style import ContextParallel
     from dtensor_cp._tensor.attention import attention
@@ -20,12 +24,16 @@ __all__ = [
     "GatherWarning",
     "LoadBalancedShard",
     "Plan",
+    "ShardedKVCache",
     "ZigZagShard",
+    "all_reduce_state",
     "attention",
     "distribute_tensor",
     "from_local",
     "masks",
+    "merge_states",
     "plan",
+    "tree_decode",
 ]
 
 # Names load on first use, so that the command line parses its flags without importing torch.
@@ -34,11 +42,15 @@ _HOMES = {
     "GatherWarning": "_tensor.context",
     "LoadBalancedShard": "placements",
     "Plan": "_planning.plan",
+    "ShardedKVCache": "_decode.cache",
     "ZigZagShard": "placements",
+    "all_reduce_state": "_decode.reduce",
     "attention": "_tensor.attention",
     "distribute_tensor": "_tensor.factories",
     "from_local": "_tensor.factories",
+    "merge_states": "_decode.merge",
     "plan": "_planning.plan",
+    "tree_decode": "_decode.tree",
 }
 
 

@@ -1,0 +1,79 @@
+"""What `tree_decode` and the cache ask of their arguments."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp._decode.merge import OUT_DTYPES
+
+
+def check_keys(k: Tensor, v: Tensor) -> None:
+    if not k.ndim == v.ndim == 4 or k.shape[:3] != v.shape[:3]:
+        raise ValueError(
+            "k and v must be [batch, kv_heads, keys, head_dim], and agree in all but head_dim, but "
+            f"their shapes are {tuple(k.shape)} and {tuple(v.shape)}."
+        )
+    _check_alike("k and v", k, v)
+
+
+def check_attention(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_keys(k, v)
+    if q.ndim != 4 or (q.size(0), q.size(3)) != (k.size(0), k.size(3)):
+        raise ValueError(
+            f"q must be [batch, heads, queries, head_dim], with the keys' batch of {k.size(0)} and "
+            f"head_dim of {k.size(3)}, but its shape is {tuple(q.shape)}."
+        )
+    if not k.size(1) or q.size(1) % k.size(1):
+        raise ValueError(
+            f"The number of KV heads must divide that of query heads, but they are {k.size(1)} "
+            f"and {q.size(1)}."
+        )
+    _check_alike("q and k", q, k)
+
+
+def _check_alike(names: str, first: Tensor, second: Tensor) -> None:
+    if first.dtype != second.dtype or first.dtype not in OUT_DTYPES:
+        raise ValueError(
+            f"{names} must share the dtype fp16, bf16, fp32 or fp64, but are {first.dtype} and "
+            f"{second.dtype}. Cast them."
+        )
+    if first.device != second.device:
+        raise ValueError(
+            f"{names} lie on the devices {first.device} and {second.device}. Move them to one."
+        )
+
+
+def check_window(window: Any) -> None:
+    if window is not None and not (type(window) is int and window > 0):
+        raise ValueError(f"window must be a whole number from 1 up, or None, but is {window!r}.")
+
+
+def check_options(
+    q: Tensor, window: int | None, softcap: float | None, sinks: Tensor | None
+) -> None:
+    check_window(window)
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be a positive number, or None, but is {softcap}.")
+    if sinks is not None and (sinks.shape, sinks.device) != ((q.size(1),), q.device):
+        raise ValueError(
+            f"sinks must hold one score for each of the {q.size(1)} query heads, on {q.device}, "
+            f"but has shape {tuple(sinks.shape)} on {sinks.device}."
+        )
+
+
+def integers(
+    name: str, values: Any, device: torch.device, *shapes: tuple[int, ...]
+) -> Tensor | None:
+    """``values`` as an int64 tensor of one of these shapes."""
+    if values is None:
+        return None
+    tensor = torch.as_tensor(values, device=device)
+    is_whole = not (tensor.is_floating_point() or tensor.dtype == torch.bool) or not tensor.numel()
+    if not is_whole or tensor.shape not in shapes:
+        raise ValueError(
+            f"{name} must hold integers in the shape {' or '.join(map(str, shapes))}, but holds "
+            f"{tensor.dtype} in {tuple(tensor.shape)}."
+        )
+    return tensor.long()
