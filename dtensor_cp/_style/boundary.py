@@ -1,5 +1,8 @@
 """The two hooks that a style puts on a module."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split
+from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
@@ -16,6 +20,10 @@ from dtensor_cp._style.replicas import buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._tensor.sharded import resplit, whole_of, wrap
 from dtensor_cp._trees import map_tensors
+from dtensor_cp.placements import LoadBalancedShard
+
+# Every rank runs all of so few tokens, since splitting them would move the cached keys.
+_MAX_TOKENS_IN_STEP = 32
 
 
 class Boundary:
@@ -23,6 +31,7 @@ class Boundary:
         self._options, self._mesh = options, mesh
         self._entries: list[Entry | None] = []  # of the calls in progress
         self._warned: set[tuple[str, str, int]] = set()
+        self._is_generating = False
         self.enabled = True
 
     @staticmethod
@@ -47,18 +56,51 @@ class Boundary:
     def install(self, module: nn.Module) -> None:
         for part in module.modules():
             part._inside_context_parallel = True  # type: ignore[assignment]
-        module.register_forward_pre_hook(self._enter, with_kwargs=True)
-        module.register_forward_hook(self._leave, always_call=True)
+        for part in TransformersModel.generators_within(module):
+            if part is not module:  # a wrapper's `generate` calls it directly, past our hooks
+                part._enclosing_boundary = self  # type: ignore[assignment]
+        self._hook(module)
+        TransformersModel.route_generate(_generation)
+
+    def _hook(self, module: nn.Module) -> list[Any]:
+        return [
+            module.register_forward_pre_hook(self._enter, with_kwargs=True),
+            module.register_forward_hook(self._leave, always_call=True),
+        ]
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        """``generate`` passes whole inputs of many lengths, and reads whole outputs."""
+        before = options, _ = self._options, self._is_generating
+        placement = None if isinstance(options.placement, LoadBalancedShard) else options.placement
+        self._options = replace(
+            options,
+            placement=placement,
+            input_layouts=None,
+            output_layouts=None,
+            use_local_output=False,
+        )
+        self._is_generating = True
+        try:
+            yield
+        finally:
+            self._options, self._is_generating = before
 
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._entries.append(None)
-        if not self.enabled:
+        alone = self._mesh.size() == 1
+        if not self.enabled or (alone and self._is_generating):
             return None
-        inputs, scale, alone = Inputs(module, args, kwargs), GradientScale(), self._mesh.size() == 1
+        inputs, scale = Inputs(module, args, kwargs), GradientScale()
+        model = TransformersModel.within(module)
+        if model is not None:
+            inputs.values = {key: model.adapted(value) for key, value in inputs.values.items()}
+        if self._is_decoding_step(inputs, model):
+            return map_tensors(whole_of, inputs.as_call())
         if self._options.use_local_output and not alone:
             inputs.values = map_tensors(_once_each(scale.apply), inputs.values)
-        model = None if alone else TransformersModel.within(module)
+        model = None if alone else model
         main, arrival, hints = shard_inputs(inputs, self._options, self._mesh, model)
         context = main._context
         context.warned = self._warned
@@ -73,6 +115,16 @@ class Boundary:
             entry.scopes.enter_context(scope)
         return inputs.as_call()
 
+    def _is_decoding_step(self, inputs: Inputs, model: TransformersModel | None) -> bool:
+        if self._options.input_layouts is not None:  # ranks' shards may differ in length
+            return False
+        named, dim = inputs.by_name(), self._options.seq_dim
+        if model is None:
+            continues = any(isinstance(x, ShardedKVCache) and x._is_begun for x in named.values())
+        else:
+            continues = model.continues_sharded_cache(named)
+        return continues and inputs.main(dim)[1].size(dim) <= _MAX_TOKENS_IN_STEP
+
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         entry = self._entries.pop() if self._entries else None
@@ -82,9 +134,30 @@ class Boundary:
         entry.context.buckets = None
         if output is None:
             return None
+        if self._is_generating:
+            return map_tensors(_once_each(whole_of), output)
         if entry.context.ranks.size == 1:
             output = map_tensors(lambda tensor: _as_on_more_ranks(tensor, entry), output)
         return lay_out(output, self._options, entry)
+
+
+@contextmanager
+def _generation(model: nn.Module) -> Iterator[tuple[DeviceMesh, bool] | None]:
+    """Gives the mesh that ``model`` generates on, and whether one style covers all its layers."""
+    with ExitStack() as scopes:
+        enclosing = vars(model).get("_enclosing_boundary")
+        if enclosing is not None and not Boundary.within(model):
+            for handle in enclosing._hook(model):
+                scopes.enter_context(handle)
+        boundaries = [boundary for boundary in Boundary.within(model) if boundary.enabled]
+        for boundary in boundaries:
+            scopes.enter_context(boundary._generating())
+        if not boundaries:
+            yield None
+            return
+        models = (part for part in model.modules() if hasattr(part, "base_model_prefix"))
+        hooks = (hook for part in models for hook in _compat.forward_hooks(part))
+        yield boundaries[0]._mesh, len(boundaries) == 1 and boundaries[0]._enter in hooks
 
 
 def _once_each(function: Any) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import masking_utils, modeling_utils
 
 from dtensor_cp._integrations.transformers.attention import attend
+from dtensor_cp._integrations.transformers.decoding import CachedTensor, decode
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 from dtensor_cp._integrations.transformers.translation import is_plain, translate
 from dtensor_cp._tensor.sharded import whole_of
@@ -50,6 +51,8 @@ def install() -> None:
 
 
 def _attention_function(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 5 - ("attention_mask" in kwargs) and isinstance(args[2], CachedTensor):
+        return decode(original, *args, **kwargs)
     if len(args) == 5 and isinstance(args[4], LazyMask):
         return attend(original, *args, **kwargs)
     if len(args) == 4 and isinstance(kwargs.get("attention_mask"), LazyMask):

@@ -1,12 +1,13 @@
 """What a Transformers model and a call to it say about its attention."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
+from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._window import Window
@@ -24,6 +25,36 @@ class TransformersModel:
             return None
         models = (part for part in module.modules() if isinstance(part, modeling.PreTrainedModel))
         return next(map(cls, models), None)
+
+    @staticmethod
+    def generators_within(module: nn.Module) -> list[nn.Module]:
+        generation = sys.modules.get("transformers.generation.utils")
+        kind = () if generation is None else generation.GenerationMixin
+        return [part for part in module.modules() if isinstance(part, kind)]
+
+    @staticmethod
+    def route_generate(scope: Callable[[nn.Module], Any]) -> None:
+        """Makes each ``generate`` enter ``scope(model)``. A styled module may be a part of one."""
+        if "transformers.modeling_utils" in sys.modules:
+            from dtensor_cp._integrations.transformers import generation, hooks
+
+            hooks.install()
+            generation.install(scope)
+
+    def adapted(self, argument: Any) -> Any:
+        """The argument, or for a `ShardedKVCache` one of Transformers' caches around it."""
+        if not isinstance(argument, ShardedKVCache):
+            return argument
+        from dtensor_cp._integrations.transformers import cache
+
+        return cache.adapted(argument, self._model.config)
+
+    def continues_sharded_cache(self, named: Mapping[str, Any]) -> bool:
+        """Whether the call adds to a sharded cache, and asks for nothing that needs all of it."""
+        from dtensor_cp._integrations.transformers import cache
+
+        wants_weights = self._option(named, "output_attentions")
+        return not wants_weights and any(map(cache.is_sharded, named.values()))
 
     def layer_masks(self) -> list[Builtin | None]:
         is_causal = any(getattr(part, "is_causal", False) for part in self._model.modules())
@@ -43,7 +74,7 @@ class TransformersModel:
         parts = (vars(part) for part in self._model.modules() if part.training)
         checkpoints = any(fields.get(flag) for fields in parts for flag in flags)
         caches = self._option(named, "use_cache") and not checkpoints
-        given = named.get("attention_mask"), named.get("past_key_values")
+        given = (named.get(name) for name in ("attention_mask", "cache", "past_key_values"))
         return not caches and all(value is None for value in given)
 
     @contextmanager

@@ -1,0 +1,118 @@
+"""Attention in a decoding step, which every rank runs whole, but for the keys that it holds."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtensor_cp import _compat
+from dtensor_cp._compat.stand_ins import no_torch_function
+from dtensor_cp._decode.layer import SEQ, Layer
+from dtensor_cp._decode.local import Scores
+from dtensor_cp._integrations.transformers.attention import _is_equivalent
+from dtensor_cp._integrations.transformers.lazy import LazyMask
+from dtensor_cp._tensor.attention import _autocast
+from dtensor_cp._tensor.context import GatherWarning
+from dtensor_cp._tensor.sharded import whole_of
+from dtensor_cp._trees import map_tensors
+
+
+class CachedTensor(Tensor):
+    """Looks like all of a layer's keys, or values. They are gathered only if an op reads them.
+
+    So a model that works on its cache's contents, or has attention code of its own, stays exact.
+    """
+
+    layer: Layer
+    start: int
+    is_keys: bool
+    gathered: Tensor | None = None
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def pair(cls, layer: Layer, start: int) -> tuple[Tensor, Tensor]:
+        k, v = (
+            _compat.new_wrapper(cls, t, (*t.shape[:SEQ], layer.length - start, t.size(3)), None)
+            for t in layer.filled().sample
+        )
+        for tensor in (k, v):
+            tensor.layer, tensor.start, tensor.is_keys = layer, start, tensor is k
+        return k, v
+
+    def whole(self) -> Tensor:
+        if self.gathered is None:
+            if self.layer.ranks.size > 1:
+                warnings.warn(
+                    "This model reads its cache outside an attention function that we know, so "
+                    "every decoding step gathers the whole cache. The result is exact, but slow.",
+                    GatherWarning,
+                    stacklevel=2,
+                )
+            parts = self.layer.as_sharded(self.start)
+            self.gathered = whole_of(parts[0 if self.is_keys else 1])[:, :, : self.size(SEQ)]
+        return self.gathered
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return func(*map_tensors(_real, args), **map_tensors(_real, kwargs or {}))
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return tensor.whole() if isinstance(tensor, CachedTensor) else tensor
+
+
+@torch.compiler.disable
+def decode(
+    original: Callable[..., Any],
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    mask = attention_mask.built() if isinstance(attention_mask, LazyMask) else attention_mask
+    is_ours = isinstance(k, CachedTensor) and isinstance(v, CachedTensor) and _are_pair(k, v)
+    if mask is None:  # Transformers leaves out a mask that hides nothing from one query
+        is_ours = is_ours and q.size(SEQ) == 1
+    else:
+        is_ours = is_ours and type(mask) is Tensor and mask.ndim == 4
+    kind = torch.bool if mask is None or not is_ours else mask.dtype
+    is_ours = is_ours and not (options.get("dropout") or options.get("output_attentions"))
+    if not (is_ours and _is_equivalent(original, module, q, k, v, kind, options)):
+        return original(module, q, _real(k), _real(v), mask, **options)
+
+    assert isinstance(k, CachedTensor)
+    start, sinks, dtype = k.start, options.get("s_aux"), _autocast(q).dtype
+    q = whole_of(q).to(k.dtype)
+    if kind != torch.bool and sinks is None:
+        q, mask = _without_swamped_rows(q, mask)
+
+    def mask_at(positions: Tensor) -> Tensor | None:
+        return None if mask is None else mask.index_select(3, positions - start)
+
+    scores = Scores(options.get("scaling"), options.get("softcap"))
+    out = k.layer.decode(q, start, mask_at, scores, sinks)
+    return out.to(dtype).transpose(1, 2).contiguous(), None
+
+
+def _are_pair(k: CachedTensor, v: CachedTensor) -> bool:
+    is_current = k.layer is v.layer and k.start + k.size(SEQ) == k.layer.length
+    is_untouched = k.gathered is None and v.gathered is None
+    return is_current and is_untouched and k.is_keys and not v.is_keys and k.dtype == v.dtype
+
+
+def _without_swamped_rows(q: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Eager attention hides a key by adding the lowest finite number, which swamps its score.
+
+    So a padded query that sees no key averages over all of them. See Note [Swamped rows].
+    """
+    lowest = mask == torch.finfo(mask.dtype).min
+    swamped = lowest.all(-1, keepdim=True)
+    return q.masked_fill(swamped, 0), mask.masked_fill(lowest, -math.inf).masked_fill(swamped, 0)

@@ -1,0 +1,175 @@
+"""``generate`` on a context-parallel model: a sharded cache, and ranks that stay in step.
+
+Transformers has no hook around ``generate``, so four methods of its mixin are wrapped. They do as
+before for any other model.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
+
+from dtensor_cp._collectives import gather_integers
+from dtensor_cp._decode.cache import ShardedKVCache
+from dtensor_cp._integrations.transformers import cache as caches
+from dtensor_cp._random import derive_seed
+from dtensor_cp._tensor.context import ranks_of
+from dtensor_cp._tensor.sharded import whole_of
+from dtensor_cp._trees import map_tensors, tensors_in
+
+
+class Parallelism(NamedTuple):
+    """How a generating model is parallelized."""
+
+    mesh: DeviceMesh
+    is_whole_model: bool  # and not just some of its layers
+
+
+Scope = Callable[[nn.Module], AbstractContextManager[tuple[DeviceMesh, bool] | None]]
+_current: ContextVar[Parallelism | None] = ContextVar("dtensor_cp_generation", default=None)
+
+
+@functools.cache
+def install(scope: Scope) -> None:
+    """``scope(model)`` is entered for each call, and gives None if the model is not parallel."""
+    wrappers: dict[str, Callable[..., Any]] = {
+        "generate": functools.partial(_generate, scope),
+        "_prepare_cache_for_generation": _prepare_cache,
+        "_get_logits_processor": _logits_processors,
+        "_get_stopping_criteria": _stopping_criteria,
+    }
+    if not all(hasattr(GenerationMixin, name) for name in wrappers):
+        wrappers = {"generate": functools.partial(_refuse, scope)}
+    for name, wrapper in wrappers.items():
+        setattr(GenerationMixin, name, _method(getattr(GenerationMixin, name), wrapper))
+
+
+def _method(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(functools.partial(original, self), self, *args, **kwargs)
+
+    return method
+
+
+def _refuse(scope: Scope, generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with scope(model) as parallel:
+        if parallel is None:
+            return generate(*args, **kwargs)
+    raise NotImplementedError(
+        "This release of Transformers generates in a way that dtensor_cp does not know, so the "
+        "ranks could not be kept in step. Use Transformers 5."
+    )
+
+
+def _generate(scope: Scope, generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with scope(model) as parallel:
+        for name, value in kwargs.items():
+            if isinstance(value, ShardedKVCache):
+                kwargs[name] = caches.adapted(value, model.config)
+        shared = Parallelism(*parallel) if parallel and parallel[0].size() > 1 else None
+        token = _current.set(shared)  # None too: an assistant model may not be split
+        try:
+            if shared is None:
+                return generate(*args, **kwargs)
+            args, kwargs = map_tensors(whole_of, (args, kwargs))
+            _check_same_prompt(tensors_in((args, kwargs)), shared.mesh)
+            with _first_ranks_generator(shared.mesh):
+                return generate(*args, **kwargs)
+        finally:
+            _current.reset(token)
+
+
+def _check_same_prompt(tensors: list[Tensor], mesh: DeviceMesh) -> None:
+    # Floats may have been computed, and then rounded differently.
+    facts = [(t.shape, None if t.is_floating_point() else t.tolist()) for t in tensors]
+    digests = gather_integers([derive_seed(*facts)], ranks_of(mesh), torch.device(mesh.device_type))
+    for rank, digest in enumerate(digests):
+        if digest != digests[0]:
+            raise ValueError(
+                f"The inputs of generate differ between ranks 0 and {rank}. Pass the same whole "
+                "prompts on every rank of the context-parallel mesh."
+            )
+
+
+@contextmanager
+def _first_ranks_generator(mesh: DeviceMesh) -> Iterator[None]:
+    """All ranks draw what rank 0 would draw alone. A rank with another seed gets it back after."""
+    source: Any = torch if mesh.device_type == "cpu" else torch.get_device_module(mesh.device_type)
+    own = source.get_rng_state()
+    first = _from_first_rank(own, mesh)
+    if torch.equal(own, first):
+        yield
+        return
+    source.set_rng_state(first)
+    try:
+        yield
+    finally:
+        source.set_rng_state(own)
+
+
+def _from_first_rank(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    staged = tensor.to(mesh.device_type, memory_format=torch.contiguous_format, copy=True)
+    dist.broadcast(staged, group=mesh.get_group(), group_src=0)
+    return staged.to(tensor.device)
+
+
+def _prepare_cache(
+    prepare: Any,
+    model: Any,
+    /,
+    generation_config: Any,
+    model_kwargs: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given = {name for name, value in model_kwargs.items() if value is not None}
+    result = prepare(generation_config, model_kwargs, *args, **kwargs)
+    parallel = _current.get()
+    if parallel is not None and parallel.is_whole_model and not generation_config.output_attentions:
+        for name in model_kwargs.keys() - given:
+            caches.shard(model_kwargs[name], ShardedKVCache(parallel.mesh))
+    return result
+
+
+def _logits_processors(make: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    processors, parallel = make(*args, **kwargs), _current.get()
+    if parallel is None:
+        return processors
+    return type(processors)([*processors, _SameScores(parallel.mesh)])
+
+
+def _stopping_criteria(make: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    criteria, parallel = make(*args, **kwargs), _current.get()
+    return criteria if parallel is None else _StopTogether(criteria, parallel.mesh)
+
+
+class _SameScores(LogitsProcessor):
+    """Rounding, or a processor of the user's, could otherwise make ranks choose other tokens."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return _from_first_rank(scores, self._mesh)
+
+
+class _StopTogether(StoppingCriteriaList):
+    """A row stops when it does on any rank: clocks differ, and so may a user's criteria."""
+
+    def __init__(self, criteria: list[Any], mesh: DeviceMesh) -> None:
+        super().__init__(criteria)
+        self._mesh = mesh
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        own = super().__call__(*args, **kwargs)
+        votes = own.to(self._mesh.device_type, torch.int32)
+        dist.all_reduce(votes, group=self._mesh.get_group())
+        return votes.to(own.device) > 0
