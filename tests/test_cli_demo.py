@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dtensor_cp._cli.demo.report import Report, Step
+from dtensor_cp._cli.demo.report import Generation, Report, Step
 from dtensor_cp._cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -86,6 +86,7 @@ def test_the_built_in_model_trains_without_numpy(run):
     assert result.returncode == 0, result.stderr
     for part in ["2 ranks", "gradient error", "speed-up", "activations per rank", "No op had to"]:
         assert part in result.stdout
+    assert "16 new tokens after a prompt of 85, the same as in one process" in result.stdout
     assert result.stdout.endswith("match one process (tolerance 1e-04).\n")
     assert "step 2 of 2, all ranks" in result.stderr
     assert "numpy" not in result.stderr.lower()
@@ -100,6 +101,9 @@ def test_under_torchrun_the_command_joins_the_job(run):
     assert (report["format_version"], report["ranks"], report["matches"]) == (1, 3, True)
     assert report["gradient_error"] < 1e-5
     assert report["steps"][-1]["loss"] < report["steps"][0]["loss"]
+    generation = report["generation"]
+    assert len(generation["tokens"]) == 16 and generation["tokens"] == generation["single_tokens"]
+    assert 0.33 < generation["cache_bytes"] / generation["single_cache_bytes"] < 0.45
     assert 0.33 < report["activation_share"] < 0.4
     assert report["gather_warnings"] == []
 
@@ -110,6 +114,9 @@ def test_a_hugging_face_model_with_dropout_few_positions_and_a_short_text(run, t
     report = report_of(run("demo", "--model", "model", "--text", "text", "--json"))
     assert report["matches"] and report["gradient_error"] < 1e-5
     assert (report["seq_len"], len(report["steps"]), report["gather_warnings"]) == (37, 2, [])
+    generation = report["generation"]
+    assert generation["prompt_tokens"] == 21 and generation["tokens"] == generation["single_tokens"]
+    assert 0 < generation["cache_bytes"] < 0.75 * generation["single_cache_bytes"]
     for part in ["has 37 positions", "only 9 tokens; it is repeated", "Dropout is switched off"]:
         assert part in " ".join(report["notes"])
 
@@ -133,6 +140,14 @@ def test_either_error_at_any_step_fails_the_match(loss_error, gradient_error):
     assert "GatherWarning: cumsum needs\nNO MATCH" in report.as_text()
 
 
+def test_a_logit_error_fails_the_match_and_generated_text_stays_text():
+    generation = Generation(7, [1], [2], "\x1b[2J\n", 1e-3, 1, 1, 1, 2)
+    steps = [Step(1, 1, 0, 0, 1, 2)]
+    report = Report(None, 1, None, 8, 2, "cpu", "gloo", 1, "", steps, 1, 2, [], [], generation)
+    assert not report.matches and "NO MATCH: in generation" in report.as_text()
+    assert r"not the same as in one process: '\x1b[2J\n'" in report.as_text()
+
+
 def test_without_transformers_the_install_command_is_named(run):
     result = run("demo", "--model", "some/model", without=["transformers", "torch"])
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
@@ -147,6 +162,7 @@ def test_without_transformers_the_install_command_is_named(run):
         ("demo --nproc 0", "--nproc: needs a whole number from 1 up"),
         ("demo --steps two", "--steps: needs a whole number"),
         ("demo --seq-len 1", "--seq-len: needs a whole number from 2 up"),
+        ("demo --new-tokens -1", "--new-tokens: needs a whole number from 0 up"),
         ("demo --seq 8", "unrecognized arguments"),
         ("demo --text missing.txt", "cannot read 'missing.txt'"),
         ("demo --text .", "cannot read '.'"),

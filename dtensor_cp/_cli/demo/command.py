@@ -13,7 +13,7 @@ from dtensor_cp._cli.quiet import stdout_to_stderr
 if TYPE_CHECKING:
     from dtensor_cp._cli.job import Job
 
-SUMMARY = "train a model with its sequence split over ranks, and compare with one process"
+SUMMARY = "train and generate with the sequence split over ranks, and compare with one process"
 EXAMPLES = [
     "dtensor-cp demo",
     "dtensor-cp demo --model HuggingFaceTB/SmolLM2-135M --nproc 2",
@@ -21,6 +21,7 @@ EXAMPLES = [
     "torchrun --nproc-per-node 4 -m dtensor_cp demo",
 ]
 _STEPS, _STEPS_WITH_MODEL = 5, 2
+_NEW_TOKENS = 16
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"steps after the warm-up (default: {_STEPS}, or {_STEPS_WITH_MODEL} with --model)",
     )
+    parser.add_argument(
+        "--new-tokens",
+        type=flags.at_least(0),
+        default=_NEW_TOKENS,
+        metavar="N",
+        help=f"tokens to generate after training; 0 for none (default: {_NEW_TOKENS})",
+    )
     flags.add_nproc(parser)
     flags.add_json(parser)
 
@@ -51,7 +59,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     steps = args.steps or (_STEPS if args.model is None else _STEPS_WITH_MODEL)
     with stdout_to_stderr():
-        task = prepare(args.model, args.text, args.seq_len, steps)
+        task = prepare(args.model, args.text, args.seq_len, steps, args.new_tokens)
     report = launch(partial(_on_rank, task), args.nproc)
     if report is None:
         return 0

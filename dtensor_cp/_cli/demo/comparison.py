@@ -13,7 +13,8 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, GatherWarning
 from dtensor_cp._cli.demo import huggingface
-from dtensor_cp._cli.demo.report import Report, Step
+from dtensor_cp._cli.demo.generation import Generated, generate
+from dtensor_cp._cli.demo.report import Generation, Report, Step
 from dtensor_cp._cli.demo.task import Task
 from dtensor_cp._cli.demo.trainer import Trainer
 from dtensor_cp._cli.demo.transformer import Transformer
@@ -23,7 +24,7 @@ from dtensor_cp._cli.progress import Progress
 
 def compare(task: Task, job: Job) -> Report | None:
     """The report on rank 0, and None on the others."""
-    progress = Progress(3 + 2 * task.steps, visible=job.rank == 0)
+    progress = Progress(3 + 2 * task.steps + bool(task.new_tokens), visible=job.rank == 0)
 
     def begin(phase: str) -> None:
         job.phase = phase
@@ -38,7 +39,7 @@ def compare(task: Task, job: Job) -> Report | None:
     single = Trainer(deepcopy(model), tokens) if job.rank == 0 else None
     parallel = Trainer(parallelize_module(model, job.mesh, ContextParallel()), tokens)
 
-    steps = []
+    steps, generation, notes = [], None, list(task.notes)
     with _collecting_gather_warnings() as gathers:
         begin("warm-up, one process")
         single_bytes = job.alone(lambda: single.warm_up() if single else None)
@@ -62,6 +63,12 @@ def compare(task: Task, job: Job) -> Report | None:
                 single_seconds=single_s,
             )
             steps.append(step)
+        if task.new_tokens:
+            begin("generating")
+            prompt = tokens[:, : -task.new_tokens]
+            generation = _generation(
+                task, prompt, model, single.model if single else None, job, notes
+            )
     progress.close()
     if single_bytes is None:
         return None
@@ -79,7 +86,48 @@ def compare(task: Task, job: Job) -> Report | None:
         activation_bytes=int(rank_bytes),
         single_activation_bytes=single_bytes,
         gather_warnings=gathers,
-        notes=[*task.notes, *_notes(task, model, job)],
+        notes=[*notes, *_notes(task, model, job)],
+        generation=generation,
+    )
+
+
+def _generation(
+    task: Task, prompt: Tensor, model: nn.Module, single: Any, job: Job, notes: list[str]
+) -> Generation | None:
+    def on_one_process() -> Generated | None:
+        single.load_state_dict(model.state_dict())
+        try:
+            return generate(single, prompt, task.new_tokens)
+        except Exception as error:  # a model that trains need not be able to generate
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            notes.append(f"Generation is left out, since it fails even in one process: {reason}")
+            return None
+
+    expected = job.alone(on_one_process)
+    if not job.largest(expected is not None):
+        return None
+    ours = generate(model, prompt, task.new_tokens, job.mesh)
+    seconds = job.largest(ours.token_seconds) if len(ours.tokens) > 1 else ours.token_seconds
+    cache_bytes = int(job.largest(ours.cache_bytes))
+    if expected is None:
+        return None
+    same = [a == b for a, b in zip(ours.tokens, expected.tokens, strict=False)]
+    shared = same.index(False) + 1 if False in same else len(same)
+    difference = (ours.logits[:shared] - expected.logits[:shared]).abs().max()
+    return Generation(
+        prompt_tokens=prompt.size(1),
+        tokens=ours.tokens,
+        single_tokens=expected.tokens,
+        text=(
+            bytes(ours.tokens).decode(errors="replace")
+            if task.model is None
+            else huggingface.text_of(task.model, ours.tokens)
+        ),
+        logit_error=_relative(difference, expected.logits[:shared].abs().max()),
+        token_seconds=seconds,
+        single_token_seconds=expected.token_seconds,
+        cache_bytes=cache_bytes,
+        single_cache_bytes=expected.cache_bytes,
     )
 
 

@@ -74,6 +74,11 @@ def tokenize(name: str, config: Any, text: str, length: int) -> list[int]:
     return tokens
 
 
+def text_of(name: str, tokens: list[int]) -> str:
+    tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return tokenizer.decode(tokens)
+
+
 def fetch_weights(name: str, config: Any) -> str:
     """The model's folder: downloaded here, once, rather than by each rank."""
     from huggingface_hub import snapshot_download

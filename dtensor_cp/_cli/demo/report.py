@@ -22,6 +22,38 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Generation:
+    prompt_tokens: int
+    tokens: list[int]
+    single_tokens: list[int]
+    text: str
+    logit_error: float  # up to the first token that differs, which a tie may cause
+    token_seconds: float
+    single_token_seconds: float
+    cache_bytes: int
+    single_cache_bytes: int
+
+    @property
+    def matches(self) -> bool:
+        return self.logit_error <= TOLERANCE
+
+    def rows(self) -> list[list[str]]:
+        times = self.single_token_seconds, self.token_seconds
+        return [
+            ["logit error, generating", "", f"{self.logit_error:.1e}"],
+            ["time per new token", *(f"{1000 * s:.1f} ms" if s > 0 else "" for s in times)],
+            ["KV cache per rank", _mib(self.single_cache_bytes), _mib(self.cache_bytes)],
+        ]
+
+    def as_text(self) -> str:
+        same = "the same as" if self.tokens == self.single_tokens else "not the same as"
+        return (
+            f"{_count(len(self.tokens), 'new token')} after a prompt of {self.prompt_tokens:,}, "
+            f"{same} in one process: {self.text!a}"
+        )
+
+
+@dataclass(frozen=True)
 class Report:
     """Fields that start with ``single`` are of one process; their twins, of the worst rank."""
 
@@ -39,9 +71,14 @@ class Report:
     single_activation_bytes: int
     gather_warnings: list[str]
     notes: list[str]
+    generation: Generation | None = None
 
     @property
     def matches(self) -> bool:
+        return self._training_matches and (self.generation is None or self.generation.matches)
+
+    @property
+    def _training_matches(self) -> bool:
         return all(s.loss_error <= TOLERANCE and s.gradient_error <= TOLERANCE for s in self.steps)
 
     def _summary(self) -> dict[str, float]:
@@ -71,6 +108,7 @@ class Report:
             "",
             self._table(),
             "",
+            *([self.generation.as_text()] if self.generation else []),
             *(f"Note: {note}" for note in self.notes),
             *(f"GatherWarning: {message}" for message in self.gather_warnings),
             *([] if self.gather_warnings else ["No op had to gather the sequence."]),
@@ -98,6 +136,7 @@ class Report:
                 _mib(self.activation_bytes),
             ],
             ["share of one process", "", f"{summary['activation_share']:.1%}"],
+            *(self.generation.rows() if self.generation else []),
         ]
         headers = ["", "one process", _count(self.ranks, "rank")]
         return tabulate(rows, headers, disable_numparse=True, colalign=("left", "right", "right"))
@@ -105,6 +144,8 @@ class Report:
     def _verdict(self) -> str:
         if self.matches:
             return f"Loss and gradients match one process (tolerance {TOLERANCE:.0e})."
+        if self._training_matches:
+            return f"NO MATCH: in generation, logits differ by more than {TOLERANCE:.0e}."
         if not all(math.isfinite(step.single_loss) for step in self.steps):
             return "NO MATCH: the loss is not finite even in one process. Check the weights."
         return f"NO MATCH: loss or gradients differ from one process by more than {TOLERANCE:.0e}."

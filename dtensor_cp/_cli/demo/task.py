@@ -19,9 +19,12 @@ class Task:
     tokens: list[int]
     steps: int
     notes: list[str]
+    new_tokens: int = 0  # generated in place of the last tokens
 
 
-def prepare(model: str | None, path: str | None, seq_len: int | None, steps: int) -> Task:
+def prepare(
+    model: str | None, path: str | None, seq_len: int | None, steps: int, new_tokens: int = 0
+) -> Task:
     length, notes = seq_len or DEFAULT_SEQ_LEN, []
     max_bytes = max(length, DEFAULT_SEQ_LEN) * _BYTES_A_TOKEN
     text = python_reference() if path is None else read_text(path, max_bytes)
@@ -44,4 +47,7 @@ def prepare(model: str | None, path: str | None, seq_len: int | None, steps: int
         notes.append(
             f"The text has only {len(tokens):,} tokens; it is repeated to fill {length:,}."
         )
-    return Task(model, folder, path, list(islice(cycle(tokens), length)), steps, notes)
+    if new_tokens >= length:
+        new_tokens = length - 1
+        notes.append(f"The sequence has room for a prompt and only {new_tokens:,} new tokens.")
+    return Task(model, folder, path, list(islice(cycle(tokens), length)), steps, notes, new_tokens)

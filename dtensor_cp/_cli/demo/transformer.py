@@ -1,5 +1,7 @@
 """The built-in model: an ordinary causal transformer over bytes, written for one device."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,15 +22,18 @@ class Attention(nn.Module):
         self.v = nn.Linear(width, kv_heads * head_dim, bias=False)
         self.out = nn.Linear(width, width, bias=False)
 
-    def forward(self, x: Tensor, angles: Tensor) -> Tensor:
+    def forward(self, x: Tensor, angles: Tensor, cache: Any, layer: int) -> Tensor:
         batch, length, _ = x.shape
         q, k, v = (
             project(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
             for project in (self.q, self.k, self.v)
         )
-        mixed = F.scaled_dot_product_attention(
-            _rotated(q, angles), _rotated(k, angles), v, is_causal=True, enable_gqa=True
-        )
+        q, k = _rotated(q, angles), _rotated(k, angles)
+        if cache is None:
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        else:
+            cache.append(k, v, layer)
+            mixed = cache.attend(q, layer)
         return self.out(mixed.transpose(1, 2).reshape(batch, length, -1))
 
 
@@ -41,8 +46,8 @@ class Block(nn.Module):
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, angles: Tensor) -> Tensor:
-        x = x + self.attention(self.norm(x), angles)
+    def forward(self, x: Tensor, angles: Tensor, cache: Any = None, layer: int = 0) -> Tensor:
+        x = x + self.attention(self.norm(x), angles, cache, layer)
         return x + self.mlp(x)
 
 
@@ -56,12 +61,13 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(width, head_dim, kv_heads) for _ in range(layers))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Logits of the next byte, ``[batch, seq, 256]``."""
-        positions = torch.arange(tokens.size(1), device=tokens.device)
+    def forward(self, tokens: Tensor, cache: Any = None) -> Tensor:
+        """Logits of the next byte, ``[batch, seq, 256]``. A cache holds the earlier tokens."""
+        first = 0 if cache is None else cache.length()
+        positions = torch.arange(first, first + tokens.size(1), device=tokens.device)
         exponents = torch.arange(0, self.head_dim, 2, device=tokens.device) / self.head_dim
         angles = positions[:, None] / 10_000**exponents
         x = self.embedding(tokens)
-        for block in self.blocks:
-            x = block(x, angles)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, angles, cache, layer)
         return self.head(x)
