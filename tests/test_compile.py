@@ -3,9 +3,12 @@
 import copy
 import shutil
 import unittest
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from harness import (
     ProcessTest,
     assert_matches,
@@ -15,17 +18,74 @@ from harness import (
     shuffled,
 )
 from models import Block, LanguageModel, causal_mask, dense_attention, initialized
+from stacks import IDS, gradient_sums, sharded, styled, train_step, trained
+from stacks.life_cycle import llama, needs, packed
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.attention import flex_attention as flex_module
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from dtensor_cp import ContextParallel, LoadBalancedShard, ZigZagShard, distribute_tensor, masks
+from dtensor_cp import (
+    ContextParallel,
+    LoadBalancedShard,
+    ZigZagShard,
+    attention,
+    distribute_tensor,
+    masks,
+)
 
 
 def distance_penalty(score, batch, head, q_idx, kv_idx):
     return score - (q_idx - kv_idx) / 8
+
+
+def with_attention(q, k, v, slopes, mask):
+    def alibi(score, batch, head, q_idx, kv_idx):
+        return score - slopes[head] * (q_idx - kv_idx)
+
+    out, lse = attention(q, k, v, mask, score_mod=alibi, return_lse=True)
+    return out * lse[..., None]
+
+
+def with_flex(q, k, v, slopes, mask):
+    def alibi(score, batch, head, q_idx, kv_idx):
+        return score - slopes[head] * (q_idx - kv_idx)
+
+    out, aux = flex_attention(q, k, v, alibi, mask, return_aux=AuxRequest(lse=True))
+    return out * aux.lse[..., None]
+
+
+def with_dense(q, k, v, slopes, mask):
+    index, zero = torch.arange(q.size(2)), torch.tensor(0)
+    seen = getattr(mask, "mask_mod", mask)(zero, zero, index[:, None], index[None])
+    penalty = slopes[:, None, None] * (index[:, None] - index)
+    out, lse = dense_attention(q, k, v, seen, modify=lambda scores: scores - penalty)
+    return out * lse[..., None]
+
+
+class Masked(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.qkv, self.out = attend, nn.Linear(16, 48), nn.Linear(16, 16)
+        self.slopes = nn.Parameter(torch.ones(2))
+
+    def forward(self, x, mask):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
+        return self.out(self.attend(q, k, v, self.slopes.square(), mask).transpose(1, 2).flatten(2))
+
+
+class Outer(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x, *rest):
+        return self.inner(x, *rest)
 
 
 class TestCompile(ProcessTest):
@@ -130,6 +190,110 @@ class TestCompile(ProcessTest):
             grads = torch.autograd.grad(out.square().sum(), inputs)
             for actual, wanted in zip(grads, expected_grads, strict=True):
                 assert_matches(actual, wanted)
+
+    def check_calls(self, model, reference, calls, warm_up=1, fullgraph=True):
+        """Compiles ``model.inner``. After ``warm_up`` calls, nothing may compile again."""
+        torch.compiler.reset()
+        counter, mesh = CompileCounterWithBackend("aot_eager"), self.mesh
+        model.inner.compile(backend=counter, fullgraph=fullgraph)
+        parallelize_module(model, mesh, ContextParallel())
+        placements = set()
+        for i, (x, *rest) in enumerate(calls):
+            with torch.compiler.set_stance("default" if i < warm_up else "fail_on_recompile"):
+                out = model(x, *rest)
+                out.square().sum().backward()
+            expected = reference(x, *rest)
+            expected.square().sum().backward()
+            assert_matches(out, expected)
+            assert_same_gradients(model, reference)
+            placements.add(out.placements)
+        assert any("linear" in graph.code for graph in counter.graphs)
+        return placements
+
+    def test_attention_is_in_the_graph_and_a_new_packing_compiles_nothing(self):
+        packings = [masks.documents(n) for n in ([40, 8], [5, 30, 13], [3, 3, 3, 39])]
+        inputs = [randn(2, 48, 16, seed=i) for i in range(3)]
+        blocks = [create_block_mask(m, None, None, 48, 48, "cpu", BLOCK_SIZE=8) for m in packings]
+        for attend, given in ((with_attention, packings), (with_flex, blocks)):
+            model, reference = (initialized(Outer(Masked(f))) for f in (attend, with_dense))
+            placements = self.check_calls(model, reference, zip(inputs, given, strict=True))
+            assert len(placements) > 1
+
+    def test_a_mask_that_the_frame_makes(self):
+        def windowed(q, k, v, slopes, _):
+            return attention(q, k, v, masks.causal() & masks.sliding_window(5)) * slopes.sum()
+
+        def dense(q, k, v, slopes, _):
+            return dense_attention(q, k, v, causal_mask(9).triu(-4))[0] * slopes.sum()
+
+        model, reference = (initialized(Outer(Masked(f))) for f in (windowed, dense))
+        self.check_calls(model, reference, [(randn(2, 9, 16), None)] * 2)
+
+    def test_checkpoints_compile_and_new_lengths_compile_nothing(self):
+        saved = [torch.ops.aten.mm.default, torch.ops.aten.mul.Tensor]
+        selective = partial(create_selective_checkpoint_contexts, saved)
+        for options, sizes in (
+            ({}, [(2, 24), (2, 31), (2, 40), (2, 13)]),
+            ({"context_fn": selective}, [(2, 24)] * 3),
+        ):
+            reference = initialized(Outer(Block(rotary=False)))
+            model = Outer(checkpoint_wrapper(copy.deepcopy(reference.inner), **options))
+            self.check_calls(model, reference, [(randn(*size, 16),) for size in sizes], warm_up=2)
+
+    @pytest.mark.slow
+    def test_a_compiled_checkpoint_recomputes_with_the_same_dropout(self):
+        models = []
+        for reentrant in (None, False):
+            torch.compiler.reset()
+            model = initialized(LanguageModel(reentrant=reentrant, dropout=0.3, rotary=False))
+            models.append(parallelize_module(model, self.mesh, ContextParallel()))
+            counter, ids = CompileCounterWithBackend("aot_eager"), randint(23, 2, 9)
+            torch.manual_seed(0)
+            loss, _ = (model if reentrant is None else torch.compile(model, backend=counter))(
+                ids, ids
+            )
+            with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sent:
+                loss.backward()
+            models[-1].exchanges = sent.call_count
+        assert sum("linear" in graph.code for graph in counter.graphs) >= 3
+        assert models[1].exchanges > models[0].exchanges
+        assert_same_gradients(*models)
+
+    @pytest.mark.slow
+    def test_compiled_blocks_under_fsdp_and_a_compiled_ddp(self):
+        reference, mesh = trained(rotary=False), {"cp": self.mesh}
+        for is_ddp in (False, True):
+            torch.compiler.reset()
+            model = styled(initialized(LanguageModel(rotary=False)), mesh)
+            counter = CompileCounterWithBackend("aot_eager")
+            if is_ddp:
+                model = torch.compile(DistributedDataParallel(model), backend=counter)
+            else:
+                for block in model.blocks:
+                    block.compile(backend=counter)
+                sharded(model, mesh["cp"])
+            with gradient_sums(mesh) as sizes:
+                train_step(model, IDS)
+            assert counter.frame_count and not sizes
+            assert_same_gradients(model, reference)
+
+    @needs("transformers")
+    @pytest.mark.slow
+    def test_a_new_packing_compiles_nothing_in_a_llama(self):
+        for part in ("layers", "model"):
+            torch.compiler.reset()
+            reference, counter = llama(), CompileCounterWithBackend("aot_eager")
+            model = parallelize_module(llama(), self.mesh, ContextParallel())
+            for module in model.model.layers if part == "layers" else [model]:
+                module.compile(backend=counter)
+            for step in range(4):
+                with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                    loss = model(**packed(step)).loss
+                expected = reference(**packed(step)).loss
+                loss.backward(), expected.backward()
+                assert_matches(loss, expected)
+            assert any("linear" in graph.code for graph in counter.graphs)
+            assert_same_gradients(model, reference)
 
     def test_plain_tensors_are_compiled_as_before(self):
         torch.compiler.reset()

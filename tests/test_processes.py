@@ -7,24 +7,32 @@ import torch
 import torch.distributed as dist
 from harness import ProcessTest, assert_matches, assert_same_gradients, randint, randn, whole
 from models import Attention, Block, LanguageModel, initialized
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
+from stacks import (
+    IDS,
+    gradient_sums,
+    grid,
+    own_rows,
+    sharded,
+    styled,
+    tensor_parallel,
+    train_step,
+    trained,
+)
+from stacks.data_parallel import DataParallelCases
+from stacks.life_cycle import LifeCycleCases
+from stacks.pipeline import PipelineCases
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
+    PrepareModuleInput,
     RowwiseParallel,
     SequenceParallel,
+    loss_parallel,
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel
 
 from dtensor_cp import ContextParallel
-
-
-def train_step(model, ids):
-    loss, _ = model(ids, ids)
-    loss.backward()
-    return loss
 
 
 class TestEightRanks(ProcessTest):
@@ -48,6 +56,16 @@ class TestEightRanks(ProcessTest):
             assert_matches(actual, expected, 1e-6)
         assert_same_gradients(model, reference, 1e-6)
 
+    def test_data_tensor_and_context_parallelism(self):
+        mesh, reference = grid("dp", "cp", "tp"), trained()
+        for over, buckets in ((mesh["dp"], 3), (mesh["dp", "cp"]._flatten(), 0)):
+            model = initialized(LanguageModel(reentrant=False))
+            model = sharded(styled(tensor_parallel(model, mesh), mesh), over)
+            with gradient_sums(mesh) as sizes:
+                train_step(model, own_rows(IDS, mesh))
+            assert len(sizes) == buckets
+            assert_same_gradients(model, reference)
+
     def test_the_one_line(self):
         reference = initialized(LanguageModel(reentrant=False))
         model = parallelize_module(copy.deepcopy(reference), self.mesh, ContextParallel())
@@ -57,23 +75,20 @@ class TestEightRanks(ProcessTest):
             assert_same_gradients(model, reference)
 
 
-class TestFourRanks(ProcessTest):
+class TestFourRanks(DataParallelCases, LifeCycleCases, PipelineCases, ProcessTest):
     world_size = 4
 
-    def grid(self, other):
-        return init_device_mesh("cpu", (2, 2), mesh_dim_names=("cp", other))
-
     def test_block_with_tensor_parallelism(self):
-        grid = self.grid("tp")
+        mesh = grid("cp", "tp")
         columns = ("attention.wq", "attention.wk", "attention.wv", "up")
         for context_first in (True, False):
             plan = {name: ColwiseParallel() for name in columns}
             plan |= {name: RowwiseParallel() for name in ("attention.wo", "down")}
-            steps = [(grid["cp"], ContextParallel()), (grid["tp"], plan)]
+            steps = [(mesh["cp"], ContextParallel()), (mesh["tp"], plan)]
             reference = initialized(Block())
             model = copy.deepcopy(reference)
-            for mesh, style in steps if context_first else reversed(steps):
-                parallelize_module(model, mesh, style)
+            for over, style in steps if context_first else reversed(steps):
+                parallelize_module(model, over, style)
             for length in (13, 1):
                 results = []
                 for module in (model, reference):
@@ -85,37 +100,45 @@ class TestFourRanks(ProcessTest):
                     assert_matches(actual, expected)
                 assert_same_gradients(model, reference)
 
-    def test_sequence_parallelism_is_refused_by_name(self):
-        grid, model = self.grid("tp"), initialized(Block())
-        parallelize_module(model, grid["tp"], {"norm2": SequenceParallel()})
-        parallelize_module(model, grid["cp"], ContextParallel())
-        with pytest.raises(NotImplementedError, match="norm2 is a LayerNorm"):
-            model(randn(2, 8, 16))
+    def test_sequence_parallelism_and_loss_parallel_are_refused_by_name(self):
+        mesh = grid("cp", "tp")
+        for name, plan in {
+            "norm2 is a LayerNorm with SequenceParallel": {"norm2": SequenceParallel()},
+            "down returns a DTensor .* loss_parallel": {
+                "down": ColwiseParallel(use_local_output=False)
+            },
+        }.items():
+            model = parallelize_module(initialized(Block()), mesh["tp"], plan)
+            with pytest.raises(NotImplementedError, match=name):
+                styled(model, mesh)
+            model = parallelize_module(styled(initialized(Block()), mesh), mesh["tp"], plan)
+            for _ in range(2):
+                with pytest.raises(NotImplementedError, match=name):
+                    model(randn(2, 8, 16))
 
-    def test_data_parallel_wrappers(self):
-        grid, ids = self.grid("dp"), randint(23, 4, 13)
+    def test_layouts_along_the_sequence_are_refused_on_every_rank(self):
+        mesh = grid("cp", "tp")
+        gather = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
+        for name, plan in [
+            ("up splits the batch or", {"up": ColwiseParallel(input_layouts=Shard(1))}),
+            ("up splits the batch or", {"up": ColwiseParallel(output_layouts=Shard(1))}),
+            ("attention is a Attention with PrepareModuleInput", {"attention": gather}),
+        ]:
+            model = styled(parallelize_module(initialized(Block()), mesh["tp"], plan), mesh)
+            with pytest.raises(NotImplementedError, match=name):
+                model(randn(2, 3, 16))
 
-        def sharded_over(mesh):
-            def wrap(model):
-                for module in (*model.blocks, model):
-                    fully_shard(module, mesh=mesh)
-                return model
-
-            return wrap
-
-        for reentrant in (None, False):
-            reference = initialized(LanguageModel(reentrant=reentrant))
-            train_step(reference, ids)
-            for wrap in (
-                lambda model: DistributedDataParallel(model, process_group=grid["dp"].get_group()),
-                DistributedDataParallel,
-                sharded_over(grid["dp"]),
-                sharded_over(self.mesh),
-            ):
-                model = initialized(LanguageModel(reentrant=reentrant))
-                model = wrap(parallelize_module(model, grid["cp"], ContextParallel()))
-                train_step(model, ids.chunk(2)[grid["dp"].get_local_rank()])
-                assert_same_gradients(model, reference)
+    def test_a_vocabulary_split_by_tensor_parallelism(self):
+        mesh, reference = grid("cp", "tp"), initialized(LanguageModel(24))
+        reference.head.weight = torch.nn.Parameter(randn(24, 16))
+        plan = {
+            "embedding": RowwiseParallel(input_layouts=Replicate()),
+            "head": ColwiseParallel(output_layouts=Replicate()),
+        }
+        model = styled(parallelize_module(copy.deepcopy(reference), mesh["tp"], plan), mesh)
+        with loss_parallel():  # it finds nothing to do
+            assert_matches(train_step(model, IDS), train_step(reference, IDS))
+        assert_same_gradients(model, reference)
 
     def test_dropout_is_replayed_by_checkpointing_and_keeps_generators_in_step(self):
         def attend(q, k, v):

@@ -49,6 +49,11 @@ def dtensor_spec(mesh: DeviceMesh, placement: Placement, tensor: Tensor) -> DTen
     return DTensorSpec(mesh, (placement,), TensorMeta(tensor.shape, tensor.stride(), tensor.dtype))
 
 
+def local_data(stock: Any) -> Tensor:
+    """A stock DTensor's local tensor, outside of autograd."""
+    return stock._local_tensor
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -85,6 +90,23 @@ def mark_as_parameter(tensor: Any) -> None:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def modules_within(root: nn.Module, skip: type | tuple[type, ...] = ()) -> list[nn.Module]:
+    """As ``root.modules()``, less the subtrees of type ``skip``, and several times as fast."""
+    found: dict[int, nn.Module] = {}
+    pending: list[Any] = [root]
+    while pending:
+        module = pending.pop()
+        if module is None or id(module) in found or (found and isinstance(module, skip)):
+            continue
+        found[id(module)] = module
+        pending.extend(reversed(module._modules.values()))
+    return list(found.values())
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
@@ -143,6 +165,16 @@ def mark_size_dynamic(tensor: Tensor, dim: int) -> None:
 
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_checkpoint(target: Any) -> bool:
+    return is_higher_order(target) and target.name() == "tag_activation_checkpoint"
+
+
+def checkpoint_options(body: torch.fx.GraphModule) -> dict[str, Any]:
+    """The arguments of a traced `checkpoint` that Dynamo keeps with its body."""
+    context_fn = body.meta.get("_checkpoint_context_fn")
+    return {} if context_fn is None else {"context_fn": context_fn}
 
 
 # Set on a graph being traced that has sharded inputs. Dynamo itself holds their stand-ins weakly.
@@ -218,14 +250,15 @@ def restore_subclass_dispatch(cls: Any) -> None:
     setattr(OpDispatcher, name, slow_path)
 
 
-def _tracing_shards() -> bool:
+def tracing_shards() -> bool:
+    """Whether Dynamo has come across a sharded input of the graph that it is tracing."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return hasattr(InstructionTranslator.current_tx().output, _STAND_INS)
 
 
 def route_flex_attention(sharded_type: type, on_shards: Callable[..., Any]) -> None:
-    """Sends calls of flex_attention that may have sharded inputs to ``on_shards(original, ...)``.
+    """Sends calls of flex_attention that may have sharded inputs to ``on_shards``.
 
     flex_attention has no override hook, and is often imported by name. So the function object stays
     and its code is replaced.
@@ -236,17 +269,16 @@ def route_flex_attention(sharded_type: type, on_shards: Callable[..., Any]) -> N
 
     function: Any = module.flex_attention
     original = _copy_of(function, function.__globals__)
-    tracing_shards = torch.compiler.assume_constant_result(_tracing_shards)
-    eager = torch.compiler.disable(on_shards)
+    has_sharded_inputs = torch.compiler.assume_constant_result(tracing_shards)
 
     def route(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             # Reading `ndim` makes Dynamo look at the inputs, which it does lazily.
-            ours = query.ndim + key.ndim + value.ndim and tracing_shards()
+            ours = query.ndim + key.ndim + value.ndim and has_sharded_inputs()
         else:
             ours = any(isinstance(tensor, sharded_type) for tensor in (query, key, value))
         if ours:
-            return eager(original, query, key, value, *args, **kwargs)
+            return on_shards(query, key, value, *args, **kwargs)
         return original(query, key, value, *args, **kwargs)
 
     def flex_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._style.agreement import check_whole_inputs_agree
 from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.options import Options
+from dtensor_cp._style.pipeline import warn_if_pipeline_stage
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
 from dtensor_cp._tensor.sharded import Sharded, resplit, whole_of, wrap
@@ -121,6 +122,8 @@ def shard_inputs(
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
     if _wrap_local_shards(inputs, given, options, mesh):
         check_whole_inputs_agree(inputs.by_name(), mesh)
+        if given.requires_grad and not options.use_local_output and mesh.size() > 1:
+            warn_if_pipeline_stage(mesh.size())
     given = tensors_in(inputs.values[key])[place]
 
     main = _adopted(given, mesh)

@@ -9,9 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks
 from dtensor_cp._tensor.buckets import GradientBuckets
 from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.gradients import ParameterGradients
+from dtensor_cp._tensor.wrappers import ddp_around
 
 
 @torch.no_grad()
@@ -34,23 +37,19 @@ def broadcast_state(module: nn.Module, source: int, ranks: Ranks, mesh: DeviceMe
 
 
 def buckets_for(module: nn.Module, context: Context) -> GradientBuckets | None:
+    """The buckets for this call. What must outlast the call is left in ``context``."""
     if not torch.is_grad_enabled():
         return None
+    context.gradients = ParameterGradients(context.ranks, ddp_around(module, context.ranks))
     return GradientBuckets(bucketed_parameters(module), context.ranks)
 
 
 def bucketed_parameters(module: nn.Module) -> list[Tensor]:
     """The parameters whose gradients may arrive late. FSDP needs its own before it moves on."""
-    found: dict[int, Tensor] = {}
-
-    def visit(current: nn.Module) -> None:
-        if isinstance(current, FSDPModule) and current is not module:
-            return
-        for parameter in current.parameters(recurse=False):
-            if parameter.requires_grad and type(parameter) is nn.Parameter:
-                found.setdefault(id(parameter), parameter)
-        for child in current.children():
-            visit(child)
-
-    visit(module)
+    found = {
+        id(parameter): parameter
+        for part in _compat.modules_within(module, skip=FSDPModule)
+        for parameter in _compat.parameter_slots(part).values()
+        if type(parameter) in (nn.Parameter, DTensor) and parameter.requires_grad
+    }
     return list(found.values())

@@ -13,6 +13,7 @@ from dtensor_cp._planning.schedules import schedule_for
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.options import Layouts, Options
 from dtensor_cp._style.replicas import broadcast_state
+from dtensor_cp._style.tensor_parallel import check_tensor_parallel
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.factories import check_source_rank
 from dtensor_cp.placements import _is_split
@@ -80,6 +81,8 @@ class ContextParallel(ParallelStyle):
         ranks = ranks_of(device_mesh)
         self._options.check_world_size(ranks.size)
         Boundary.check_vacant(module)
+        if ranks.size > 1:
+            check_tensor_parallel(module)
         if self.src_data_rank is not None:
             check_source_rank(self.src_data_rank, ranks)
             broadcast_state(module, self.src_data_rank, ranks, device_mesh)

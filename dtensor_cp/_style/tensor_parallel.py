@@ -4,27 +4,68 @@ torch's tensor-parallel styles take any DTensor for one of their own. The layers
 treat each token alone, so they are given the plain shard, and their result is wrapped again.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from dtensor_cp import _compat
+from dtensor_cp._compat.tensor_parallel import AppliedStyle, applied_style, is_tensor_parallel
 from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
 from dtensor_cp._trees import tensors_in
+
+_SPLITS_TOKENS = "splits the batch or the sequence, as for SequenceParallel"
+_WAY_OUT = (
+    "Inside ContextParallel, use ColwiseParallel and RowwiseParallel on another mesh dimension, "
+    "with layouts on the last dimension and local outputs."
+)
 
 
 def bridge_tensor_parallel(root: nn.Module) -> None:
     """Cheap to repeat, so that the two styles can be applied in either order."""
-    for name, module in root.named_modules():
+    for module, name, style in _unbridged(root):
+        _Bridge(name, style).install(module)
+
+
+def check_tensor_parallel(root: nn.Module) -> None:
+    """Raises for the styles that can be seen not to work before any tensor arrives."""
+    _unbridged(root)
+
+
+def _unbridged(root: nn.Module) -> list[tuple[nn.Module, str, AppliedStyle]]:
+    found = {}
+    for module in filter(_compat.has_forward_hooks, _compat.modules_within(root)):
         hooks = _compat.forward_hooks(module)
-        if any(map(_is_tensor_parallel, hooks)) and not any(map(_is_bridge, hooks)):
-            _Bridge(name or type(module).__name__).install(module)
+        if not any(map(_is_bridge, hooks)) and any(map(is_tensor_parallel, hooks)):
+            found[module] = applied_style(hooks)
+    if not found:
+        return []
+    names = {module: name or type(module).__name__ for name, module in root.named_modules()}
+    for module, style in found.items():
+        if style.name == "SequenceParallel":
+            raise NotImplementedError(
+                f"{names[module]} is a {type(module).__name__} with SequenceParallel, but "
+                "ContextParallel splits the sequence already. Leave SequenceParallel out of the "
+                f"plan; more context-parallel ranks save the same memory. {_WAY_OUT}"
+            )
+    for module, style in found.items():
+        if not style.use_local_output:
+            raise _returns_dtensor(names[module])
+    return [(module, names[module], style) for module, style in found.items()]
 
 
-def _is_tensor_parallel(hook: Any) -> bool:
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.tensor")
+def _returns_dtensor(name: str) -> Exception:
+    return NotImplementedError(
+        f"{name} returns a DTensor (use_local_output=False), as for loss_parallel, but a tensor "
+        "cannot be split by both styles. Give an output layer "
+        f"ColwiseParallel(output_layouts=Replicate()), and use an ordinary loss. {_WAY_OUT}"
+    )
+
+
+def _splits_tokens(layouts: Sequence[Placement], ndim: int) -> bool:
+    return any(isinstance(p, Shard) and p.dim not in (-1, ndim - 1) for p in layouts)
 
 
 def _is_bridge(hook: Any) -> bool:
@@ -32,10 +73,10 @@ def _is_bridge(hook: Any) -> bool:
 
 
 class _Bridge:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, style: AppliedStyle) -> None:
+        self._name, self._style = name, style
         self._input: Sharded | None = None
-        self._swapped: dict[str, Tensor] = {}
+        self._swapped: list[tuple[dict[str, Any], str, Tensor]] = []
 
     def install(self, module: nn.Module) -> None:
         # All other hooks see the shard; only `forward` sees the shared parameters.
@@ -49,10 +90,16 @@ class _Bridge:
         if not any(isinstance(tensor, Sharded) for tensor in tensors_in((args, kwargs))):
             return None
         if not isinstance(module, (nn.Linear, nn.Embedding)) or len(args) != 1 or kwargs:
-            raise self._unsupported(f"is a {type(module).__name__} with a tensor-parallel style")
+            raise self._unsupported(f"is a {type(module).__name__} with {self._style.name}")
         (x,) = args
         if isinstance(module, nn.Linear) and x._split.dim == x.ndim - 1:
             raise self._unsupported("is a tensor-parallel layer that mixes tokens")
+        # Before the layer communicates: shards of unequal length would not fail on every rank.
+        output_ndim = x.ndim + isinstance(module, nn.Embedding)
+        if _splits_tokens(self._style.input_layouts, output_ndim) or _splits_tokens(
+            self._style.output_layouts, output_ndim
+        ):
+            raise self._unsupported(_SPLITS_TOKENS)
         self._input = x
         shard, dim = shard_of(x), x._split.dim
         if not shard.size(dim):  # stock DTensor fails on empty tensors, so it gets a blank token
@@ -63,16 +110,22 @@ class _Bridge:
     def _share_parameters(self, module: nn.Module, args: Any) -> None:
         if self._input is None:
             return
-        context, slots = self._input._context, _compat.parameter_slots(module)
-        self._swapped = {name: p for name, p in slots.items() if p is not None and p.requires_grad}
-        for name, p in self._swapped.items():
+        context = self._input._context
+        # Under DDP, a tensor-parallel weight is a plain attribute during the forward pass.
+        self._swapped = [
+            (slots, name, p)
+            for slots in (_compat.parameter_slots(module), vars(module))
+            for name, p in slots.items()
+            if isinstance(p, Tensor) and p.requires_grad
+        ]
+        for slots, name, p in self._swapped:
             if not isinstance(p, DTensor):
                 slots[name] = context.share(p)
             elif p.device_mesh == context.mesh:
                 raise self._unsupported("is tensor-parallel over the context-parallel mesh")
             else:
                 slots[name] = DTensor.from_local(
-                    context.share(p.to_local()),
+                    context.share(p),
                     p.device_mesh,
                     p.placements,
                     shape=p.shape,
@@ -81,8 +134,9 @@ class _Bridge:
 
     @torch.compiler.disable
     def _restore_parameters(self, module: nn.Module, args: Any, output: Any) -> None:
-        _compat.parameter_slots(module).update(self._swapped)
-        self._swapped = {}
+        for slots, name, parameter in self._swapped:
+            slots[name] = parameter
+        self._swapped = []
 
     @torch.compiler.disable
     def _wrap(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -90,16 +144,12 @@ class _Bridge:
         if x is None or output is None:
             return None
         if isinstance(output, DTensor):
-            raise self._unsupported("returns a DTensor (use_local_output=False)")
+            raise _returns_dtensor(self._name)
         dim = x._split.dim
         tokens = x._shard.size(dim)
         if output.shape[: dim + 1] != (*x.shape[:dim], max(tokens, 1)):
-            raise self._unsupported("splits the batch or the sequence, as in sequence parallelism")
+            raise self._unsupported(_SPLITS_TOKENS)
         return wrap(output if tokens else output.narrow(dim, 0, 0), x._split, x._context)
 
     def _unsupported(self, fault: str) -> Exception:
-        return NotImplementedError(
-            f"{self._name} {fault}. Inside ContextParallel, use ColwiseParallel and "
-            "RowwiseParallel on another mesh dimension, with layouts on the last dimension and "
-            "local outputs."
-        )
+        return NotImplementedError(f"{self._name} {fault}. {_WAY_OUT}")

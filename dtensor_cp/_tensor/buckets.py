@@ -7,18 +7,23 @@ to a bucket, and a second waits for it. Autograd runs younger nodes first, so th
 created well before the parameter's first use: it then runs well after the bucket has left.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, total
+from dtensor_cp._compat import engine
 from dtensor_cp._states import wide
 
 _BUCKET_BYTES = 25 * 2**20
+# From a node and a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
+Handover = Callable[[Any, Tensor], Tensor | None]
 
 
 class GradientBuckets:
@@ -27,35 +32,66 @@ class GradientBuckets:
     def __init__(self, parameters: Iterable[Tensor], ranks: Ranks) -> None:
         self._parameters = list(parameters)
         self._places = {id(parameter): i for i, parameter in enumerate(self._parameters)}
-        self._ends = list(accumulate(parameter.nbytes for parameter in self._parameters))
+        self._starts = [0, *accumulate(_data(parameter).nbytes for parameter in self._parameters)]
         self._waiting: list[tuple[Tensor, _Slot]] = []
         self._shared: dict[int, Tensor] = {}
         self._queue = _Queue(ranks)
 
-    def share(self, tensor: Tensor) -> Tensor | None:
+    def share(self, tensor: Tensor, handover: Handover | None) -> Tensor | None:
         """What to compute with in place of a parameter, or None if ``tensor`` has no bucket."""
         place = self._places.get(id(tensor))
         if place is None:
             return None
         if place not in self._shared:
-            self._create_waiting_nodes(self._ends[place] + 2 * _BUCKET_BYTES)
+            self._create_waiting_nodes(self._starts[place + 1] + 2 * _BUCKET_BYTES)
             waiting, slot = self._waiting[place]
             if not (waiting.requires_grad and _same_data(waiting, tensor)):
                 return None
-            self._shared[place] = _Submit.apply(waiting, slot, self._queue)
+            self._shared[place] = _Submit.apply(waiting, slot, self._queue, handover)
         # An offloading hook may have swapped the parameter's data meanwhile.
         return self._shared[place] if _same_data(self._shared[place], tensor) else None
 
     def _create_waiting_nodes(self, up_to_bytes: int) -> None:
-        while (
-            len(self._waiting) < len(self._ends) and self._ends[len(self._waiting)] <= up_to_bytes
-        ):
+        for place in range(len(self._waiting), len(self._parameters)):
+            if self._starts[place] > up_to_bytes:
+                break
             slot = _Slot()
-            self._waiting.append((_Wait.apply(self._parameters[len(self._waiting)], slot), slot))
+            self._waiting.append((_Wait.apply(local_part(self._parameters[place]), slot), slot))
+
+
+class RecomputedBuckets:
+    """Serves one recomputation, which a reentrant checkpoint follows by a backward of its own.
+
+    Its parameters are not known beforehand, so each waiting node is made late and then postponed.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._queue, self._count = _Queue(ranks), 0
+        self._shared: dict[int, Tensor] = {}
+
+    def share(self, tensor: Tensor, handover: Handover | None) -> Tensor:
+        shared = self._shared.get(id(tensor))
+        if shared is None or not _same_data(shared, tensor):
+            slot = _Slot()
+            waiting = _Wait.apply(local_part(tensor), slot)
+            engine.postpone(waiting.grad_fn, self._count)
+            self._count += 1
+            shared = self._shared[id(tensor)] = _Submit.apply(waiting, slot, self._queue, handover)
+        return shared
+
+
+def local_part(parameter: Tensor) -> Tensor:
+    """Of a tensor-parallel parameter, what this rank holds. Differentiable."""
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+def _data(parameter: Tensor) -> Tensor:
+    return _compat.local_data(parameter) if isinstance(parameter, DTensor) else parameter
 
 
 def _same_data(alias: Tensor, parameter: Tensor) -> bool:
-    return alias.data_ptr() == parameter.data_ptr() and alias.shape == parameter.shape
+    data = _data(parameter)
+    return alias.data_ptr() == data.data_ptr() and alias.shape == data.shape
 
 
 class _Bucket:
@@ -120,16 +156,18 @@ class _Slot:
 
 class _Submit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, waiting: Tensor, slot: _Slot, queue: _Queue) -> Tensor:
-        ctx.slot, ctx.queue = slot, queue
+    def forward(ctx: Any, waiting: Tensor, slot: _Slot, queue: _Queue, handover: Any) -> Tensor:
+        ctx.slot, ctx.queue, ctx.handover = slot, queue, handover
         return waiting.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():  # create_graph: the sum must be differentiable
-            return total(grad, ctx.queue.ranks), None, None
+            return total(grad, ctx.queue.ranks), None, None, None
+        if ctx.handover is not None and (part := ctx.handover(ctx, grad)) is not None:
+            return part, None, None, None
         ctx.slot.ticket = ctx.queue, *ctx.queue.submit(grad)
-        return grad.new_empty(()).expand(grad.shape), None, None
+        return grad.new_empty(()).expand(grad.shape), None, None, None
 
 
 class _Wait(torch.autograd.Function):

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
 
 from dtensor_cp import _compat
 from dtensor_cp._layout import Layout
+from dtensor_cp._states import empty_state
 from dtensor_cp._tensor.segments import Segment, SegmentBuilder, Values, evaluate, has_tokens
 from dtensor_cp._tensor.sharded import Sharded
 
@@ -26,9 +28,34 @@ _MAX_SEGMENTS = 1024
 
 def compile_graph(module: fx.GraphModule, backend: Any) -> Any:
     """What to run in place of Dynamo's graph, or None if the frame must run uncompiled."""
-    if any(_compat.is_higher_order(node.target) for node in module.graph.nodes):
-        return None
+    for node in module.graph.nodes:
+        if _compat.is_checkpoint(node.target):
+            body = module.get_submodule(node.args[0].target)
+            if (run := compile_graph(body, backend)) is None:
+                return None
+            node.target = _checkpointed(run, _compat.checkpoint_options(body))
+        elif _compat.is_higher_order(node.target):
+            return None
     return _Runner(module, backend).run
+
+
+def _checkpointed(run: Any, kept_options: dict[str, Any]) -> Any:
+    """An eager checkpoint around the compiled parts. Traced ones are never reentrant."""
+    run = torch.compiler.disable(run)
+
+    def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+        return checkpoint(run, *args, **{**options, **kept_options, "use_reentrant": False})
+
+    return checkpointed
+
+
+def attention_example(q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False) -> Any:
+    """For tracing: tensors that are like the results of `attention` in all but their values."""
+    corner = q[..., :1, :1]
+    dtype = (corner @ corner).dtype  # as under autocast
+    out, lse = empty_state(q, v.size(-1))
+    history = q.sum() + k.sum() + v.sum()
+    return ((out + history).to(dtype), lse + history) if return_lse else (out + history).to(dtype)
 
 
 class _Runner:
@@ -64,11 +91,13 @@ class _Runner:
             if len(self._segments) == _MAX_SEGMENTS:
                 self._segments.clear()
                 self._functions.clear()
-            self._segments[key] = SegmentBuilder(values).build(
-                self._nodes[start:],
-                lambda node: self._last_use.get(node, -1) - start,
-                self._compile,
-            )
+            # A recomputation finds the segment built, and must run the same ops.
+            with _compat.outside_selective_checkpoint():
+                self._segments[key] = SegmentBuilder(values).build(
+                    self._nodes[start:],
+                    lambda node: self._last_use.get(node, -1) - start,
+                    self._compile,
+                )
         return self._segments[key]
 
     def _compile(self, graph: fx.Graph) -> Any:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Ranks, share
-from dtensor_cp._tensor.buckets import GradientBuckets
+from dtensor_cp._tensor.buckets import GradientBuckets, local_part
+from dtensor_cp._tensor.gradients import ParameterGradients
 from dtensor_cp.placements import _Split
 
 _LIBRARIES = ("dtensor_cp", "torch", "einops")  # a warning points past these, at their caller
@@ -33,15 +34,18 @@ class Context:
     placement: _Split  # what the user asked for; derived tensors report it where it still holds
     length: int  # of the dimension that it was asked for
     strategy: str = "auto"
-    buckets: GradientBuckets | None = None
+    buckets: GradientBuckets | None = None  # while the styled module runs
     warned: set[tuple[str, str, int]] = field(default_factory=set)
+    gradients: ParameterGradients | None = None
 
     def share(self, whole: Tensor) -> Tensor:
-        """`share`, through a bucket if ``whole`` is a parameter that has one."""
+        """`share`, through a bucket or a wrapper for a parameter. Of a DTensor, the local part."""
         if not (whole.requires_grad and torch.is_grad_enabled()):
-            return whole
-        bucketed = None if self.buckets is None else self.buckets.share(whole)
-        return share(whole, self.ranks) if bucketed is None else bucketed
+            return local_part(whole)
+        shared = None
+        if self.gradients is not None and isinstance(whole, nn.Parameter):
+            shared = self.gradients.share(whole, self.buckets)
+        return share(local_part(whole), self.ranks) if shared is None else shared
 
     def warn_of_gather(self, op: str) -> None:
         """Warns once for each op and line of the user's code."""

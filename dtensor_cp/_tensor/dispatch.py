@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, gather_integers, total
 from dtensor_cp._random import draw_seed, seeded
-from dtensor_cp._tensor import factories, rules  # noqa: F401  (importing registers the rules)
+from dtensor_cp._tensor import factories, fused_loss, rules  # noqa: F401  (they register rules)
 from dtensor_cp._tensor.gathering import run_gathered
 from dtensor_cp._tensor.routes import RULES, Call, Cut, Local, LocalLength, Route, map_arguments
 from dtensor_cp._tensor.sharded import (

@@ -160,6 +160,14 @@ def adopt(x: DTensor, context: Context | None = None) -> Tensor:
     ranks_of(x.device_mesh)
     if not _is_split(x.placements[0]):
         return x.full_tensor()
+    if isinstance(x.placements[0], _OrderedShard):
+        # It was rebuilt from a record, which need not hold for this batch.
+        raise NotImplementedError(
+            f"A DTensor placed as {type(x.placements[0]).__name__} was made by torch's own code, "
+            "as happens between pipeline stages. Give every stage ContextParallel(placement=p, "
+            "use_local_output=True), and all but the first input_layouts=p too. Elsewhere, use "
+            "dtensor_cp.from_local."
+        )
     split, own_context = placed(x.placements[0], x.shape, x.device_mesh)
     shard = x.to_local()
     _check_shard_shape(shard.shape, x.shape, split, own_context.ranks.rank, x.placements[0])
@@ -261,9 +269,12 @@ def _as_replicated(x: Any) -> Any:
 
 @cache
 def _install_patches() -> None:
-    from dtensor_cp._tensor.compiled import SHARD_AWARE, compile_graph
+    from dtensor_cp._compat.opaque import trace_as_one_node
+    from dtensor_cp._tensor.attention import attention
+    from dtensor_cp._tensor.compiled import SHARD_AWARE, attention_example, compile_graph
     from dtensor_cp._tensor.flex import flex_attention
 
     _compat.restore_subclass_dispatch(ShardedDTensor)
     _compat.trace_as_plain([Sharded, ShardedDTensor], compile_graph, SHARD_AWARE)
+    trace_as_one_node(attention, attention_example, {"q", "k", "v", "return_lse"})
     _compat.route_flex_attention(Sharded, flex_attention)

@@ -6,24 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 
-from dtensor_cp._tensor.attention import sharded_attention
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.attention import attention
 
 
 def flex_attention(
-    original: Callable[..., Any],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    # Under torch.compile, all that is known is that some tensor of the graph is sharded.
-    ours = any(isinstance(tensor, Sharded) for tensor in (query, key, value))
-    return (_on_shards if ours else original)(query, key, value, *args, **kwargs)
-
-
-def _on_shards(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -36,6 +22,7 @@ def _on_shards(
     *,
     return_aux: Any = None,
 ) -> Any:
+    """Dynamo traces this too, for any call in a graph that has a sharded input."""
     if not enable_gqa and query.size(-3) != key.size(-3):
         raise ValueError(
             f"query has {query.size(-3)} heads and key has {key.size(-3)}. "
@@ -47,7 +34,10 @@ def _on_shards(
             "Pass return_aux=AuxRequest(lse=True), without max_scores or return_lse."
         )
     wanted = return_lse or (return_aux is not None and return_aux.lse)
-    out, lse = sharded_attention(query, key, value, block_mask, score_mod, scale, return_lse=wanted)
-    if return_aux is not None:
-        return out, AuxOutput(lse=lse)
-    return (out, lse) if return_lse else out
+    result = attention(
+        query, key, value, block_mask, score_mod=score_mod, scale=scale, return_lse=wanted
+    )
+    if return_aux is None:
+        return result
+    out, lse = result if wanted else (result, None)
+    return out, AuxOutput(lse=lse)

@@ -64,8 +64,9 @@ class Segment:
 
     def run(self, values: Values) -> None:
         values.update(self.constants)
-        for node in self.hoisted:
-            evaluate(node, values)
+        with _compat.outside_selective_checkpoint():  # as when the builder ran them
+            for node in self.hoisted:
+                evaluate(node, values)
         anchor, shards = values[self.anchor], []
         for node, dim in self.inputs:
             operand = values[node] if dim is None else Cut(values[node], dim)

@@ -1,5 +1,6 @@
 """Ops that concern the wrapper and not its values: metadata and autograd. See Note [Two graphs]."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,8 +34,23 @@ def _on_empty_twins(func: Any, *args: Any) -> Any:
     return func(*(a._shard.new_empty([0] * a.ndim) if isinstance(a, Sharded) else a for a in args))
 
 
+def _running_function() -> str | None:
+    """The name of the custom ``autograd.Function`` whose forward is running."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "apply")
+    classes = (frame.f_locals.get("cls") for frame in frames)
+    meta = type(torch.autograd.Function)
+    return next((cls.__name__ for cls in classes if isinstance(cls, meta)), None)
+
+
 def _refused(func: Any, *args: Any, **kwargs: Any) -> Any:
     name = func.__self__.__name__ if func.__name__ == "__set__" else op_name(func)
+    if name == "data_ptr" and (function := _running_function()) is not None:
+        raise NotImplementedError(
+            f"{function} passes a sharded tensor's `data_ptr` to a kernel of its own, as a fused "
+            "linear cross-entropy in Triton does. Use torch's ops, such as "
+            "F.linear_cross_entropy. Or give it `.to_local()`, and add up the ranks' losses and "
+            "weight gradients, as docs/composition.md shows."
+        )
     raise NotImplementedError(
         f"`{name}` works on a tensor's memory or changes its shape in place, which a sharded "
         "tensor does not support. Use an out-of-place op, or `.to_local()` or `.full_tensor()`."

@@ -1,0 +1,77 @@
+"""What DDP and FSDP2 will do with a gradient. Neither has a public way to ask."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def reduced_parameters(ddp: Any) -> list[Tensor]:
+    """Not those that are ignored, or were frozen when ``ddp`` was made. It allocates: ask once."""
+    if not hasattr(ddp, "reducer"):
+        return []
+    return [p for bucket in ddp.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
+
+
+def has_comm_hook(ddp: Any) -> bool:
+    """The log alone knows of the hooks that are written in C++."""
+    return ddp.logger is None or bool(ddp.logger._get_ddp_logging_data().strs_map.get("comm_hook"))
+
+
+class FsdpGroup:
+    """The parameters that FSDP2 gathers and reduces together. It does not keep them alive."""
+
+    def __init__(self, state: Any, group: Any) -> None:
+        self._state, self._group = weakref.proxy(state), weakref.proxy(group)
+
+    @staticmethod
+    def all() -> list["FsdpGroup"]:
+        held = (_module_state_mapping.data.copy()).values()  # type: ignore[attr-defined]
+        states = {id(state): state for ref in held if (state := ref()) is not None}
+        return [FsdpGroup(state, group) for state in states.values() for group in _groups(state)]
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self._group.mesh_info.mesh
+
+    @property
+    def root(self) -> int:
+        """The same for all groups of one model."""
+        return id(self._state._state_ctx)
+
+    @property
+    def call(self) -> int | None:
+        """Tells the calls of its module within a step apart. None outside of a call."""
+        running = self._group._training_state.name == "FORWARD"
+        return len(self._group._post_forward_indices) if running else None
+
+    @property
+    def has_custom_reduction(self) -> bool:
+        return not type(self._group._reduce_scatter_comm).__module__.startswith("torch.distributed")
+
+    def parameters(self) -> list[Tensor]:
+        """The gathered ones, which the module computes with."""
+        return _gathered(self._group)
+
+    def parameters_of_root(self) -> list[Tensor]:
+        states = self._state._state_ctx.all_states
+        return [p for state in states for group in _groups(state) for p in _gathered(group)]
+
+
+def _groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    group = getattr(state, "_fsdp_param_group", None)
+    return [] if group is None else [group]
+
+
+def _gathered(group: Any) -> list[Tensor]:
+    found = (getattr(parameter, "_unsharded_param", None) for parameter in group.fsdp_params)
+    return [parameter for parameter in found if parameter is not None]

@@ -1,0 +1,96 @@
+"""The data-parallel wrappers that reduce gradients over our ranks anyway."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Protocol
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dtensor_cp._collectives import Ranks
+from dtensor_cp._compat import data_parallel, engine
+
+
+class Wrapper(Protocol):
+    """See Note [Leaving the sum to a wrapper]."""
+
+    key: Hashable  # the same for all that share `watched`
+    members: frozenset[int]  # the global ranks that it reduces over
+    was_hooked: bool  # what the last backward found
+
+    def watched(self) -> list[Tensor]:
+        """The parameters whose hooks would see a gradient before it is reduced."""
+
+    def claim(self, parameter_id: int) -> bool:
+        """In backward: whether it will add up the ranks' gradients of this parameter."""
+
+
+class Ddp:
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._parameters = {id(p): p for p in data_parallel.reduced_parameters(ddp)}
+        self._reduced_in: dict[int, int] | None = None  # by backward; None under `no_sync`
+        self.key: Hashable = id(self)
+        self.members = frozenset(dist.get_process_group_ranks(ddp.process_group))
+        self.was_hooked = False
+
+    def holds(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._parameters
+
+    def note_forward(self, syncs: bool) -> None:
+        self._reduced_in = {} if syncs else None
+
+    def watched(self) -> list[Tensor]:
+        return list(self._parameters.values())
+
+    def claim(self, parameter_id: int) -> bool:
+        # DDP reduces the first backward after a forward, with all that `no_sync` left before it.
+        backward = engine.backward_id()
+        return self._reduced_in is None or (
+            self._reduced_in.setdefault(parameter_id, backward) == backward
+        )
+
+
+class Fsdp:
+    def __init__(self, group: data_parallel.FsdpGroup) -> None:
+        self.group = group
+        self.key: Hashable = group.root
+        self.members = frozenset(group.mesh.mesh.flatten().tolist())
+        self.was_hooked = False
+
+    def watched(self) -> list[Tensor]:
+        return self.group.parameters_of_root()
+
+    def claim(self, parameter_id: int) -> bool:
+        return not self.group.has_custom_reduction
+
+
+_DDPS: weakref.WeakKeyDictionary[nn.Module, Ddp] = weakref.WeakKeyDictionary()
+_FSDPS = WeakIdKeyDictionary()  # by parameter
+
+
+def ddp_around(module: nn.Module, ranks: Ranks) -> Ddp | None:
+    """The DDP whose forward pass this call of ``module`` is, or is a part of."""
+    ddp = module if isinstance(module, DistributedDataParallel) else data_parallel.running_ddp()
+    # Threaded ranks overwrite each other's record of the running DDP.
+    if ddp is None or dist.get_backend(ranks.group) == "threaded":
+        return None
+    if data_parallel.has_comm_hook(ddp):  # it may do anything but add
+        return None
+    if ddp not in _DDPS:
+        _DDPS[ddp] = Ddp(ddp)
+    _DDPS[ddp].note_forward(ddp.require_backward_grad_sync)
+    return _DDPS[ddp]
+
+
+def fsdp_of(parameter: Tensor) -> Fsdp | None:
+    """The answer never changes, since FSDP2 makes its gathered parameters itself."""
+    try:
+        return _FSDPS[parameter]
+    except KeyError:
+        for group in data_parallel.FsdpGroup.all():
+            if any(p is parameter for p in group.parameters()):
+                wrapper = Fsdp(group)
+                _FSDPS.update((p, wrapper) for p in group.parameters())
+        return _FSDPS.setdefault(parameter, None)
