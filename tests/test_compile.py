@@ -4,6 +4,7 @@ import copy
 import shutil
 import unittest
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -228,6 +229,23 @@ class TestCompile(ProcessTest):
 
         model, reference = (initialized(Outer(Masked(f))) for f in (windowed, dense))
         self.check_calls(model, reference, [(randn(2, 9, 16), None)] * 2)
+
+    def test_a_score_mod_sees_what_the_frame_has_just_stored(self):
+        state = SimpleNamespace(gain=torch.tensor(0.0))
+
+        def scaled(score, *indices):
+            return score * state.gain
+
+        def function(q, gain):
+            state.gain = gain + 1
+            return attention(q, q, q, score_mod=scaled)
+
+        torch.compiler.reset()
+        q, compiled = randn(1, 2, 9, 8), torch.compile(function, backend="eager")
+        for gain in torch.tensor([1.0, 2.0]).double():
+            expected, _ = dense_attention(q, q, q, scale=(gain + 1) * 8**-0.5)
+            out = compiled(distribute_tensor(q, self.mesh, [ZigZagShard(2)]), gain)
+            assert_matches(out, expected)
 
     def test_checkpoints_compile_and_new_lengths_compile_nothing(self):
         saved = [torch.ops.aten.mm.default, torch.ops.aten.mul.Tensor]

@@ -77,7 +77,7 @@ class _Arguments:
             return self._argument(variable.as_proxy())
         if isinstance(variable, variables.ConstantVariable):
             return _constant(variable.value)
-        if variable.source is not None and not self._is_changed(variable):
+        if variable.source is not None and not _is_new(variable):
             return self._input(variable.source)
         if id(variable) in self._open:
             raise NotImplementedError("it refers to itself")
@@ -86,13 +86,15 @@ class _Arguments:
         self._open.remove(id(variable))
         return recipe
 
-    def _is_changed(self, variable: Any) -> bool:
-        """Whether the frame made or changed it, which happens for real only after the graph."""
-        return variable.mutation_type is not None and self._output.side_effects.is_modified(
-            variable
-        )
+    def _check_nothing_is_pending(self) -> None:
+        """The frame's changes to objects are made after the graph, whose code would miss them."""
+        effects = self._output.side_effects
+        for variable in effects.id_to_variable.values():
+            if not _is_new(variable) and effects.is_modified(variable):
+                raise NotImplementedError("the frame has changed an object")
 
     def _remade(self, variable: Any) -> _Recipe:
+        self._check_nothing_is_pending()
         kind, effects = variable.python_type(), self._output.side_effects
         if kind in (tuple, list):
             items = [self.recipe(item) for item in variable.items]
@@ -108,8 +110,7 @@ class _Arguments:
         if isinstance(variable, variables.UserMethodVariable):
             function, owner = variable.fn, self.recipe(variable.obj)
             return lambda values: types.MethodType(function, owner(values))
-        is_new = type(variable.mutation_type).__name__ == "AttributeMutationNew"
-        if isinstance(variable, variables.UserDefinedObjectVariable) and is_new:
+        if isinstance(variable, variables.UserDefinedObjectVariable) and _is_new(variable):
             if kind.__new__ is not object.__new__:
                 raise NotImplementedError("its state is not in its attributes")
             stored = effects.store_attr_mutations.get(variable, {})
@@ -123,11 +124,16 @@ class _Arguments:
         return lambda values: values[place]
 
     def _input(self, source: Any) -> _Recipe:
+        self._check_nothing_is_pending()
         with self._output.fake_mode:
             blank = torch.empty(0)
         proxy = self._output.root_tracer.create_graph_input("opaque", None, blank, source=source)
         proxy.node.meta["grapharg"] = GraphArg(source, 0, False, None, is_tensor=False)
         return self._argument(proxy)
+
+
+def _is_new(variable: Any) -> bool:
+    return type(variable.mutation_type).__name__.endswith("New")
 
 
 def _constant(value: Any) -> _Recipe:

@@ -82,7 +82,10 @@ class RecomputedBuckets:
 
 def local_part(parameter: Tensor) -> Tensor:
     """Of a tensor-parallel parameter, what this rank holds. Differentiable."""
-    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+    if not isinstance(parameter, DTensor):
+        return parameter
+    with _compat.outside_selective_checkpoint():  # a recomputation takes these at other times
+        return parameter.to_local()
 
 
 def _data(parameter: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def compile_graph(module: fx.GraphModule, backend: Any) -> Any:
     """What to run in place of Dynamo's graph, or None if the frame must run uncompiled."""
     for node in module.graph.nodes:
         if _compat.is_checkpoint(node.target):
-            body = module.get_submodule(node.args[0].target)
+            body: Any = module.get_submodule(node.args[0].target)
             if (run := compile_graph(body, backend)) is None:
                 return None
             node.target = _checkpointed(run, _compat.checkpoint_options(body))

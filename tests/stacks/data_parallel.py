@@ -4,8 +4,10 @@ import copy
 import gc
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from harness import assert_matches, assert_same_gradients, randint, randn, whole
 from models import Block, LanguageModel, initialized
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -13,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from dtensor_cp import ContextParallel, ZigZagShard
 from stacks import (
@@ -221,6 +224,28 @@ class DataParallelCases:
                 train_step(model, IDS)
             assert len(sizes) == buckets
             assert_same_gradients(model, reference)
+
+    def test_selective_checkpoints_with_dropout(self):
+        contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+        def attend(q, k, v):
+            return F.scaled_dot_product_attention(q, k, v, None, 0.3, True, enable_gqa=True)
+
+        for mesh, wrap in (
+            (grid("cp", "tp"), tensor_parallel),
+            (grid("cp", "dp"), lambda model, mesh: sharded(model, mesh["dp"])),
+        ):
+            grads = []
+            for is_selective in (False, True):
+                model = wrap(styled(fresh(dropout=0.3, attend=attend), mesh), mesh)
+                for block in model.blocks if is_selective else ():
+                    options = {"use_reentrant": False, "context_fn": contexts}
+                    block.forward = partial(checkpoint, block.forward, **options)
+                torch.manual_seed(0)
+                train_step(model, IDS)
+                grads.append([whole(p.grad) for p in model.parameters()])
+            for pair in zip(*grads, strict=True):
+                assert_matches(*pair)
 
     def test_ddp_around_tensor_parallel_layers(self):
         reference = trained()
