@@ -217,6 +217,12 @@ BECOME_WHOLE = {
     "masked mean": lambda x, mask: (x * mask[..., None]).sum(1) / mask.sum(),
     "one token": lambda x: (x[:, 0], x[:, -1], x.select(1, 0)),
     "pooling by gather": lambda x, labels, S: x.gather(1, labels[:, :1, None].expand(B, 1, D) % S),
+    "histc": lambda x: torch.histc(x.detach(), 5, -1, 1),
+    "bincount": lambda ids: (ids.flatten().bincount(), torch.bincount(ids[0], minlength=9)),
+    "sums in bins": lambda x, ids, plain, b: (
+        b.scatter_add(0, ids.flatten(), x[..., 0].flatten()),
+        b.clone().scatter_add_(0, ids[0], plain[0, :, 0]),
+    ),
     "gram": lambda x, other: x.mT @ other,
     "cross_entropy": lambda x, labels: F.cross_entropy(x.view(-1, D), labels.view(-1)),
     "cross_entropy options": lambda x, ids: F.cross_entropy(
@@ -329,6 +335,7 @@ INVALID = {
     "positions": lambda x, n: x[:, [0, 2 * n]],
     # Only one rank holds the bad value.
     "token id": lambda x, n: F.embedding(assigned(x.long() * 0, (0, 0, 0), V), randn(V, D)),
+    "bin": lambda x, n: randn(V).scatter_add(0, assigned(x[0, :, 0].long() * 0, 0, V), x[0, :, 0]),
     "label": lambda x, n: F.cross_entropy(x.mT, assigned(randint(D, B, 2 * n), (0, 0), D)),
     "index": lambda x, n: x.gather(2, assigned(randint(D, B, 2 * n, 1), (0, 0), D)),
 }

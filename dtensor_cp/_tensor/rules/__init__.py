@@ -2,6 +2,7 @@
 
 from dtensor_cp._tensor.rules import (  # noqa: F401
     attention,
+    counting,
     indexing,
     joining,
     layers,

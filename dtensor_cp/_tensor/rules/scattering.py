@@ -9,6 +9,7 @@ from torch import Tensor
 from dtensor_cp._collectives import Split, total
 from dtensor_cp._layout import taken
 from dtensor_cp._tensor.routes import Call, Route, axis, ops, rule
+from dtensor_cp._tensor.rules.counting import add_to_bins
 from dtensor_cp._tensor.rules.indexing import INDEX_DTYPES
 from dtensor_cp._tensor.rules.tokens import in_range, take_tokens
 from dtensor_cp._tensor.sharded import (
@@ -118,6 +119,14 @@ def take_along_dim(call: Call, input: Tensor, indices: Tensor, dim: int | None =
     return _aligned_with_index(call, input, dim, indices)
 
 
-@rule(ops("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_"))
+@rule(ops("scatter scatter_ scatter_reduce scatter_reduce_"))
 def scatter(call: Call, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Route:
+    return _aligned_with_index(call, input, dim, index)
+
+
+@rule(ops("scatter_add scatter_add_"))
+def scatter_add(call: Call, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Route:
+    if isinstance(index, Sharded) and not isinstance(input, Sharded) and input.ndim == 1:
+        is_valid = index.ndim == 1 and index.dtype in INDEX_DTYPES and axis(dim, 1) == 0
+        return add_to_bins(call, input, index, src) if is_valid else None
     return _aligned_with_index(call, input, dim, index)
