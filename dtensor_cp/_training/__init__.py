@@ -1,0 +1,1 @@
+"""What a training loop needs around the style: its batches, a switch, and Transformers' Trainer."""

@@ -1,0 +1,151 @@
+"""Transformers' Trainer, with context groups in the place of its processes."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import parallelize_module
+
+from dtensor_cp import _compat
+from dtensor_cp._style.boundary import Boundary
+from dtensor_cp._style.style import ContextParallel
+from dtensor_cp._tensor.context import ranks_of
+from dtensor_cp._tensor.sharded import whole_of
+from dtensor_cp._training.batches import first_ranks_batches
+from dtensor_cp._trees import map_tensors
+
+_Trainer = TypeVar("_Trainer")
+
+
+def parallelize_trainer(trainer: _Trainer, mesh: DeviceMesh) -> _Trainer:
+    """Makes a Transformers ``Trainer`` split each sequence over the ranks of ``mesh``.
+
+    Each context group then acts as one of the trainer's processes: its ranks share a batch of
+    ``per_device_train_batch_size`` rows, and losses, gradients, metrics and the counts of tokens
+    and steps are those of a job with one process for each group.
+
+    `ContextParallel` is applied to ``trainer.model``, unless you have applied it already.
+
+    Args:
+        trainer: A ``Trainer`` or an instance of a subclass. It is changed in place, and returned.
+        mesh: The 1-D mesh of this rank's context group. If the job has more ranks, the groups are
+            data-parallel.
+
+    Example::
+
+        trainer = Trainer(model, args, train_dataset=dataset)
+        mesh = init_device_mesh("cuda", (2, 4), mesh_dim_names=("dp", "cp"))
+        parallelize_trainer(trainer, mesh["cp"]).train()
+    """
+    ranks_of(mesh)
+    _check_trainer(trainer)
+    from dtensor_cp._training.accelerator import DataDimension, GroupAccelerator
+
+    changed: Any = trainer
+    _parallelize_model(changed.model, mesh)
+    data = DataDimension(mesh)
+    changed._context_mesh, changed._data_mesh = mesh, data.mesh
+    changed.accelerator = GroupAccelerator(changed.accelerator, data)
+    changed.gather_function = functools.partial(
+        changed.accelerator.gather_for_metrics,
+        use_gather_object=changed.args.eval_use_gather_object,
+    )
+    changed.__class__ = type(type(trainer).__name__, (_InGroups, type(trainer)), {})
+    return trainer
+
+
+def _check_trainer(trainer: Any) -> None:
+    module = sys.modules.get("transformers.trainer")
+    if module is None or not isinstance(trainer, module.Trainer):
+        raise TypeError(f"Expected a Transformers Trainer, not {type(trainer).__name__}.")
+    if isinstance(trainer, _InGroups):
+        raise ValueError("This trainer is context-parallel already. Call parallelize_trainer once.")
+    args, accelerator = trainer.args, trainer.accelerator
+    if accelerator.num_processes != dist.get_world_size():
+        raise ValueError(
+            f"The trainer sees {accelerator.num_processes} of the job's {dist.get_world_size()} "
+            "ranks. Start the job with torchrun or `accelerate launch`; on CPUs, set use_cpu=True."
+        )
+    others = getattr(accelerator, "parallelism_config", None)
+    sizes = [getattr(others, f"{kind}_size", 1) for kind in ("cp", "sp", "tp")]
+    sampling = getattr(args, "train_sampling_strategy", None)
+    refused = {
+        "deepspeed": trainer.is_deepspeed_enabled,
+        "cp_size, sp_size or tp_size in parallelism_config": max(sizes) > 1,
+        "a model that was loaded with a tp_plan": trainer.get_tp_size() > 1,
+        "dispatch_batches=True": accelerator.dispatch_batches,
+        'train_sampling_strategy="batch_rebalance"': sampling == "batch_rebalance",
+    }
+    for setting, is_set in refused.items():
+        if is_set:
+            raise NotImplementedError(
+                f"parallelize_trainer does not work with {setting}, which divides the work between "
+                "ranks in a way of its own. Leave it out."
+            )
+
+
+def _parallelize_model(model: nn.Module, mesh: DeviceMesh) -> None:
+    boundaries = Boundary.within(model)
+    if not boundaries:
+        parallelize_module(model, mesh, ContextParallel())
+    # PEFT calls the `forward` of the model that it wraps, past that model's hooks.
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    hooks = _compat.forward_hooks(base) if base is not model else []
+    if any(getattr(hook, "__self__", None) in boundaries for hook in hooks):
+        raise ValueError(
+            "ContextParallel was applied before get_peft_model, whose wrapper bypasses it. Apply "
+            "it to the model that get_peft_model returns, or leave that to parallelize_trainer."
+        )
+    for boundary in boundaries:
+        if boundary._mesh.mesh.tolist() != mesh.mesh.tolist():
+            raise ValueError(
+                f"The model is context-parallel over {boundary._mesh}, not {mesh}. Pass that mesh."
+            )
+        if boundary._options.input_layouts is not None or boundary._options.use_local_output:
+            raise ValueError(
+                "A trainer passes whole batches, and needs one loss for each context group. Apply "
+                "ContextParallel without input_layouts and use_local_output."
+            )
+
+
+class _InGroups:
+    """Comes before the trainer's own class. Its accelerator does the rest."""
+
+    accelerator: Any
+    _context_mesh: DeviceMesh
+    _data_mesh: DeviceMesh
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model = self._stock.call_model_init(*args, **kwargs)
+        _parallelize_model(model, self._context_mesh)
+        return model
+
+    def get_train_dataloader(self) -> Any:
+        self.accelerator.prepares_training_data = True
+        try:
+            return self._stock.get_train_dataloader()
+        finally:
+            self.accelerator.prepares_training_data = False
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        # The ranks of a group read the same rows, but a collator may draw random numbers.
+        shared = first_ranks_batches(epoch_iterator, self._context_mesh, self._data_mesh)
+        return self._stock.get_batch_samples(shared, *args, **kwargs)
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = next(first_ranks_batches([inputs], self._context_mesh, None))
+        return map_tensors(whole_of, self._stock.prediction_step(model, inputs, *args, **kwargs))
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self._stock.get_total_train_batch_size(args) // self._context_mesh.size()
+
+    def floating_point_ops(self, inputs: Any) -> float:
+        return self._stock.floating_point_ops(inputs) / self._context_mesh.size()
