@@ -9,6 +9,7 @@ import torch.distributed as dist
 from decode_cases import collectives_run
 from harness import ProcessTest, assert_matches, on_threads, randint, randn, shuffled
 from test_transformers import GPT_OSS, SIZES, build
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -91,6 +92,37 @@ def test_ways_to_generate(family, options):
 @pytest.mark.parametrize("world_size", [1, 4])
 def test_a_prompt_of_one_token(world_size):
     check(model_of("llama"), prompts(1), world_size)
+
+
+def test_under_autocast_and_inference_mode():
+    reference, inputs = model_of("llama"), prompts(padded=True)
+    tokens = reference.generate(**inputs, max_new_tokens=3)[:, 23:].T
+
+    @torch.inference_mode()
+    def logits(model, dtype):
+        def forced(row, so_far):
+            return [tokens[len(so_far) - 23, row]]
+
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            out = model.generate(
+                **inputs, max_new_tokens=3, prefix_allowed_tokens_fn=forced, **FULL
+            )
+        return torch.stack(out.logits)
+
+    exact = logits(reference, torch.float32)
+    own_error = float((logits(reference, torch.bfloat16) - exact).abs().max())
+    for out in on_threads(2, lambda mesh: logits(parallel(reference, mesh), torch.bfloat16)):
+        assert_matches(out, exact, 2 * own_error)
+
+
+def test_styles_on_the_layers():
+    def prepare(reference, mesh):
+        model = copy.deepcopy(reference)
+        for layer in model.model.layers:
+            parallelize_module(layer, mesh, ContextParallel())
+        return model
+
+    check(model_of("llama"), prompts(padded=True), 2, prepare, max_new_tokens=3)
 
 
 def test_embeddings_as_the_prompt():
@@ -269,7 +301,7 @@ def test_different_prompts_are_refused_on_every_rank():
     on_threads(2, run)
 
 
-class TestSampling(ProcessTest):
+class TestProcesses(ProcessTest):
     world_size = 2
 
     def test_ranks_with_other_seeds_draw_what_the_first_would(self):
@@ -283,6 +315,14 @@ class TestSampling(ProcessTest):
                 before = torch.manual_seed(seed).get_state()
                 assert torch.equal(model.generate(**options), expected)
                 assert torch.equal(torch.get_rng_state(), before if seed else advanced)
+
+    def test_under_fsdp(self):
+        reference, inputs = model_of("llama"), prompts(padded=True)
+        model = parallel(reference, self.mesh)
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=self.mesh)
+        expected = reference.generate(**inputs, max_new_tokens=4)
+        assert torch.equal(model.generate(**inputs, max_new_tokens=4), expected)
 
 
 @pytest.mark.slow

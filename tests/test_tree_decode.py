@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from decode_cases import attended, collectives_run, last_queries
-from harness import assert_matches, on_threads, placement_named, randint, randn, ranks
+from harness import assert_matches, on_threads, placement_named, randint, randn, ranks, whole
+from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp import ShardedKVCache, ZigZagShard, distribute_tensor, tree_decode
+from dtensor_cp import ContextParallel, ShardedKVCache, ZigZagShard, distribute_tensor, tree_decode
 from dtensor_cp._decode import local
 from dtensor_cp._decode.schedule import decoding_collectives
 
@@ -121,8 +122,8 @@ def test_long_rows_in_pieces(monkeypatch, heads, queries, dtype, transposed):
     k, v = (k, v) if transposed else (k.contiguous(), v.contiguous())
     seen = torch.stack([F.pad(last_queries(queries, n), (0, 4300 - n)) for n in (4300, 2100)])
     expected = attended(q, k, v, seen[:, None])
-    with torch.autocast("cpu"):
-        out = tree_decode(q, k, v, lengths=[4300, 2100])
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        out = tree_decode(q.float(), k, v, lengths=[4300, 2100])
     torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-6)
 
 
@@ -257,6 +258,25 @@ def test_keys_that_are_split_by_heads_are_moved(mesh):
     cache = ShardedKVCache(mesh)
     cache.append(distribute_tensor(k, mesh, [ZigZagShard(1)]), v)
     assert_matches(cache.attend(q), attended(q, k, v))
+
+
+class Cached(torch.nn.Module):
+    def forward(self, q, k, v, cache):
+        cache.append(k, v)
+        return cache.attend(q)
+
+
+@ranks(2)
+def test_a_styled_module_splits_a_prompt_but_not_a_step(mesh):
+    module, cache = (
+        parallelize_module(Cached(), mesh, ContextParallel(seq_dim=2)),
+        ShardedKVCache(mesh),
+    )
+    tensors = inputs(70, 70)
+    chunks = zip(*(t.split([5, 33, 32], 2) for t in tensors), strict=True)
+    outs = [module(*chunk, cache) for chunk in chunks]
+    assert [type(out) is torch.Tensor for out in outs] == [False, False, True]
+    assert_matches(torch.cat(list(map(whole, outs)), 2), attended(*tensors, last_queries(70, 70)))
 
 
 @ranks(2)

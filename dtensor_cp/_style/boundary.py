@@ -60,7 +60,7 @@ class Boundary:
             if part is not module:  # a wrapper's `generate` calls it directly, past our hooks
                 part._enclosing_boundary = self  # type: ignore[assignment]
         self._hook(module)
-        TransformersModel.route_generate(_generation)
+        TransformersModel.route_generate(module, _generation)
 
     def _hook(self, module: nn.Module) -> list[Any]:
         return [

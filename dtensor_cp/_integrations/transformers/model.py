@@ -33,9 +33,11 @@ class TransformersModel:
         return [part for part in module.modules() if isinstance(part, kind)]
 
     @staticmethod
-    def route_generate(scope: Callable[[nn.Module], Any]) -> None:
-        """Makes each ``generate`` enter ``scope(model)``. A styled module may be a part of one."""
-        if "transformers.modeling_utils" in sys.modules:
+    def route_generate(module: nn.Module, scope: Callable[[nn.Module], Any]) -> None:
+        """Makes each ``generate`` enter ``scope(model)``, if ``module`` may be a model's part."""
+        kinds = (kind for part in module.modules() for kind in type(part).__mro__)
+        is_theirs = any(kind.__module__.startswith("transformers.") for kind in kinds)
+        if is_theirs and "transformers.modeling_utils" in sys.modules:
             from dtensor_cp._integrations.transformers import generation, hooks
 
             hooks.install()
