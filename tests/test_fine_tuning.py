@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel
+from dtensor_cp._training.switch import no_context_parallel
 
 pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -124,3 +125,17 @@ def test_logits_to_keep_as_positions():
         return logits.square().mean(), logits
 
     check(loss_of)
+
+
+def test_one_rank_generates_alone_with_the_style_off():
+    reference = adapted("lora").eval()
+    prompt = batch_for(reference, "CausalLM")["input_ids"][:1]
+    models, options = [copy.deepcopy(reference) for _ in range(2)], {"max_new_tokens": 3}
+
+    def run(mesh):
+        model = parallelize_module(models[mesh.get_local_rank()], mesh, ContextParallel())
+        assert isinstance(model(prompt).logits, DTensor)
+        with no_context_parallel(model):
+            return model.generate(prompt, **options) if mesh.get_local_rank() == 0 else None
+
+    assert torch.equal(on_threads(2, run)[0], reference.generate(prompt, **options))
