@@ -7,10 +7,6 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
-
-
 def with_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) -> nn.Module:
     """A shallow copy that holds ``function(tensor)`` for each tensor. ``module`` is not changed.
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from dtensor_cp import _compat
-from dtensor_cp._compat.modules import has_hooks, with_tensors
+from dtensor_cp._compat.modules import with_tensors
 from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded, part_of, wrap
 
-_tracing_shards = torch.compiler.assume_constant_result(_compat._tracing_shards)
+_tracing_shards = torch.compiler.assume_constant_result(_compat.tracing_shards)
 
 
 def install() -> None:
@@ -79,7 +79,7 @@ def _is_plain(module: nn.Module) -> bool:
         return False
     parts = (part for part in module.modules() if part is not module)
     weighted = (part for part in parts if next(part.parameters(), None) is not None)
-    return not any(has_hooks(part) or "forward" in vars(part) for part in weighted)
+    return not any(_compat.has_forward_hooks(part) or "forward" in vars(part) for part in weighted)
 
 
 class _Tied(torch.autograd.Function):
