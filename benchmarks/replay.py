@@ -27,7 +27,7 @@ from dtensor_cp.replay import Row, Workload, replay
 
 CALLS = {2**20: 40, 2**24: 4}  # by size
 OPERATIONS = ["all_reduce", "all_gather", "all_to_all", "broadcast"]
-LENGTHS = [250_000, 500_000, 1_000_000]
+LENGTHS = [100_000, 1_000_000]
 
 
 def bare_loop(operation, size, job):
@@ -109,6 +109,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["overhead", "load"])
     parser.add_argument("--nproc", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=30)
+    parser.add_argument("--repeats", type=int, default=21)
     args = parser.parse_args()
     print(loading() if args.what == "load" else launch(partial(overhead, args.repeats), args.nproc))
