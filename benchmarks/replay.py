@@ -5,7 +5,8 @@
 
 overhead: a repeat times a bare loop, a replay of the same calls, and the loop again as a control,
 in an order that rotates. A replay's time is its iteration's, which leaves out the set-up before it.
-The table gives the median of each repeat's ratios.
+The table gives the median of each repeat's ratios. Rows that sleep for no time show the runner's
+own cost, free of the network's noise.
 
 load: each file is read in a fresh process. Its rows either repeat, as a training job's do, or all
 differ in size and label, which is the worst case.
@@ -34,11 +35,14 @@ def bare_loop(operation, size, job):
     import torch
     import torch.distributed as dist
 
-    whole, other = torch.zeros(2, size // 2 // job.size * job.size, dtype=torch.bfloat16)
+    # No more memory than the call needs, as in a replay, so that the caches are as warm.
+    length = size // 2 // job.size * job.size
+    more = {"all_gather": length // job.size, "all_to_all": length}.get(operation, 0)
+    whole, other = torch.zeros(length + more, dtype=torch.bfloat16).split([length, more])
     parts = list(whole.chunk(job.size))
     call = {
         "all_reduce": partial(dist.all_reduce, whole),
-        "all_gather": partial(dist.all_gather, parts, other[: len(parts[0])]),
+        "all_gather": partial(dist.all_gather, parts, other),
         "all_to_all": partial(dist.all_to_all_single, other, whole),
         "broadcast": partial(dist.broadcast, whole, 0),
     }[operation]
@@ -70,7 +74,9 @@ def overhead(repeats, job):
             ]
             table.append([operation, size // 2**20, median(times[0]) / calls * 1e3, *ratios])
     headers = ["operation", "MiB", "bare (ms a call)", "replay / bare", "control / bare"]
-    return tabulate(table, headers, floatfmt=".3f")
+    idle = Workload([Row("computation", seconds=0)] * 10_000)
+    each = median(replay(idle).iteration_seconds[0] for _ in range(5)) / 10_000
+    return f"{tabulate(table, headers, floatfmt='.3f')}\n\nAn idle row: {each * 1e6:.2f} µs"
 
 
 def write_file(path, length, distinct):
