@@ -220,6 +220,7 @@ class TestCompile(ProcessTest):
             placements = self.check_calls(model, reference, zip(inputs, given, strict=True))
             assert len(placements) > 1
 
+    @pytest.mark.slow
     def test_a_mask_that_the_frame_makes(self):
         def windowed(q, k, v, slopes, _):
             return attention(q, k, v, masks.causal() & masks.sliding_window(5)) * slopes.sum()
@@ -247,6 +248,7 @@ class TestCompile(ProcessTest):
             out = compiled(distribute_tensor(q, self.mesh, [ZigZagShard(2)]), gain)
             assert_matches(out, expected)
 
+    @pytest.mark.slow
     def test_checkpoints_compile_and_new_lengths_compile_nothing(self):
         saved = [torch.ops.aten.mm.default, torch.ops.aten.mul.Tensor]
         selective = partial(create_selective_checkpoint_contexts, saved)

@@ -6,6 +6,7 @@ import weakref
 from contextlib import nullcontext
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_matches, assert_same_gradients, randint, randn, whole
@@ -65,6 +66,7 @@ class DataParallelCases:
                     assert len(sizes) <= 3  # one for each block, and one for the rest
                 assert_same_gradients(model, reference)
 
+    @pytest.mark.slow
     def test_the_style_inside_a_wrapper_that_is_there_already(self):
         mesh, reference = grid("cp", "dp"), trained()
         for wrap, covers in self.wrappers(mesh):
@@ -154,6 +156,7 @@ class DataParallelCases:
             train_step(ddp, IDS)
             assert_same_gradients(ddp, reference)
 
+    @pytest.mark.slow
     def test_ddp_options(self):
         mesh, reference = grid("cp", "dp"), trained(IDS, IDS)
         for option in ("find_unused_parameters", "static_graph", "gradient_as_bucket_view"):
@@ -258,6 +261,7 @@ class DataParallelCases:
             assert_matches(up.grad, wanted.grad.chunk(2)[mesh["tp"].get_local_rank()])
             assert_matches(model.embedding.weight.grad, reference.embedding.weight.grad)
 
+    @pytest.mark.slow
     def test_a_wrapped_model_can_be_freed(self):
         mesh = grid("cp", "dp")
         for wrap, _ in self.wrappers(mesh):

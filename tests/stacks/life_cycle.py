@@ -7,6 +7,7 @@ import unittest
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -94,6 +95,7 @@ class LifeCycleCases:
         assert_matches(own / self.world_size, expected, 1e-4)
 
     @needs("peft")
+    @pytest.mark.slow
     def test_lora_is_recomputed_under_fsdp_with_two_forwards_outstanding(self):
         import peft
 
