@@ -36,10 +36,13 @@ def _on_empty_twins(func: Any, *args: Any) -> Any:
 
 def _running_function() -> str | None:
     """The name of the custom ``autograd.Function`` whose forward is running."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "apply")
-    classes = (frame.f_locals.get("cls") for frame in frames)
-    meta = type(torch.autograd.Function)
-    return next((cls.__name__ for cls in classes if isinstance(cls, meta)), None)
+    running = {frame.f_code for frame, _ in traceback.walk_stack(None)}
+    classes: list[Any] = [torch.autograd.Function]
+    for cls in classes:
+        if getattr(cls.forward, "__code__", None) in running:
+            return cls.__name__
+        classes += cls.__subclasses__()
+    return None
 
 
 def _refused(func: Any, *args: Any, **kwargs: Any) -> Any:
