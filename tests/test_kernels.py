@@ -7,7 +7,8 @@ import torch
 from harness import assert_matches, randint, randn
 from models import causal_mask, dense_attention
 
-from dtensor_cp import _compat
+from dtensor_cp import _compat, attention, masks
+from dtensor_cp._executor import tiles
 from dtensor_cp._kernels import choose_kernel, chunked, cuda
 from dtensor_cp._kernels.chunked import CHUNKED
 from dtensor_cp._kernels.cpu import CPU_FLASH
@@ -68,6 +69,72 @@ def test_cpu_kernels(monkeypatch, kernel, case):
         run(kernel, q, k, v, scoring), reference(q, k, v, mask), strict=True
     ):
         assert_matches(actual, expected)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 5])
+@pytest.mark.parametrize("side", [193, 256, 257, 384, 641, 1100])
+def test_a_causal_tile_in_batches_of_blocks(batch, side):
+    sizes = (2, 8), (1, 8), (1, 5)
+    inputs = [randn(batch, side, *size, seed=i).transpose(1, 2) for i, size in enumerate(sizes)]
+    expected = reference(*inputs, causal_mask(side))
+    inputs = [t.requires_grad_() for t in inputs]
+    out, lse = attention(*inputs, masks.causal(), scale=0.25, return_lse=True)
+    actual = [out, lse, *torch.autograd.grad(out, inputs, randn(*out.shape, seed=2))]
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_matches(got, wanted)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_short_documents_share_a_call(monkeypatch, causal):
+    lengths, calls = [1, 1, 30, 1, 60, 7, 300, 150, 42, 9], []
+    spy = lambda *inputs: calls.append(inputs[3].documents) or choose_kernel(*inputs)  # noqa: E731
+    monkeypatch.setattr(tiles, "choose_kernel", spy)
+    inputs = [randn(2, heads, sum(lengths), 8, seed=i) for i, heads in enumerate((4, 2, 2))]
+    out, _, *grads = reference(*inputs, by_document(lengths, causal))
+    inputs = [t.requires_grad_() for t in inputs]
+    actual = attention(*inputs, masks.documents(lengths, causal), scale=0.25)
+    assert calls == [(1, 1, 30, 1, 60, 7), (), (150, 42), ()]
+    actual = actual, *torch.autograd.grad(actual, inputs, randn(*out.shape, seed=2))
+    for got, wanted in zip(actual, (out, *grads), strict=True):
+        assert_matches(got, wanted)
+
+
+def by_document(lengths, causal):
+    visible = torch.block_diag(*(torch.ones(n, n) for n in lengths)).bool()
+    return visible.tril() if causal else visible
+
+
+def varlen_by_definition(q, k, v, bounds, _, most, most_keys, dropout, causal, debug, *, scale):
+    """What torch documents of its kernel: tokens first, and an lse of [heads, tokens]."""
+    assert most == most_keys == bounds.diff().max() and bounds.dtype == torch.int32
+    by_head = (t.transpose(0, 1) for t in (q, k, v))
+    out, lse = dense_attention(*by_head, by_document(bounds.diff().tolist(), causal), scale)
+    return out.transpose(0, 1), lse.contiguous(), "rng", "unused", None
+
+
+def varlen_backward_by_definition(grad_out, q, k, v, out, lse, *options, scale):
+    assert options[-2:] == ("rng", "unused") and lse.is_contiguous()
+    inputs = [t.detach().requires_grad_() for t in (q, k, v)]
+    state = varlen_by_definition(*inputs, *options[:-2], False, scale=scale)
+    assert_matches(out, state[0]), assert_matches(lse, state[1])
+    return torch.autograd.grad(state[0], inputs, grad_out)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("case", ["causal", "odd sizes"])
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_varlen_kernel(monkeypatch, device, case, causal):
+    if device == "cpu":
+        monkeypatch.setattr(cuda, "varlen_flash", varlen_by_definition)
+        monkeypatch.setattr(cuda, "varlen_flash_backward", varlen_backward_by_definition)
+    q, k, v, *_ = tile(case, torch.float64 if device == "cpu" else torch.float16, device)
+    lengths = (7, 1, q.size(2) - 8)
+    results = run(cuda.VARLEN, q, k, v, Scoring(0.25, causal, documents=lengths))
+    assert [t.shape for t in results[1:]] == [q.shape[:-1], q.shape, k.shape, v.shape]
+    if device != "meta":
+        exact = reference(q, k, v, by_document(lengths, causal))
+        for actual, truth in zip(results, exact, strict=True):
+            assert_matches(actual.cpu().double(), truth, 1e-2 if device == "cuda" else None)
 
 
 def test_the_chunked_kernel_bounds_its_scores():

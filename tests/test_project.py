@@ -17,7 +17,6 @@ MODULES = [
 ]
 LAYERS = [
     "_cli",
-    "_bench",
     "replay",
     "testing",
     "_training",

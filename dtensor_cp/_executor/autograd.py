@@ -9,21 +9,21 @@ from torch.autograd.function import once_differentiable
 
 from dtensor_cp import _compat
 from dtensor_cp._executor import stages
-from dtensor_cp._executor.exchange import Group
-from dtensor_cp._executor.tiles import Operands, Problem, TileWork
+from dtensor_cp._executor.exchange import Transport
+from dtensor_cp._executor.tiles import Operands, Problem, TileWork, Trace
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._planning.rank_plan import RankPlan
 from dtensor_cp._states import empty_state
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, problem: Problem, plan: RankPlan, group: Group
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, plan: RankPlan, transport: Transport
 ) -> tuple[Tensor, Tensor]:
-    """This rank's rows of ``(out, lse)``. Every rank of ``group`` must call it."""
+    """This rank's rows of ``(out, lse)``. Every rank must call it."""
     sinks = problem.sinks
     if sinks is not None:
         sinks = sinks[slice(*problem.heads.query)]
-    return _Attention.apply(problem, plan, group, q, k, v, sinks, *problem.learned)
+    return _Attention.apply(problem, plan, transport, q, k, v, sinks, *problem.learned)
 
 
 class _Attention(torch.autograd.Function):
@@ -31,20 +31,22 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, problem: Problem, plan: RankPlan, group: Group, *tensors: Tensor
+        ctx: Any, problem: Problem, plan: RankPlan, transport: Transport, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
         (q, k, v), sinks = (tensor.detach() for tensor in tensors[:3]), tensors[3]
-        work = TileWork(problem, {})
+        work = TileWork(problem, Trace())
         with torch.autocast(q.device.type, enabled=False), _compat.outside_selective_checkpoint():
             out, lse = empty_state(q, v.size(-1))
             if sinks is not None:
                 lse.copy_(sinks.detach()[:, None])
-            stages.forward(work, Operands(0, plan.rows, plan.keys, q, k, v), plan, group, out, lse)
+            stages.forward(
+                work, Operands(0, plan.rows, plan.keys, q, k, v), plan, transport, out, lse
+            )
         out = out.to(q.dtype)
         captured = problem.score_mod.captured if problem.score_mod else []
         read = *problem.mask.tensors, *captured  # so that a change to one raises
         ctx.save_for_backward(*tensors[:3], out, lse, sinks, *read)
-        ctx.call = problem, plan, group, work.trace
+        ctx.call = problem, plan, transport, work.trace
         ctx.set_materialize_grads(False)
         return out, lse
 
@@ -53,7 +55,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
         *saved, sinks = ctx.saved_tensors[:6]
         q, k, v, out, lse = (tensor.detach() for tensor in saved)
-        problem, plan, group, trace = ctx.call
+        problem, plan, transport, trace = ctx.call
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         if grad_lse is None and problem.returns_lse and plan.moves_queries:
             grad_lse = torch.zeros_like(lse)  # it travels, and another rank may have one
@@ -62,7 +64,7 @@ class _Attention(torch.autograd.Function):
             upstream = Upstream(out, lse.masked_fill(lse == -math.inf, 0), grad_out, grad_lse)
             work = TileWork(problem, trace, with_gradients=True)
             own = Operands(0, plan.rows, plan.keys, q, k, v)
-            grads = stages.backward(work, own, plan, group, upstream)
+            grads = stages.backward(work, own, plan, transport, upstream)
             d_sinks = _sink_gradient(sinks, upstream) if ctx.needs_input_grad[6] else None
         # Autograd rounds each gradient to its input's dtype, once.
         return None, None, None, *grads, d_sinks, *work.d_learned

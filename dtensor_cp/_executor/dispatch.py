@@ -6,7 +6,9 @@ from functools import lru_cache
 from torch import Tensor
 
 from dtensor_cp._collectives import Ranks
+from dtensor_cp._compat.profiling import phase
 from dtensor_cp._executor.autograd import attend
+from dtensor_cp._executor.exchange import Transport, over
 from dtensor_cp._executor.teams import attend_in_teams
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import Layout
@@ -15,7 +17,7 @@ from dtensor_cp._planning.choice import choose
 from dtensor_cp._planning.cost import Shape
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.rank_plan import plan_rank
-from dtensor_cp._planning.schedules import SPARSE, schedule_for
+from dtensor_cp._planning.schedules import SPARSE, Schedule, schedule_for
 from dtensor_cp.masks._base import Tile
 
 
@@ -29,22 +31,38 @@ def attend_across_ranks(
     profile: Profile | None,
 ) -> tuple[Tensor, Tensor]:
     """This rank's rows of ``(out, lse)``. An int for the keys' layout says that they are whole."""
-    (q, k, v), (rows, keys) = tensors, layouts
-    if isinstance(keys, int) or ranks.size == 1 or not tiles:
-        plan = plan_rank(tiles, rows, keys, ranks.rank, SPARSE)
-        return attend(q, k, v, problem, plan, ranks.group)
+    (q, k, v), (rows, keys), schedule = tensors, layouts, SPARSE
+    if isinstance(keys, Layout) and ranks.size > 1 and tiles:
+        node = ranks_per_node(ranks, q.device) if strategy in ("auto", "hybrid") else 1
+        if strategy == "auto":
+            shape = Shape(q.size(0), q.size(1), k.size(1), q.size(3), v.size(3), q.element_size())
+            profile = _on_nodes_of(profile or Profile.typical(q.device.type), node)
+            with phase("choose"):
+                schedule = choose(tiles, rows, keys, shape, profile).schedule
+        else:
+            schedule = schedule_for(strategy, ranks.size, node)
+    return run_schedule(tensors, problem, tiles, layouts, ranks.rank, schedule, over(ranks.group))
 
-    node = ranks_per_node(ranks, q.device) if strategy in ("auto", "hybrid") else 1
-    if strategy == "auto":
-        shape = Shape(q.size(0), q.size(1), k.size(1), q.size(3), v.size(3), q.element_size())
-        profile = _on_nodes_of(profile or Profile.typical(q.device.type), node)
-        schedule = choose(tiles, rows, keys, shape, profile).schedule
-    else:
-        schedule = schedule_for(strategy, ranks.size, node)
-    plan = plan_rank(tiles, rows, keys, ranks.rank, schedule)
+
+def run_schedule(
+    tensors: tuple[Tensor, Tensor, Tensor],
+    problem: Problem,
+    tiles: tuple[Tile, ...],
+    layouts: tuple[Layout, Layout | int],
+    rank: int,
+    schedule: Schedule,
+    transport: Transport,
+) -> tuple[Tensor, Tensor]:
+    """It needs no process group, so one process can also run it for each rank in turn."""
+    (q, k, v), (rows, keys) = tensors, layouts
+    with phase("plan"):
+        plan = plan_rank(tiles, rows, keys, rank, schedule)
     if schedule.team_size == 1:
-        return attend(q, k, v, problem, plan, ranks.group)
-    return attend_in_teams(q, k, v, problem, plan, (rows, keys), ranks, schedule.team_size)
+        return attend(q, k, v, problem, plan, transport)
+    assert isinstance(keys, Layout)
+    return attend_in_teams(
+        q, k, v, problem, plan, transport, (rows, keys), rank, schedule.team_size
+    )
 
 
 @lru_cache(maxsize=16)

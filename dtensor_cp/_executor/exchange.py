@@ -6,34 +6,42 @@ A message is ``[tokens, batch, heads, size]``, and holds several tensors side by
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dtensor_cp._compat.profiling import in_phase, phase
 from dtensor_cp._planning.rank_plan import Stage
 from dtensor_cp._runs import Runs, as_index, count, select
 
-Group = dist.ProcessGroup | None
+# Starts an all-to-all of flat tensors, (received, sent, sizes by sender, sizes by receiver), and
+# returns something to `wait()` on. A process group is one; an emulation brings its own.
+Transport = Callable[[Tensor, Tensor, list[int], list[int]], Any]
+
+
+def over(group: dist.ProcessGroup | None) -> Transport:
+    return partial(dist.all_to_all_single, group=group, async_op=True)
 
 
 class InFlight:
     """``send`` and ``receive`` count the entries of the first dimension, for each rank."""
 
     def __init__(
-        self, message: Tensor, send: Sequence[int], receive: Sequence[int], group: Group
+        self, message: Tensor, send: Sequence[int], receive: Sequence[int], transport: Transport
     ) -> None:
         # Flat, since ranks with different heads take part in one call.
         self._sent = message.contiguous().view(-1)  # alive until the transfer ends
         self._received = message.new_empty((sum(receive), *message.shape[1:]))
         width = math.prod(message.shape[1:])
         incoming, outgoing = ([n * width for n in counts] for counts in (receive, send))
-        self._work = dist.all_to_all_single(
-            self._received.view(-1), self._sent, incoming, outgoing, group=group, async_op=True
-        )
+        self._work = transport(self._received.view(-1), self._sent, incoming, outgoing)
 
     def wait(self) -> Tensor:
-        self._work.wait()
+        with phase("wait"):
+            self._work.wait()
         del self._sent
         return self._received
 
@@ -50,9 +58,18 @@ class Fetcher:
     """
 
     def __init__(
-        self, tensors: Sequence[Tensor], dtype: torch.dtype, stages: Sequence[Stage], group: Group
+        self,
+        tensors: Sequence[Tensor],
+        dtype: torch.dtype,
+        stages: Sequence[Stage],
+        transport: Transport,
     ) -> None:
-        self._tensors, self._dtype, self._stages, self._group = tensors, dtype, stages, group
+        self._tensors, self._dtype, self._stages, self._transport = (
+            tensors,
+            dtype,
+            stages,
+            transport,
+        )
         self._sizes = [tensor.size(3) for tensor in tensors]
         self._next = self._start(0)
 
@@ -60,6 +77,7 @@ class Fetcher:
         for i, stage in enumerate(self._stages):
             yield stage, fields(self._take(i), self._sizes)
 
+    @in_phase("fetch")
     def _take(self, i: int) -> Tensor:
         assert self._next is not None
         message, arrival = self._next.wait(), self._stages[i].arrival
@@ -70,6 +88,7 @@ class Fetcher:
         self._next = self._start(i + 1)
         return message
 
+    @in_phase("pack")
     def _start(self, i: int) -> InFlight | None:
         if i == len(self._stages):
             return None
@@ -80,16 +99,19 @@ class Fetcher:
         offsets = tuple(run for runs in stage.send for run in runs)
         for target, source in zip(fields(message, self._sizes), self._tensors, strict=True):
             target.copy_(select(source, 2, offsets))
-        return InFlight(message, counts, stage.receive, self._group)
+        return InFlight(message, counts, stage.receive, self._transport)
 
 
 class Returner:
     """Sends each stage's results to the tokens' owners, and hands ours to ``absorb``."""
 
     def __init__(
-        self, sizes: Sequence[int], absorb: Callable[[Runs, Sequence[Tensor]], None], group: Group
+        self,
+        sizes: Sequence[int],
+        absorb: Callable[[Runs, Sequence[Tensor]], None],
+        transport: Transport,
     ) -> None:
-        self._sizes, self._absorb, self._group = sizes, absorb, group
+        self._sizes, self._absorb, self._transport = sizes, absorb, transport
         self._last: tuple[Stage, InFlight] | None = None
 
     def blank(self, like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
@@ -97,11 +119,12 @@ class Returner:
         message = like.new_zeros((like.size(2), *like.shape[:2], sum(self._sizes)), dtype=dtype)
         return message, fields(message, self._sizes)
 
+    @in_phase("return")
     def send(self, stage: Stage, message: Tensor) -> None:
         self.finish()
         expected = [count(runs) for runs in stage.send]
         message = select(message, 0, stage.arrival)
-        self._last = stage, InFlight(message, stage.receive, expected, self._group)
+        self._last = stage, InFlight(message, stage.receive, expected, self._transport)
 
     def finish(self) -> None:
         if self._last is None:

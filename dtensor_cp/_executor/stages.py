@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from dtensor_cp._executor.exchange import Fetcher, Group, Returner
+from dtensor_cp._executor.exchange import Fetcher, Transport, Returner
 from dtensor_cp._executor.tiles import Operands, TileWork, zeros_to_accumulate
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._planning.rank_plan import RankPlan
@@ -16,19 +16,20 @@ from dtensor_cp._states import merge_into, wide
 
 
 def forward(
-    work: TileWork, own: Operands, plan: RankPlan, group: Group, out: Tensor, lse: Tensor
+    work: TileWork, own: Operands, plan: RankPlan, transport: Transport, out: Tensor, lse: Tensor
 ) -> None:
     """Merges into ``out`` and ``lse`` the states of all keys that the rank's rows see."""
     travelling = [own.q] if plan.moves_queries else [own.k, own.v]
-    remote = Fetcher(travelling, own.q.dtype, plan.stages, group)
+    remote = Fetcher(travelling, own.q.dtype, plan.stages, transport)
     if not plan.moves_queries:
-        work.forward(plan.early_tiles + plan.late_tiles, own, out, lse)
+        work.forward(plan.early_tiles, own, out, lse)
+        work.forward(plan.late_tiles, own, out, lse)
         for i, (stage, (k, v)) in enumerate(remote, start=1):
             visitors = replace(own, stage=i, keys=stage.positions, k=k, v=v)
             work.forward(stage.tiles, visitors, out, lse)
         return
 
-    returner = Returner([out.size(3), 1], partial(_merge_at, out, lse), group)
+    returner = Returner([out.size(3), 1], partial(_merge_at, out, lse), transport)
     work.forward(plan.early_tiles, own, out, lse)
     for i, (stage, (q,)) in enumerate(remote, start=1):
         states, (their_out, their_lse) = returner.blank(q, out.dtype)
@@ -40,18 +41,18 @@ def forward(
 
 
 def backward(
-    work: TileWork, own: Operands, plan: RankPlan, group: Group, upstream: Upstream
+    work: TileWork, own: Operands, plan: RankPlan, transport: Transport, upstream: Upstream
 ) -> list[Tensor]:
     """The gradients of the rank's q, k and v, in fp32 or wider. It fetches the tokens again."""
     dtype = wide(own.q.dtype)
     if plan.moves_queries:
         of_rows = (t if t.ndim == 4 else t[..., None] for t in upstream if t is not None)
-        remote = Fetcher([own.q, *of_rows], dtype, plan.stages, group)
+        remote = Fetcher([own.q, *of_rows], dtype, plan.stages, transport)
     else:
-        remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, group)
+        remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, transport)
     dq, dk, dv = grads = [zeros_to_accumulate(t) for t in (own.q, own.k, own.v)]
     returning = [dq] if plan.moves_queries else [dk, dv]
-    returner = Returner([t.size(3) for t in returning], partial(_add_at, returning), group)
+    returner = Returner([t.size(3) for t in returning], partial(_add_at, returning), transport)
 
     work.backward(plan.early_tiles, own, upstream, grads)
     for i, (stage, received) in enumerate(remote, start=1):

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Ranks
+from dtensor_cp._compat.profiling import phase
 from dtensor_cp._executor.autograd import attend
-from dtensor_cp._executor.exchange import InFlight
+from dtensor_cp._executor.exchange import InFlight, Transport
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.rank_plan import RankPlan
@@ -30,20 +30,21 @@ def attend_in_teams(
     v: Tensor,
     problem: Problem,
     plan: RankPlan,
+    transport: Transport,
     layouts: tuple[Layout, Layout],
-    ranks: Ranks,
+    rank: int,
     team_size: int,
 ) -> tuple[Tensor, Tensor]:
     """As `attend`, but the lse means nothing unless the problem returns it."""
     heads = split_heads(q.size(1), k.size(1), team_size)
-    row_slots, key_slots = (slots(layout, ranks.rank, team_size) for layout in layouts)
+    row_slots, key_slots = (slots(layout, rank, team_size) for layout in layouts)
     order = sorted(range(3), key=q.stride, reverse=True)
     rows = _Shares([own.query for own in heads], row_slots, [*order, 3])
     keys = _Shares([own.kv for own in heads], key_slots, [*order, 3])
-    team = _Team(ranks, members(ranks.rank, team_size))
+    team = _Team(transport, layouts[0].world_size, members(rank, team_size), rank % team_size)
 
     q, k, v = _Swap.apply(team, (rows, keys, keys), True, q, k, v)
-    out, lse = attend(q, k, v, replace(problem, heads=heads[team.member]), plan, ranks.group)
+    out, lse = attend(q, k, v, replace(problem, heads=heads[team.member]), plan, transport)
     (out,) = _Swap.apply(team, (rows,), False, out)
     if problem.returns_lse:
         lse = _Swap.apply(team, (rows,), False, lse[..., None])[0][..., 0]
@@ -60,12 +61,10 @@ class _Shares(NamedTuple):
 
 @dataclass(frozen=True)
 class _Team:
-    ranks: Ranks
+    transport: Transport
+    world_size: int
     members: range
-
-    @property
-    def member(self) -> int:
-        return self.ranks.rank - self.members[0]
+    member: int
 
     def to_heads(self, tensors: Sequence[Tensor], shares: Sequence[_Shares]) -> list[Tensor]:
         """From the member's tokens with all heads, to the team's tokens with its heads."""
@@ -109,7 +108,7 @@ class _Team:
         places = [(tensor, member) for member in others for tensor in range(len(sent))]
         outgoing = [sent[tensor][member].numel() for tensor, member in places]
         incoming = [math.prod(shapes[tensor][member]) for tensor, member in places]
-        send, receive = [0] * self.ranks.size, [0] * self.ranks.size
+        send, receive = [0] * self.world_size, [0] * self.world_size
         message = sent[0][0].new_empty(sum(outgoing))
         for (tensor, member), part, size in zip(
             places, message.split(outgoing), incoming, strict=True
@@ -117,7 +116,7 @@ class _Team:
             part.view(sent[tensor][member].shape).copy_(sent[tensor][member])
             send[self.members[member]] += len(part)
             receive[self.members[member]] += size
-        parts = InFlight(message, send, receive, self.ranks.group).wait().split(incoming)
+        parts = InFlight(message, send, receive, self.transport).wait().split(incoming)
         received = [list(pieces) for pieces in sent]  # the member's own pieces stay
         for (tensor, member), part in zip(places, parts, strict=True):
             received[tensor][member] = part.view(shapes[tensor][member])
@@ -128,7 +127,7 @@ class _Swap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, team: _Team, shares: Any, to_heads: bool, *tensors: Tensor) -> Any:
         ctx.back = team, shares, not to_heads
-        with _compat.outside_selective_checkpoint():
+        with _compat.outside_selective_checkpoint(), phase("swap heads"):
             return tuple((team.to_heads if to_heads else team.to_tokens)(tensors, shares))
 
     @staticmethod

@@ -1,24 +1,32 @@
 """The work on tiles, forward and backward. It knows nothing of where the tokens came from."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dtensor_cp._kernels import choose_kernel
+from dtensor_cp._compat.profiling import in_phase
+from dtensor_cp._kernels import choose_kernel, joining_limits
 from dtensor_cp._kernels.chunked import CHUNKED
 from dtensor_cp._kernels.interface import Kernel, Modifier, Scoring, Upstream
+from dtensor_cp._planning.joining import Limits, with_documents_joined
 from dtensor_cp._planning.teams import Heads
 from dtensor_cp._random import derive_seed
 from dtensor_cp._runs import Ascending, Run, add_at, as_index, count
-from dtensor_cp._states import merge_into, wide
+from dtensor_cp._states import wide
 from dtensor_cp.masks._base import Kind, Mask, Piece, Tile, batch_run, batch_slice
 from dtensor_cp.masks._recorded import RecordedMod
 
-# For each stage, tile and run of heads: the kernel that ran forward, and what it wants back.
-Trace = dict[tuple[int, Tile, Run], tuple[Kernel, Any]]
+
+@dataclass
+class Trace:
+    """What forward chose. It depends on torch's settings, which may differ in backward."""
+
+    # For each stage, tile and run of heads: the kernel, and what it wants back.
+    kernels: dict[tuple[int, Tile, Run], tuple[Kernel, Any]] = field(default_factory=dict)
+    limits: dict[int, Limits] = field(default_factory=dict)  # for each stage
 
 
 @dataclass(frozen=True)
@@ -73,36 +81,38 @@ class TileWork:
         self._captured = [t.detach().requires_grad_(t.requires_grad) for t in captured]
         self.d_learned = [zeros_to_accumulate(t) for t in problem.learned if with_gradients]
 
-    def forward(self, tiles: Iterable[Tile], given: Operands, out: Tensor, lse: Tensor) -> None:
+    @in_phase("tiles")
+    def forward(self, tiles: tuple[Tile, ...], given: Operands, out: Tensor, lse: Tensor) -> None:
         for call in self._calls(tiles, given):
             kernel = choose_kernel(*call.inputs)
-            state = kernel.forward(*call.inputs)
-            self.trace[given.stage, call.tile, call.heads] = kernel, state.saved
-            merge_into(out[call.rows], lse[call.rows], state.out, state.lse)
+            saved = kernel.add_state(*call.inputs, out[call.rows], lse[call.rows])
+            self.trace.kernels[given.stage, call.tile, call.heads] = kernel, saved
 
+    @in_phase("tiles backward")
     def backward(
-        self, tiles: Iterable[Tile], given: Operands, upstream: Upstream, totals: Sequence[Tensor]
+        self, tiles: tuple[Tile, ...], given: Operands, upstream: Upstream, totals: Sequence[Tensor]
     ) -> None:
         """``totals`` are the gradients of the operands' q, k and v."""
         dq, dk, dv = totals
         d_captured = self.d_learned[self._problem.mask.learned_bias is not None :]
         for call in self._calls(tiles, given):
-            kernel, saved = self.trace[given.stage, call.tile, call.heads]
+            kernel, saved = self.trace.kernels[given.stage, call.tile, call.heads]
             if upstream.grad_lse is not None:
                 kernel = CHUNKED
             of_rows = Upstream._make(t if t is None else t[call.rows] for t in upstream)
-            grads = kernel.backward(*call.inputs, of_rows, saved)
-            dq[call.rows].add_(grads.q)
-            dk[call.keys].add_(grads.k)
-            dv[call.keys].add_(grads.v)
+            sums = dq[call.rows], dk[call.keys], dv[call.keys]
+            if (grads := kernel.add_gradients(*call.inputs, of_rows, saved, sums)) is None:
+                continue
             if grads.bias is not None:
                 self._add_to_bias(call, given, grads.bias)
             for total, part in zip(d_captured, grads.learned, strict=True):
                 total += part
 
-    def _calls(self, tiles: Iterable[Tile], given: Operands) -> Iterator[_Call]:
+    def _calls(self, tiles: tuple[Tile, ...], given: Operands) -> Iterator[_Call]:
         problem, first = self._problem, self._problem.heads.query[0]
-        for tile in tiles if self._parts else ():
+        if not (tiles and self._parts):
+            return
+        for tile, documents in with_documents_joined(tiles, self._limits(given)):
             piece, batch = self._piece(tile, given), batch_slice(tile.batch)
             for q_heads, kv_heads in self._parts:
                 heads = first + q_heads[0], first + q_heads[1]
@@ -117,11 +127,23 @@ class TileWork:
                     dropout_p=problem.dropout_p,
                     seed=derive_seed(problem.seed, *place) if problem.dropout_p else 0,
                     learned_bias=problem.mask.learned_bias is not None,
+                    documents=documents,
                 )
                 rows = batch, slice(*q_heads), slice(*tile.rows)
                 keys = batch, slice(*kv_heads), slice(*tile.keys)
                 inputs = given.q[rows], given.k[keys], given.v[keys], scoring
                 yield _Call(tile, heads, rows, keys, inputs)
+
+    def _limits(self, given: Operands) -> Limits:
+        """Only fused kernels gain, and one that is given a gradient of the lse is none."""
+        problem = self._problem
+        if problem.score_mod or problem.dropout_p or problem.returns_lse or problem.learned:
+            return Limits(0, 0)
+        q_heads, kv_heads = (slice(*run) for run in self._parts[0])
+        if given.stage not in self.trace.limits:
+            tensors = given.q[:, q_heads], given.k[:, kv_heads], given.v[:, kv_heads]
+            self.trace.limits[given.stage] = Limits(*joining_limits(*tensors))
+        return self.trace.limits[given.stage]
 
     def _piece(self, tile: Tile, given: Operands) -> tuple[Tensor | None, ...]:
         if tile.kind is not Kind.PARTIAL:

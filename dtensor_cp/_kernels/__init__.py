@@ -4,9 +4,12 @@ from torch import Tensor
 
 from dtensor_cp._kernels import cuda
 from dtensor_cp._kernels.chunked import CHUNKED
-from dtensor_cp._kernels.cpu import CPU_FLASH
+from dtensor_cp._kernels.cpu import CPU_FLASH, LARGEST_TRIANGLE
 from dtensor_cp._kernels.flex import FLEX
 from dtensor_cp._kernels.interface import Kernel, Scoring
+
+# A longer document repays a call of its own, which may go to a faster kernel.
+_LONGEST_VARLEN_DOCUMENT = 4096
 
 
 def choose_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
@@ -14,9 +17,18 @@ def choose_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
     return next(kernel for kernel in _candidates(q, scoring) if kernel.accepts(q, k, v, scoring))
 
 
+def joining_limits(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
+    """The longest document that should share a call with its neighbours, and their most tokens."""
+    if q.device.type == "cuda" and cuda.VARLEN.accepts(q, k, v, Scoring(1.0)):
+        return _LONGEST_VARLEN_DOCUMENT, q.size(2)
+    return (LARGEST_TRIANGLE, LARGEST_TRIANGLE) if q.device.type == "cpu" else (0, 0)
+
+
 def _candidates(q: Tensor, scoring: Scoring) -> list[Kernel]:
     if scoring.fusable and q.device.type == "cpu":
         return [CPU_FLASH, CHUNKED]
+    if q.device.type == "cuda" and scoring.documents:
+        return [cuda.VARLEN, CHUNKED]
     if q.device.type == "cuda":
         return [*(cuda.fastest_first(q.device) if scoring.fusable else [FLEX]), CHUNKED]
     return [CHUNKED]

@@ -17,6 +17,7 @@ _CPU_SCORES, _DEVICE_SCORES = 2**19, 2**25
 
 class Chunked(Kernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
+        scoring = scoring.without_documents(q.device)
         out, lse = empty_state(q, v.size(-1))
         for rows, keys in _chunks(q, k, scoring.causal):
             q_c, k_c, v_c = _inputs(q, k, v, rows, keys)
@@ -36,7 +37,7 @@ class Chunked(Kernel):
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
     ) -> Gradients:
-        dtype = wide(q.dtype)
+        scoring, dtype = scoring.without_documents(q.device), wide(q.dtype)
         dq, dk, dv, *d_learned = (
             torch.zeros_like(t, dtype=wide(t.dtype)) for t in (q, k, v, *scoring.learned)
         )

@@ -2,7 +2,8 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.backends import cuda as backends
 
 from dtensor_cp import _compat
+from dtensor_cp._compat.varlen import varlen_flash, varlen_flash_backward
 from dtensor_cp._kernels.interface import (
     Gradients,
     Kernel,
@@ -84,6 +86,44 @@ class Flash(Kernel):
         return trimmed(grads, q, v)
 
 
+class Varlen(Flash):
+    """The flash kernel, for many documents in one call. Its tokens are ``[all, heads, size]``."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
+        inputs, options = self._prepared(q, v, scoring, q, k, v)
+        with _dropout_state(q, scoring):
+            out, lse, *saved, _ = varlen_flash(*inputs, *options, False, scale=scoring.scale)
+        lse = lse.view(q.size(1), q.size(0), -1).transpose(0, 1)
+        return State(_by_head(out, q)[..., : v.size(-1)], lse, saved)
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
+    ) -> Gradients:
+        inputs, options = self._prepared(q, v, scoring, upstream.grad_out, q, k, v, upstream.out)
+        lse = upstream.lse.transpose(0, 1).contiguous().view(q.size(1), -1)
+        grads = varlen_flash_backward(*inputs, lse, *options, *saved, scale=scoring.scale)
+        return trimmed([_by_head(grad, q) for grad in grads], q, v)
+
+    @staticmethod
+    def _prepared(
+        q: Tensor, v: Tensor, scoring: Scoring, *tensors: Tensor
+    ) -> tuple[list[Tensor], tuple[Any, ...]]:
+        flat = (tensor.transpose(1, 2).flatten(0, 1) for tensor in tensors)
+        bounds, longest = _bounds(scoring.documents, q.size(0), q.device), max(scoring.documents)
+        options = bounds, bounds, longest, longest, scoring.dropout_p, scoring.causal
+        return [_aligned(tensor, _common_head_size(q, v)) for tensor in flat], options
+
+
+def _by_head(flat: Tensor, q: Tensor) -> Tensor:
+    return flat.unflatten(0, (q.size(0), -1)).transpose(1, 2)
+
+
+@lru_cache(maxsize=256)
+@_compat.bookkeeping
+def _bounds(lengths: tuple[int, ...], batch: int, device: torch.device) -> Tensor:
+    return torch.tensor([0, *accumulate(lengths * batch)], dtype=torch.int32, device=device)
+
+
 class Efficient(Kernel):
     """Takes fp32 and a bias, but no grouped heads: K/V heads are repeated for it."""
 
@@ -137,7 +177,7 @@ class Efficient(Kernel):
         return inputs, rows.expand(*q.shape[:-1], keys)
 
 
-CUDNN, FLASH, EFFICIENT = Cudnn(), Flash(), Efficient()
+CUDNN, FLASH, VARLEN, EFFICIENT = Cudnn(), Flash(), Varlen(), Efficient()
 
 
 @cache

@@ -6,11 +6,12 @@ its positions are, and a causal tile becomes a staircase of rectangles and squar
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from dtensor_cp._runs import Ascending
 from dtensor_cp.masks._base import Kind, Tile
 
-_WORTH_CUTTING = 64 * 64  # pairs; a smaller tile hides no transfer
+_WORTH_CUTTING = 256 * 256  # pairs; a smaller tile hides no transfer
 
 
 def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile, ...]:
@@ -29,16 +30,15 @@ def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile,
 
 
 def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
-    """Splits clipped tiles into two lists with about half of the work each."""
-    largest_first = sorted(tiles, key=_pairs, reverse=True)
-    if tiles and _pairs(largest_first[0]) > max(0.6 * sum(map(_pairs, tiles)), _WORTH_CUTTING):
-        largest_first[:1] = _cut(largest_first[0])
-    halves: tuple[list[Tile], list[Tile]] = [], []
-    lead = 0
-    for tile in largest_first:
-        halves[lead > 0].append(tile)
-        lead += -_pairs(tile) if lead > 0 else _pairs(tile)
-    return tuple(halves[0]), tuple(halves[1])
+    """Splits clipped tiles into two lists with about half of the work each. Neighbours stay so."""
+    total = sum(map(_pairs, tiles))
+    large = max(0.6 * total, _WORTH_CUTTING)
+    tiles = tuple(
+        part for tile in tiles for part in (_cut(tile) if _pairs(tile) > large else [tile])
+    )
+    sums = list(accumulate(map(_pairs, tiles), initial=0))
+    middle = min(reversed(range(len(sums))), key=lambda i: abs(2 * sums[i] - total))
+    return tiles[:middle], tiles[middle:]
 
 
 def _pairs(tile: Tile) -> int:
@@ -55,7 +55,7 @@ def _cut(tile: Tile) -> list[Tile]:
     corner = left + middle - top
     upper = tile._replace(rows=(top, middle), keys=(left, corner))
     lower = tile._replace(rows=(middle, bottom), keys=(corner, right))
-    return [Tile((middle, bottom), (left, corner), Kind.FULL, batch=batch), upper, lower]
+    return [upper, lower, Tile((middle, bottom), (left, corner), Kind.FULL, batch=batch)]
 
 
 @dataclass

@@ -29,7 +29,9 @@ class Forecast:
     def estimate(self, strategy: str) -> Estimate:
         if strategy == "auto":
             return self._summed(choice.estimate for choice in self.choices())
-        schedule = self.schedule(strategy)
+        return self.cost(self.schedule(strategy))
+
+    def cost(self, schedule: Schedule) -> Estimate:
         return self._summed(estimate(*call, schedule, self.profile) for call in self._calls())
 
     def _calls(self) -> list[tuple[tuple[Tile, ...], Layout, Layout, Shape]]:

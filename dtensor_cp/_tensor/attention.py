@@ -9,13 +9,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp._collectives import Split, move
-from dtensor_cp._executor.autograd import attend
-from dtensor_cp._executor.dispatch import attend_across_ranks
+from dtensor_cp._executor.dispatch import attend_across_ranks, run_schedule
+from dtensor_cp._executor.exchange import over
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import Layout, consecutive, zigzag
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._planning.profile import Profile
-from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import SPARSE, check_strategy
 from dtensor_cp._planning.teams import split_heads
 from dtensor_cp._random import draw_seed
@@ -137,8 +136,8 @@ def sharded_attention(
         tiles = ()
 
     if context is None:
-        plan = plan_rank(tiles, consecutive([q.size(_SEQ)]), k.size(_SEQ), 0, SPARSE)
-        out, lse = attend(q, k, v, problem, plan, None)
+        whole = consecutive([q.size(_SEQ)]), k.size(_SEQ)
+        out, lse = run_schedule((q, k, v), problem, tiles, whole, 0, SPARSE, over(None))
     else:
         rows = Split(_SEQ, _ascending_layout([q], context))
         keys: Layout | int = k.size(_SEQ)
