@@ -2,7 +2,7 @@
 
 import argparse
 
-from dtensor_cp._cli import flags
+from dtensor_cp._cli import figures, flags
 from dtensor_cp._cli.errors import UserError
 from dtensor_cp._cli.mask_syntax import FORMS, ParsedMask
 from dtensor_cp._cli.plan_report import Report
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     from dtensor_cp._cli import plan_plot
 
     if args.plot is not None:
-        plan_plot.check(args.plot)
+        figures.check(args.plot)
     parsed = [ParsedMask(text) for text in args.mask or ["causal"]]
     seq_len = args.seq_len or next((one.seq_len for one in parsed if one.seq_len), _SEQ_LEN)
     problem = [one.mask for one in parsed], seq_len, args.ranks

@@ -1,33 +1,20 @@
 """The picture of `dtensor-cp plan`: each placement's mask, coloured by owner, and its load."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dtensor_cp import Plan
-from dtensor_cp._cli.errors import UserError
+from dtensor_cp._cli.figures import save
 from dtensor_cp._cli.plan_report import Report, over_mean, remote_share, runs_of
 from dtensor_cp._layout import Layout
 
-_SUFFIXES = (".png", ".svg", ".pdf")
 _PIXELS = 400
 _TINT = 0.12  # of the owner's colour where a pair is hidden, so that a thin mask shows its owners
 
 
-def check(path: str) -> None:
-    """Fails before any planning, if it can tell that drawing would."""
-    if Path(path).suffix.lower() not in _SUFFIXES:
-        raise UserError(f"cannot draw {path!r}. End the name with one of {', '.join(_SUFFIXES)}.")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise UserError("--plot needs matplotlib. Run `pip install matplotlib`.") from None
-
-
 def draw(report: Report, path: str) -> None:
-    # A bare figure, since pyplot would look for a display.
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 8.5), layout="constrained")
@@ -48,10 +35,7 @@ def draw(report: Report, path: str) -> None:
     labels = ["query, coloured by its rank", "work / mean", "MiB received"]
     for axes, label in zip(grid[:, 0], labels, strict=True):
         axes.set_ylabel(label)
-    try:
-        figure.savefig(path, dpi=110)
-    except OSError as error:
-        raise UserError(f"cannot write {path!r}: {error.strerror}. Give another path.") from None
+    save(figure, path)
 
 
 def _colours(ranks: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""`dtensor-cp bench`: speed and memory, beside the ideal and the peers."""

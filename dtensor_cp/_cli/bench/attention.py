@@ -1,0 +1,212 @@
+"""Measures one attention case, on the job's ranks or on emulated ones."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+import torch
+
+from dtensor_cp import Plan
+from dtensor_cp._cli.bench import ideal, rivals
+from dtensor_cp._cli.bench.case import Case, Probe, require_right
+from dtensor_cp._cli.bench.emulation import Emulation
+from dtensor_cp._cli.bench.report import Row, Table
+from dtensor_cp._cli.bench.settings import Settings
+from dtensor_cp._cli.bench.timing import Step, Times, peak_memory, ratio
+from dtensor_cp._cli.bench.traffic import bytes_received
+from dtensor_cp._cli.job import Job
+from dtensor_cp._cli.plan_report import over_mean
+from dtensor_cp._planning.profile import Profile
+
+Runs = dict[str, list[Times]]
+
+_LONGEST_STEP_S = 20  # by the cost model; beyond it, ranks are sampled and the ideal extrapolated
+_FEWEST_RANKS = 3
+
+
+def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table:
+    table, probe = (
+        Table(str(case.text), case.text._asdict()),
+        Probe(case, torch.arange(case.text.seq_len)),
+    )
+    plans = [case.plan(job.size, strategy, profile) for strategy in settings.strategies]
+    ours = {_name(plan): _checked(rivals.ours(plan, job), case, probe, job) for plan in plans}
+    together = ours | _others(case, probe, settings.peers, job, table.notes)
+    alone = job.alone(partial(_one_device, case, probe, table.notes)) or {}
+
+    runs: Runs = {name: [] for name in (*together, *alone)}
+    for _ in range(settings.repeats):
+        # The ideal runs next to our first row, so that both meet the same noise.
+        job.alone(partial(_time_each, alone, runs))
+        for name, step in together.items():
+            runs[name].append(_slowest(step, job))
+    traffic = {name: bytes_received(step.times, job) for name, step in together.items()}
+    memory = {name: job.largest(_peak(step)) for name, step in together.items()}
+    if job.rank:
+        return table
+
+    best, yardstick = _best(runs, list(alone), case), runs[next(iter(ours))]
+    table.notes.append(f"Ideal is {best} ÷ {job.size}.")
+    ideal_seconds = [times.total / job.size for times in runs[best]]
+    for name, step in together.items():
+        row = _row(name, runs[name], yardstick, ideal_seconds, case, step.has_backward)
+        row.bytes_received, row.peak_bytes = traffic[name], int(memory[name]) or None
+        table.rows.append(row)
+    for row, plan in zip(table.rows, plans, strict=False):
+        row.imbalance = _imbalance(plan)
+    for name in dict.fromkeys((best, ideal.OURS_ALONE)):
+        row = _row(name, runs[name], yardstick, None, case)
+        table.rows.append(replace(row, peak_bytes=_peak(alone[name]) or None))
+    return table
+
+
+def emulate(case: Case, settings: Settings, profile: Profile) -> Table:
+    ranks, table = settings.emulate or 1, Table(f"{case.text}, emulated", case.text._asdict())
+    predicted = case.flops / profile.attention_flops
+    most = max(int(_LONGEST_STEP_S * ranks / (predicted + 1e-9)), _FEWEST_RANKS)
+    plans = [case.plan(ranks, strategy, profile) for strategy in settings.strategies]
+    emulations = [Emulation(case, plan) for plan in plans]
+    steps = [[one.checked_step(rank) for rank in one.sample(most)] for one in emulations]
+    if most < ranks:
+        table.notes.append(f"{most} of the ranks ran: the heaviest, and a sample of the others.")
+
+    # Too long for one device: take the rate of the same mask at a length that is not.
+    small = case
+    while small.flops / profile.attention_flops > _LONGEST_STEP_S and _can_shorten(small):
+        small = Case(small.text._replace(seq_len=small.text.seq_len // 2), case.device)
+    alone = _one_device(small, Probe(small, torch.arange(small.text.seq_len)), table.notes)
+    if small.documents is not None:
+        del alone[ideal.OURS_ALONE]
+
+    runs: Runs = {name: [] for name in alone}
+    by_rank: list[list[list[Times]]] = [[[] for _ in own] for own in steps]
+    for _ in range(settings.repeats):
+        _time_each(alone, runs)
+        for own, times in zip(steps, by_rank, strict=True):
+            for step, each in zip(own, times, strict=True):
+                each.append(step.times())
+
+    best = _best(runs, list(alone), small)
+    scaled = f", from its rate at {small.text.seq_len:,} tokens" * (small is not case)
+    table.notes.append(f"Ideal is {best} ÷ {ranks}{scaled}. Transfers are the cost model's.")
+    ideal_seconds = [times.total * case.flops / small.flops / ranks for times in runs[best]]
+    for plan, emulation, own, times in zip(plans, emulations, steps, by_rank, strict=True):
+        # By its median: the slowest of many ranks in each repeat would measure the noise.
+        slowest = max(times, key=lambda each: median(one.total for one in each))
+        row = _row(f"{_name(plan)}, compute only", slowest, None, ideal_seconds, case)
+        row.imbalance, row.peak_bytes = _imbalance(plan), _peak(own[times.index(slowest)])
+        later = [Times(one.forward, one.total + emulation.exposed_seconds) for one in slowest]
+        with_transfers = _row(f"{_name(plan)}, with transfers", later, None, ideal_seconds, case)
+        table.rows += [row, replace(with_transfers, forward_seconds=None)]
+    return table
+
+
+def _can_shorten(case: Case) -> bool:
+    return "documents:" not in case.text.mask and "bidirectional:" not in case.text.mask
+
+
+def _name(plan: Plan) -> str:
+    chosen = f" ({plan.chosen})" if plan.chosen != plan.strategy else ""
+    return f"dtensor_cp, {plan.strategy}{chosen}"
+
+
+def _imbalance(plan: Plan) -> float | None:
+    """A plan's work is by tokens, which says nothing once heads are split."""
+    return None if plan.chosen.startswith(("ulysses", "hybrid")) else max(over_mean(plan.work))
+
+
+def _checked(rival: rivals.Rival, case: Case, probe: Probe, job: Job) -> Step:
+    (results,) = Step.of(rival, probe.tensors).results()
+    require_right(job.largest(probe.error(results, rival.positions)))
+    return Step.of(rival, case.tensors)
+
+
+@contextmanager
+def _optional(name: str, notes: list[str]) -> Iterator[None]:
+    """Another library's failure costs its row, not the run."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:120].rstrip(".") or type(error).__name__
+        notes.append(f"Left out: {name}: {reason}.")
+
+
+def _others(
+    case: Case, probe: Probe, with_peers: bool, job: Job, notes: list[str]
+) -> dict[str, Step]:
+    """The baseline, and each peer in the setting that was the fastest in a trial."""
+    best: dict[str, tuple[float, str, Step]] = {}
+    for name, setting, setup in [
+        rivals.baseline(case, job),
+        *(rivals.peers(case, job) if with_peers else ()),
+    ]:
+        label = f"{name} ({setting})" if setting else name
+        job.phase = f"checking {label}"
+        with _optional(label, notes):
+            rival = setup()
+            (results,) = Step.of(rival, probe.tensors).results()
+            require_right(job.largest(probe.error(results[:1], rival.positions)))
+            # Mending its gradients would only slow it down, so it is timed all the same.
+            if job.largest(probe.error(results, rival.positions)) > 1:
+                label += ", gradients differ"
+            step = Step.of(rival, case.tensors)
+            trial = min(_slowest(step, job).total for _ in range(2)) if setting else 0
+            if name not in best or trial < best[name][0]:
+                best[name] = trial, label, step
+    return {label: step for _, label, step in best.values()}
+
+
+def _one_device(case: Case, probe: Probe, notes: list[str]) -> dict[str, Step]:
+    steps = {ideal.OURS_ALONE: ideal.checked_step(ideal.ours_alone(case), case, probe)}
+    for name, pieces in ideal.candidates(case):
+        with _optional(name, notes):
+            steps[name] = steps.get(name) or ideal.checked_step(pieces(), case, probe)
+    return steps
+
+
+def _time_each(steps: dict[str, Step], runs: Runs) -> None:
+    for name, step in steps.items():
+        runs[name].append(step.times())
+
+
+def _slowest(step: Step, job: Job) -> Times:
+    job.barrier()
+    return Times._make([job.largest(seconds) for seconds in step.times()])
+
+
+def _peak(step: Step) -> int:
+    """0 for compiled code on a CPU, which does not run under the meter."""
+    return peak_memory(step.times, step.device) if step.has_backward else 0
+
+
+def _best(runs: Runs, names: list[str], case: Case) -> str:
+    if case.documents is not None and names != [ideal.OURS_ALONE]:
+        names = [name for name in names if name != ideal.OURS_ALONE]
+    return min(names, key=lambda name: median(times.total for times in runs[name]))
+
+
+def _row(
+    name: str,
+    own: list[Times],
+    yardstick: list[Times] | None,
+    ideal_seconds: list[float] | None,
+    case: Case,
+    has_backward: bool = True,
+) -> Row:
+    forward, total = map(list, zip(*own, strict=True))
+    if not has_backward:
+        slowdown = yardstick and ratio(forward, [times.forward for times in yardstick])
+        return Row(f"{name}, forward only", None, forward, slowdown=slowdown or None)
+    return Row(
+        name,
+        total,
+        forward,
+        flops=case.flops / median(total),
+        share_of_ideal=ratio(ideal_seconds, total) if ideal_seconds else None,
+        slowdown=ratio(total, [times.total for times in yardstick]) if yardstick else None,
+    )

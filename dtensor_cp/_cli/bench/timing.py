@@ -1,0 +1,87 @@
+"""A step that can be timed, and the figures of its repeats."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from dtensor_cp._cli.bench.case import Tensors, at
+from dtensor_cp._cli.bench.rivals import Rival
+from dtensor_cp._compat.experimental import TensorMemory
+
+
+class Times(NamedTuple):
+    forward: float
+    total: float
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], Any], device: torch.device) -> float:
+    start = now(device)
+    work()
+    return now(device) - start
+
+
+@dataclass
+class Step:
+    """Forward and backward of one or more calls. Cutting their inputs out is not timed."""
+
+    calls: Sequence[tuple[Callable[..., Tensor], Sequence[Tensor]]]
+    device: torch.device
+    has_backward: bool = True
+
+    @classmethod
+    def of(cls, rival: Rival, whole: Tensors) -> "Step":
+        tensors = [rival.wrap(at(tensor, rival.positions)) for tensor in whole]
+        return cls([(rival.attend, tensors)], whole.q.device, rival.has_backward)
+
+    def results(self) -> list[list[Tensor]]:
+        """For each call, the local output and the gradients of q, k and v."""
+        return [[_local(tensor) for tensor in own] for own in self._run()[0]]
+
+    def times(self) -> Times:
+        return self._run()[1]
+
+    def _run(self) -> tuple[list[list[Tensor]], Times]:
+        leaves = [
+            [t.detach().requires_grad_(self.has_backward) for t in tensors[:3]]
+            for _, tensors in self.calls
+        ]
+        start = now(self.device)
+        results = [[attend(*own)] for (attend, _), own in zip(self.calls, leaves, strict=True)]
+        middle = now(self.device)
+        if self.has_backward:
+            for result, own, (_, tensors) in zip(results, leaves, self.calls, strict=True):
+                result += torch.autograd.grad(result[0], own, tensors[3])
+        return results, Times(middle - start, now(self.device) - start)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def peak_memory(work: Callable[[], Any], device: torch.device) -> int:
+    """The most bytes beyond the inputs. On a CPU, buffers inside a kernel are not seen."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with TensorMemory() as meter:
+        work()
+    return meter.peak
+
+
+def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
+    """The median over repeats, since neighbours in time share most of the noise."""
+    return median(a / b for a, b in zip(numerators, denominators, strict=True))
