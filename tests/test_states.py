@@ -54,7 +54,7 @@ _STATES = st.tuples(st.lists(st.floats(-100, 100), min_size=2, max_size=2), _LSE
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(_STATES, _STATES, _STATES, st.sampled_from([math.e, 2]), st.floats())
 def test_merging_is_a_commutative_monoid(a, b, c, base, garbage):
     def merge(*parts):

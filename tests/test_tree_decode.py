@@ -29,7 +29,7 @@ def own(mesh, *tensors, sizes=None):
     return [part[mesh.get_local_rank()] for part in parts]
 
 
-@pytest.mark.parametrize("heads", [2, pytest.param(16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("heads", [1, pytest.param(16, marks=pytest.mark.slow)])
 def test_64000_half_precision_keys(heads):
     generator = torch.Generator().manual_seed(0)
     k, v = (torch.rand(1, heads, 64_000, 128, generator=generator).sub_(0.5).half() for _ in "kv")

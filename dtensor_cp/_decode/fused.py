@@ -72,7 +72,8 @@ def split_states(
     block_keys = min(_KEY_TILE_BYTES // (max(widths) * k.element_size()), 128)
     programs = batch * kv_heads * -(-rows // block_rows)
     wanted = -(-_PROGRAMS_FOR_EACH_PROCESSOR * _processors(q.device) // programs)
-    split_keys = -(-max(keys // wanted, _MIN_KEYS_IN_SPLIT) // block_keys) * block_keys
+    # A power of two, so that a growing cache seldom needs the kernel compiled again.
+    split_keys = max(_power_of_two(keys // wanted + 1) // 2, _MIN_KEYS_IN_SPLIT)
     splits = -(-keys // split_keys)
 
     lse = q.new_empty((splits, batch, heads, queries), dtype=torch.float32)
@@ -83,12 +84,13 @@ def split_states(
         (programs, splits),
         out,
         *(lse, q.contiguous(), k, v, spread, *k.stride(), *v.stride(), *spread.stride()),
-        *(batch, kv_heads, rows, queries, keys, split_keys, float(scale), float(softcap or 0)),
+        *(batch, kv_heads, rows, queries, keys, float(scale), float(softcap or 0)),
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
         BIASED=bias is not None,
         CAPPED=softcap is not None,
         ROWS=block_rows,
+        SPLIT_KEYS=split_keys,
         KEYS=block_keys,
         KEY_COLUMNS=widths[0],
         VALUE_COLUMNS=widths[1],

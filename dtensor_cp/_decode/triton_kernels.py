@@ -38,7 +38,8 @@ def merge(
     mixed = tl.full([ROWS, COLUMNS], 0, dtype)
     for buffer in tl.static_range(len(outs)):
         next_out, next_lse = outs[buffer], lses[buffer]
-        for _ in range(depth):
+        level = tl.full([], 0, tl.int32)
+        while level < depth:  # Triton 3.6 cannot interpret a `range` up to an argument
             own_lse = tl.load(next_lse + row, is_row, float("-inf")).to(dtype)
             is_filled = own_lse != float("-inf")
             own = tl.load(next_out + cell, is_cell & is_filled[:, None], 0).to(dtype)
@@ -49,6 +50,7 @@ def merge(
             total, top = total * kept + weight, new_top
             next_out += out_stride
             next_lse += lse_stride
+            level += 1
 
     total = tl.where(total == 0, 1, total)
     tl.store(out + cell, mixed / total[:, None], is_cell)
@@ -80,7 +82,6 @@ def attend(
     rows,
     queries,
     keys,
-    split_keys,
     scale,
     softcap,
     HEAD_DIM: tl.constexpr,
@@ -88,6 +89,7 @@ def attend(
     BIASED: tl.constexpr,
     CAPPED: tl.constexpr,
     ROWS: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
     KEYS: tl.constexpr,
     KEY_COLUMNS: tl.constexpr,
     VALUE_COLUMNS: tl.constexpr,
@@ -110,8 +112,8 @@ def attend(
     top = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.full([ROWS], 0, tl.float32)
     mixed = tl.full([ROWS, VALUE_COLUMNS], 0, tl.float32)
-    for offset in range(0, split_keys, KEYS):
-        key = split * split_keys + offset + tl.arange(0, KEYS)
+    for offset in range(0, SPLIT_KEYS, KEYS):
+        key = split * SPLIT_KEYS + offset + tl.arange(0, KEYS)
         is_read = key < keys
         is_seen = is_row & is_read[None, :]
         if BIASED:
