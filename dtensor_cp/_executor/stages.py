@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from dtensor_cp._executor.exchange import Fetcher, Transport, Returner
+from dtensor_cp._executor.exchange import Fetcher, Returner, Transport
 from dtensor_cp._executor.tiles import Operands, TileWork, zeros_to_accumulate
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._planning.rank_plan import RankPlan

@@ -39,7 +39,7 @@ class Emulation:
         return forecast.cost(self._schedule).seconds - free.cost(self._schedule).seconds
 
     def sample(self, most: int) -> list[int]:
-        """The ranks with the most work, then those with the most traffic and tokens, then others."""
+        """The ranks with the most work, traffic and tokens, and then others."""
         plan, ranks = self._plan, range(self._plan.world_size)
         traffic = [a + b for a, b in zip(plan.keys_sent, plan.keys_received, strict=True)]
         by_size = (
