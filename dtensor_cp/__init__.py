@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dtensor_cp._decode.reduce import all_reduce_state
     from dtensor_cp._decode.tree import tree_decode
     from dtensor_cp._planning.plan import Plan, plan
+    from dtensor_cp._planning.profile import Profile
     from dtensor_cp._style.style import ContextParallel
     from dtensor_cp._tensor.attention import attention
     from dtensor_cp._tensor.context import GatherWarning
@@ -24,6 +25,7 @@ __all__ = [
     "GatherWarning",
     "LoadBalancedShard",
     "Plan",
+    "Profile",
     "ShardedKVCache",
     "ZigZagShard",
     "all_reduce_state",
@@ -42,6 +44,7 @@ _HOMES = {
     "GatherWarning": "_tensor.context",
     "LoadBalancedShard": "placements",
     "Plan": "_planning.plan",
+    "Profile": "_planning.profile",
     "ShardedKVCache": "_decode.cache",
     "ZigZagShard": "placements",
     "all_reduce_state": "_decode.reduce",

@@ -24,16 +24,21 @@ def draw_seed(rank: int) -> int:
         return derive_seed(int(torch.randint(2**62, (), device="cpu")), rank)
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    index = module.current_device() if device.index is None else device.index
+    return module.default_generators[index]
+
+
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Runs the body with the default generator of ``device`` set to ``seed``, then restores it."""
     if device.type == "meta":
         yield
         return
-    if device.type == "cpu":
-        generator = torch.default_generator
-    else:
-        generator = torch.get_device_module(device).default_generators[device.index]
+    generator = default_generator(device)
     with _swap_lock:
         state = generator.get_state()
         generator.manual_seed(seed)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dtensor_cp import _compat
+from dtensor_cp._compat.selective import kept_or_computed
 from dtensor_cp._executor import stages
 from dtensor_cp._executor.exchange import Transport
 from dtensor_cp._executor.tiles import Operands, Problem, TileWork, Trace
@@ -34,19 +34,23 @@ class _Attention(torch.autograd.Function):
         ctx: Any, problem: Problem, plan: RankPlan, transport: Transport, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
         (q, k, v), sinks = (tensor.detach() for tensor in tensors[:3]), tensors[3]
-        work = TileWork(problem, Trace())
-        with torch.autocast(q.device.type, enabled=False), _compat.outside_selective_checkpoint():
+
+        def compute() -> tuple[Tensor, Tensor, Trace]:
+            work = TileWork(problem, Trace())
             out, lse = empty_state(q, v.size(-1))
             if sinks is not None:
                 lse.copy_(sinks.detach()[:, None])
             stages.forward(
                 work, Operands(0, plan.rows, plan.keys, q, k, v), plan, transport, out, lse
             )
-        out = out.to(q.dtype)
+            return out.to(q.dtype), lse, work.trace
+
+        with torch.autocast(q.device.type, enabled=False):
+            out, lse, trace = kept_or_computed(compute, q.device)
         captured = problem.score_mod.captured if problem.score_mod else []
         read = *problem.mask.tensors, *captured  # so that a change to one raises
         ctx.save_for_backward(*tensors[:3], out, lse, sinks, *read)
-        ctx.call = problem, plan, transport, work.trace
+        ctx.call = problem, plan, transport, trace
         ctx.set_materialize_grads(False)
         return out, lse
 

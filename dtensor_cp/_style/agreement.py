@@ -1,67 +1,74 @@
-"""When some inputs are each rank's own, checks that the others are the same on every rank."""
+"""The check, once in each forward pass, that the ranks were given the same call.
 
-from collections.abc import Mapping
+Note [Common randomness]
+Every rank runs the ops on whole tensors, so those must draw the same numbers. The check carries a
+digest of each rank's generators. If they differ, all take a seed from rank 0's for the length of
+the forward pass. A checkpoint saves and restores those states like any others.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.nn.attention.flex_attention import BlockMask
 
-from dtensor_cp._collectives import gather_integers
-from dtensor_cp._planning.plan import Plan
-from dtensor_cp._random import derive_seed
-from dtensor_cp._style.hints import leaves
+from dtensor_cp._random import default_generator, derive_seed
+from dtensor_cp._style.options import Options
+from dtensor_cp._tensor.agreement import Facts, checksum
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._tensor.sharded import Sharded
-from dtensor_cp.masks._builtin import Builtin
-from dtensor_cp.masks._convert import as_mask
 
-_CHUNK_BYTES = 2**22
-_GOLDEN = 0x1E3779B97F4A7C15
-
-
-def check_whole_inputs_agree(arguments: Mapping[str, Any], mesh: DeviceMesh) -> None:
-    if mesh.size() == 1:
-        return
-    own = [derive_seed(*_facts(value)) for value in arguments.values()]
-    first, *others = gather_integers(own, ranks_of(mesh), torch.device(mesh.device_type))
-    for rank, digests in enumerate(others, start=1):
-        for name, expected, digest in zip(arguments, first, digests, strict=True):
-            if digest != expected:
-                raise ValueError(
-                    f"{name} differs between ranks 0 and {rank}, but input_layouts does not split "
-                    "it, so it must describe the whole batch and sequence. Pass the same on every "
-                    "rank. Or make it a tensor with one entry for each of the rank's own rows or "
-                    "tokens, and name it in input_layouts."
-                )
+_SAME_CALL = (
+    "The ranks of a context group split one batch, so each must make the same call on the same "
+    "style. If a sampler gives each rank its own batch, wrap the loader in "
+    "dtensor_cp.share_batches; if each rank holds a part of the sequence, say so in input_layouts."
+)
+_SAME_WHOLE_INPUTS = (
+    "input_layouts does not split it, so it must describe the whole batch and sequence. Pass the "
+    "same on every rank. Or make it a tensor with one entry for each of the rank's own rows or "
+    "tokens, and name it in input_layouts."
+)
 
 
-def _facts(argument: Any) -> list[Any]:
-    facts: list[Any] = []
-    for _, value in leaves("", argument):
-        if isinstance(value, Plan):
-            facts += [value.placement, _facts(value.mask)]
-        elif isinstance(value, BlockMask):
-            captured = as_mask(value, *value.seq_lengths).tensors
-            facts.append(_facts([value.to_dense(), *captured]))
-        elif isinstance(value, Builtin):
-            facts.append(value)
-        elif isinstance(value, Tensor) and not isinstance(value, (Sharded, DTensor)):
-            facts += [value.shape, _checksums(value)]
-    return facts
+def check_call(
+    module: nn.Module, arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh
+) -> AbstractContextManager[None]:
+    """Raises on every rank if they differ. The forward pass should run in the returned block."""
+    if mesh.size() == 1 or not options.check_ranks:
+        return nullcontext()
+    device = torch.device(mesh.device_type)
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    facts = Facts({**options.as_facts, "training mode": module.training, "autocast": autocast})
+    for name, value in arguments.items():
+        facts.add(name, value, whole=options.input_layouts is None)
+    generators = list({default_generator(torch.device("cpu")), default_generator(device)})
+    state = derive_seed(sorted(checksum(generator.get_state()) for generator in generators))
+    (first,), *others = facts.check(ranks_of(mesh), device, _SAME_CALL, [state])
+    return (
+        nullcontext() if all(other == [first] for other in others) else _seeded(generators, first)
+    )
 
 
-def _checksums(tensor: Tensor) -> list[int]:
-    if tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
-        return []
-    flat = tensor.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-    chunks = flat.view(torch.uint8).split(_CHUNK_BYTES)
-    return torch.stack([_weighted_sum(chunk) for chunk in chunks]).tolist()
+def check_whole_inputs(arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh) -> None:
+    """What `check_call` left out under ``input_layouts``, now that the shards are known."""
+    if options.check_ranks and options.input_layouts is not None and mesh.size() > 1:
+        facts = Facts()
+        for name, value in arguments.items():
+            facts.add(name, value)
+        facts.check(ranks_of(mesh), torch.device(mesh.device_type), _SAME_WHOLE_INPUTS)
 
 
-def _weighted_sum(data: Tensor) -> Tensor:
-    """Each place has a scrambled odd weight, so that moving bytes about shows. It wraps around."""
-    weights = torch.arange(1, len(data) + 1, device=data.device) * _GOLDEN
-    return (((weights ^ (weights >> 29)) * _GOLDEN | 1) * data).sum()
+@contextmanager
+def _seeded(generators: list[torch.Generator], seed: int) -> Iterator[None]:
+    """Each rank gets its own states back: one draw further on if the block drew, else untouched."""
+    own = [generator.get_state() for generator in generators]
+    common = [generator.manual_seed(seed).get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, before, start in zip(generators, own, common, strict=True):
+            was_used = not torch.equal(generator.get_state(), start)
+            generator.set_state(before)
+            if was_used:
+                torch.rand((), generator=generator, device=generator.device)

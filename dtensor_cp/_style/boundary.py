@@ -13,6 +13,7 @@ from dtensor_cp import _compat
 from dtensor_cp._collectives import Split
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._integrations.transformers.model import TransformersModel
+from dtensor_cp._style.agreement import check_call
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
@@ -30,6 +31,7 @@ class Boundary:
     def __init__(self, options: Options, mesh: DeviceMesh) -> None:
         self._options, self._mesh = options, mesh
         self._entries: list[Entry | None] = []  # of the calls in progress
+        self._scopes: list[ExitStack] = []  # each is open until its call ends
         self._warned: set[tuple[str, str, int]] = set()
         self._is_generating = False
         self.enabled = True
@@ -89,6 +91,7 @@ class Boundary:
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._entries.append(None)
+        self._scopes.append(scopes := ExitStack())
         alone = self._mesh.size() == 1
         if not self.enabled or (alone and self._is_generating):
             return None
@@ -96,6 +99,9 @@ class Boundary:
         model = TransformersModel.within(module)
         if model is not None:
             inputs.values = {key: model.adapted(value) for key, value in inputs.values.items()}
+        # Generation keeps its ranks in step by itself, once they have agreed on the prompt.
+        if not (self._is_generating and self._is_decoding_step(inputs, model)):
+            scopes.enter_context(check_call(module, inputs.by_name(), self._options, self._mesh))
         if self._is_decoding_step(inputs, model):
             return map_tensors(whole_of, inputs.as_call())
         if self._options.use_local_output and not alone:
@@ -109,10 +115,10 @@ class Boundary:
         else:
             bridge_tensor_parallel(module)
             context.buckets = buckets_for(module, context)
-        entry = self._entries[-1] = Entry(context, main._split, arrival, scale)
+        self._entries[-1] = Entry(context, main._split, arrival, scale)
         if model is not None:
             scope = model.forward(hints.named, context.length, hints.document_start())
-            entry.scopes.enter_context(scope)
+            scopes.enter_context(scope)
         return inputs.as_call()
 
     def _is_decoding_step(self, inputs: Inputs, model: TransformersModel | None) -> bool:
@@ -127,10 +133,11 @@ class Boundary:
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        entry = self._entries.pop() if self._entries else None
-        if entry is None:
+        if not self._entries:
             return None
-        entry.scopes.close()
+        self._scopes.pop().close()
+        if (entry := self._entries.pop()) is None:
+            return None
         entry.context.buckets = None
         if output is None:
             return None

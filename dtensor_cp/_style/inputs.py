@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from dtensor_cp._collectives import Split
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._planning.plan import Plan, check_plan
-from dtensor_cp._style.agreement import check_whole_inputs_agree
+from dtensor_cp._style.agreement import check_whole_inputs
 from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.options import Options
-from dtensor_cp._style.pipeline import warn_if_pipeline_stage
+from dtensor_cp._style.pipeline import refuse_if_pipeline_stage
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
 from dtensor_cp._tensor.sharded import Sharded, resplit, whole_of, wrap
@@ -120,10 +120,10 @@ def shard_inputs(
     """Shards the main input. Returns it, how it was split when it arrived, and the call's hints."""
     key, given = inputs.main(options.seq_dim)
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
-    if _wrap_local_shards(inputs, given, options, mesh):
-        check_whole_inputs_agree(inputs.by_name(), mesh)
-        if given.requires_grad and not options.use_local_output and mesh.size() > 1:
-            warn_if_pipeline_stage(mesh.size())
+    takes_shards = _wrap_local_shards(inputs, given, options, mesh)
+    check_whole_inputs(inputs.by_name(), options, mesh)
+    if takes_shards and given.requires_grad and not options.use_local_output and mesh.size() > 1:
+        refuse_if_pipeline_stage(mesh.size())
     given = tensors_in(inputs.values[key])[place]
 
     main = _adopted(given, mesh)
@@ -132,6 +132,8 @@ def shard_inputs(
     split, context = _choose_split(main, options, mesh, hints)
     planned = options.strategy == "auto" and hints.plan
     context.strategy = planned.strategy if planned else options.strategy
+    context.profile = options.profile or (hints.plan.profile if hints.plan else None)
+    context.strict = options.strict
     inputs.drop_undeclared_plans()
     sharded = resplit(main, split, context)
 

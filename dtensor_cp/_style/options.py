@@ -1,10 +1,12 @@
 """The settings of a style."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 from torch.distributed.tensor import Placement
 
+from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import check_strategy
 from dtensor_cp.placements import LoadBalancedShard, _check_ranks, _Split
 
@@ -19,6 +21,13 @@ class Options:
     input_layouts: Layouts
     output_layouts: Layouts
     use_local_output: bool
+    profile: Profile | None = None
+    check_ranks: bool = True
+    strict: bool = False
+
+    @cached_property
+    def as_facts(self) -> dict[str, str]:
+        return {f"the style's {one.name}": repr(getattr(self, one.name)) for one in fields(self)}
 
     @property
     def returns_unlabelled_shards(self) -> bool:

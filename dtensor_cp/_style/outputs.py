@@ -7,8 +7,7 @@ by the number of ranks where they enter, and grow by it again where they leave t
 """
 
 from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -57,7 +56,6 @@ class Entry:
     split: Split
     arrival: Split | None
     input_scale: GradientScale
-    scopes: ExitStack = field(default_factory=ExitStack)  # open until the call ends
 
 
 def lay_out(output: Any, options: Options, entry: Entry) -> Any:

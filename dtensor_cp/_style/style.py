@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from dtensor_cp._planning.schedules import schedule_for
+from dtensor_cp._planning.profile import GivenProfile, as_profile
+from dtensor_cp._planning.schedules import check_strategy
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.options import Layouts, Options
 from dtensor_cp._style.replicas import broadcast_state
@@ -31,7 +33,8 @@ class ContextParallel(ParallelStyle):
             shows: a `Plan`, a mask, ``position_ids`` that restart, cumulative lengths, a padding
             mask, or a window in the model's config. A sequence that arrives sharded stays as it
             is, and local outputs with no layout of their own are ``ZigZagShard(seq_dim)``.
-        strategy: How K/V travel in attention: ``"auto"`` or ``"sparse"``.
+        strategy: How attention exchanges tokens: ``"auto"``, ``"sparse"``, ``"ring"``,
+            ``"all_gather"``, ``"ulysses"``, ``"hybrid"`` or ``"hybrid:N"``. See `attention`.
         seq_dim: The sequence dimension of the main input.
         input_layouts: Says that inputs arrive as local shards, and how they are split. A single
             placement describes the main input, and the others that have its size there. A tuple
@@ -41,6 +44,12 @@ class ContextParallel(ParallelStyle):
         use_local_output: Return plain local tensors instead of DTensors. If one of them is a
             shard, each rank's loss is taken as its own: inputs get the gradient of the sum of the
             ranks' losses, and parameters that of their mean, as under DDP.
+        profile: A `Profile`, or the path of one: the speeds from which ``"auto"`` chooses.
+        check_ranks: Check in each forward pass that all ranks make the same call, and give them
+            common random numbers if they were seeded differently. It takes one small collective,
+            which the host waits for.
+        strict: Raise a RuntimeError where an op would gather the whole sequence, instead of
+            a `GatherWarning`.
 
     Example::
 
@@ -58,9 +67,12 @@ class ContextParallel(ParallelStyle):
         input_layouts: Layouts = None,
         output_layouts: Layouts = None,
         use_local_output: bool = False,
+        profile: GivenProfile = None,
+        check_ranks: bool = True,
+        strict: bool = False,
     ) -> None:
         super().__init__()
-        schedule_for(strategy)
+        check_strategy(strategy)
         if placement is not None and not _is_split(placement):
             raise TypeError(
                 "placement must be a ZigZagShard, a LoadBalancedShard or a Shard, not "
@@ -75,6 +87,9 @@ class ContextParallel(ParallelStyle):
             input_layouts,
             output_layouts,
             use_local_output,
+            as_profile(profile),
+            check_ranks,
+            strict,
         )
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -90,7 +105,8 @@ class ContextParallel(ParallelStyle):
         return module
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self._options).items())
+        names = (one.name for one in fields(self._options))
+        settings = ", ".join(f"{name}={getattr(self._options, name)!r}" for name in names)
         return f"ContextParallel({settings})"
 
 

@@ -14,12 +14,12 @@ from dtensor_cp._executor.exchange import over
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import Layout, consecutive, zigzag
 from dtensor_cp._planning.plan import Plan, check_plan
-from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import SPARSE, check_strategy
 from dtensor_cp._planning.teams import split_heads
 from dtensor_cp._random import draw_seed
 from dtensor_cp._states import wide
 from dtensor_cp._tensor import factories
+from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.sharded import Sharded, part_of, whole_of, wrap
 from dtensor_cp.masks._base import Mask
@@ -93,11 +93,14 @@ def sharded_attention(
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = (_autocast(_adopted(tensor)) for tensor in (q, k, v))
     mask = _autocast(mask) if isinstance(mask, Tensor) else mask
+    context = _common_context(q, k, v)
+    if context is not None and context.unchecked:
+        settings = {"strategy": strategy, "scale": scale, "dropout": dropout_p}
+        _check_ranks_agree(context, (q, k, v), mask, settings)
     _check(q, k, v)
     if k.size(0) != q.size(0):
         k, v = (tensor.expand(q.size(0), -1, -1, -1) for tensor in (k, v))
-    context = _common_context(q, k, v)
-    profile: Profile | None = getattr(context, "profile", None)
+    profile = context.profile if context else None
     if isinstance(mask, Plan):
         strategy = mask.strategy if strategy == "auto" else strategy
         profile = mask.profile or profile
@@ -169,6 +172,19 @@ def _autocast(tensor: Tensor) -> Tensor:
     if enabled and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
+
+
+def _check_ranks_agree(
+    context: Context, tensors: tuple[Tensor, ...], mask: Any, settings: dict[str, Any]
+) -> None:
+    """Once for tensors that were distributed by hand, as a style does once in a forward pass."""
+    facts = Facts({f"the {name}": value for name, value in settings.items()})
+    for name, tensor in zip("qkv", tensors, strict=True):
+        facts.add(name, tensor)
+    facts.add_mask("the mask", mask)
+    cure = "Every rank must make the same attention call, with the mask of the whole sequence."
+    facts.check(context.ranks, torch.device(context.mesh.device_type), cure)
+    context.unchecked = False
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Ranks, share
+from dtensor_cp._planning.profile import Profile
 from dtensor_cp._tensor.buckets import GradientBuckets, local_part
 from dtensor_cp._tensor.gradients import ParameterGradients
 from dtensor_cp.placements import _Split
@@ -37,6 +38,9 @@ class Context:
     buckets: GradientBuckets | None = None  # while the styled module runs
     warned: set[tuple[str, str, int]] = field(default_factory=set)
     gradients: ParameterGradients | None = None
+    profile: Profile | None = None
+    strict: bool = False
+    unchecked: bool = False  # whether the next attention call should see that the ranks agree
 
     def share(self, whole: Tensor) -> Tensor:
         """`share`, through a bucket or a wrapper for a parameter. Of a DTensor, the local part."""
@@ -49,6 +53,11 @@ class Context:
 
     def warn_of_gather(self, op: str) -> None:
         """Warns once for each op and line of the user's code."""
+        if self.strict and self.ranks.size > 1:
+            raise RuntimeError(
+                f"{op} needs tokens from other ranks, and the style has strict=True. Write that "
+                "step with ops that treat each token alone, or drop `strict` to let it gather."
+            )
         frame: FrameType = sys._getframe()
         level = 1
         while frame.f_back is not None and _package_of(frame) in _LIBRARIES:

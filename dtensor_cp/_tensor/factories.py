@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, Split, gather_integers, move
 from dtensor_cp._layout import consecutive
+from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, part_of, resplit, wrap
 from dtensor_cp.placements import _is_split, _layout_of, _OrderedShard, _Split
@@ -71,9 +72,12 @@ def distribute_tensor(
     ranks, data = context.ranks, tensor.detach()
     if data.device.type != device_mesh.device_type and not data.is_meta:
         data = data.to(device_mesh.device_type)
-    source = None
+    source, context.unchecked = None, not data.is_meta
     if src_data_rank is not None and not data.is_meta:
         check_source_rank(src_data_rank, ranks)
+        kind = {"shape": tuple(data.shape), "dtype": data.dtype, "placement": repr(placements[0])}
+        facts = Facts({f"the tensor's {name}": value for name, value in kind.items()})
+        facts.check(ranks, data.device, "Give each rank a tensor of the source's shape and dtype.")
         sizes = [split.layout.length * (rank == src_data_rank) for rank in range(ranks.size)]
         source = Split(split.dim, consecutive(sizes))
         data = data.narrow(split.dim, 0, sizes[ranks.rank])
@@ -96,6 +100,7 @@ def from_local(
         device_mesh: A 1-D mesh.
         placements: One placement, in a sequence.
         shape: The global shape. Without it, the ranks exchange their shapes, which may be uneven.
+            With it nothing travels, and attention trusts that the ranks agree.
 
     Example::
 
@@ -115,6 +120,7 @@ def from_local(
     if shape is None:
         (shapes,) = gather_shapes([local_tensor], ranks, device_mesh)
         split, context = placed_as_given(placement, shapes, device_mesh)
+        context.unchecked = not local_tensor.is_meta
     else:
         split, context = placed(placement, shape, device_mesh)
         _check_shard_shape(local_tensor.shape, shape, split, ranks.rank, placement)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from harness import assert_matches, assert_same_gradients, randint, randn
 from models import Block, initialized
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import (
     PipelineStage,
@@ -68,19 +69,14 @@ class PipelineCases:
     def test_pipeline_that_splits_backward(self):
         self.check_pipeline(ScheduleInterleavedZeroBubble, count=4)
 
-    def test_a_stage_that_turns_own_losses_into_a_shared_one_warns(self):
-        mesh = grid("pp", "cp")
-        place = mesh["pp"].get_local_rank()
-        options = {"input_layouts": ORDER} if place else {"use_local_output": True}
-        part = styled(stages(2)[place], mesh, **options)
-        part.register_forward_hook(lambda *call: call[-1].mean() if place else None)
-        stage = PipelineStage(part, place, 2, torch.device("cpu"), group=mesh["pp"].get_group())
-        run = ScheduleGPipe(stage, n_microbatches=2, loss_fn=lambda out, _: out)
-        if place == 0:
-            run.step(randint(23, 4, 13))
-        else:
-            with pytest.warns(UserWarning, match="1/2 of their gradients"):
-                run.step(target=torch.zeros(4), return_outputs=False)
+    def test_a_stage_that_turns_own_losses_into_a_shared_one_is_refused(self):
+        mesh = init_device_mesh("cpu", (1, self.world_size), mesh_dim_names=("pp", "cp"))
+        part = styled(stages(2)[1], mesh, input_layouts=ORDER)
+        stage = PipelineStage(part, 0, 1, torch.device("cpu"), group=mesh["pp"].get_group())
+        run = ScheduleGPipe(stage, n_microbatches=2, loss_fn=lambda out, _: out.mean())
+        with pytest.raises((ValueError, RuntimeError)) as raised:
+            run.step(randn(2, 4, 16).requires_grad_(), target=torch.zeros(2))
+        assert "lacks use_local_output=True" in f"{raised.value} {raised.value.__cause__}"
 
     def test_a_dtensor_that_a_pipeline_rebuilt_is_refused(self):
         mesh, x = grid("pp", "cp"), randn(2, 4, 16)

@@ -13,7 +13,7 @@ from dtensor_cp._cli.bench.settings import CaseText, Settings
 from dtensor_cp._cli.bench.timing import ratio
 from dtensor_cp._cli.bench.traffic import bytes_received
 from dtensor_cp._cli.demo import huggingface
-from dtensor_cp._cli.demo.comparison import _gradient_error as gradient_error
+from dtensor_cp._cli.demo.comparison import gradient_error
 from dtensor_cp._cli.demo.trainer import Trainer
 from dtensor_cp._cli.demo.transformer import Transformer
 from dtensor_cp._cli.job import Job
@@ -32,7 +32,7 @@ def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> T
 
     trainers, rows = [], []
     for strategy in settings.strategies:
-        style = ContextParallel(strategy=strategy)
+        style = ContextParallel(strategy=strategy, profile=profile)
         trainer = Trainer(parallelize_module(deepcopy(model), job.mesh, style), tokens)
         row = Row(f"dtensor_cp, {strategy}", [])
 

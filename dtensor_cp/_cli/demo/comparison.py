@@ -58,7 +58,7 @@ def compare(task: Task, job: Job) -> Report | None:
                 loss=loss,
                 single_loss=single_loss,
                 loss_error=_loss_error(loss, single_loss, job),
-                gradient_error=_gradient_error(model, single.model if single else None, job),
+                gradient_error=gradient_error(model, single.model if single else None, job),
                 seconds=job.largest(seconds),
                 single_seconds=single_s,
             )
@@ -137,7 +137,7 @@ def _loss_error(loss: float, single_loss: float, job: Job) -> float:
     return job.largest(_relative((loss - expected).abs(), expected.abs()))
 
 
-def _gradient_error(model: nn.Module, single: nn.Module | None, job: Job) -> float:
+def gradient_error(model: nn.Module, single: nn.Module | None, job: Job) -> float:
     """The largest difference on any rank, over the largest value of one process's gradients."""
     difference = largest = torch.zeros((), device=job.device)
     for ours, theirs in zip(model.parameters(), (single or model).parameters(), strict=True):
