@@ -20,10 +20,9 @@ from attention import PACKED, check, seconds, step
 from tabulate import tabulate
 from torch.distributed.tensor import Shard
 
-from dtensor_cp import attention, distribute_tensor, masks, plan
+from dtensor_cp import Profile, attention, distribute_tensor, masks, plan
 from dtensor_cp._cli.job import Job
 from dtensor_cp._cli.launcher import launch
-from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import STRATEGIES
 
 HEAD_DIM = 64

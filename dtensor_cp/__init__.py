@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from dtensor_cp._tensor.attention import attention
     from dtensor_cp._tensor.context import GatherWarning
     from dtensor_cp._tensor.factories import distribute_tensor, from_local
+    from dtensor_cp._training.batches import share_batches
+    from dtensor_cp._training.switch import no_context_parallel
+    from dtensor_cp._training.trainer import parallelize_trainer
     from dtensor_cp.placements import LoadBalancedShard, ZigZagShard
 
 __all__ = [
@@ -34,7 +37,10 @@ __all__ = [
     "from_local",
     "masks",
     "merge_states",
+    "no_context_parallel",
+    "parallelize_trainer",
     "plan",
+    "share_batches",
     "tree_decode",
 ]
 
@@ -52,7 +58,10 @@ _HOMES = {
     "distribute_tensor": "_tensor.factories",
     "from_local": "_tensor.factories",
     "merge_states": "_decode.merge",
+    "no_context_parallel": "_training.switch",
+    "parallelize_trainer": "_training.trainer",
     "plan": "_planning.plan",
+    "share_batches": "_training.batches",
     "tree_decode": "_decode.tree",
 }
 

@@ -1,5 +1,8 @@
 """Ranks that disagree all get an error that says who differs in what, and can then go on."""
 
+import random
+
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -174,6 +177,17 @@ class TestOnProcesses(ProcessTest):
             # Each rank goes on with its own numbers.
             assert len(torch.stack(gathered(torch.rand(()))).unique()) == len(set(seeds))
 
+    def test_the_generators_of_python_and_numpy_too(self):
+        class Drawing(nn.Module):
+            def forward(self, x):
+                return torch.tensor([random.random(), numpy.random.rand()])
+
+        random.seed(self.rank), numpy.random.seed(self.rank)
+        model = parallelize_module(Drawing(), self.mesh, ContextParallel())
+        draws = torch.stack(gathered(torch.cat([model(X), model(X), Drawing()(X)])))
+        assert [len(column.unique()) for column in draws.T] == [1, 1, 1, 1, 3, 3]
+        assert len(draws[0].unique()) == 6
+
     def test_a_forward_that_draws_nothing_leaves_the_generator_alone(self):
         model = parallelize_module(initialized(Block()), self.mesh, ContextParallel())
         before = torch.manual_seed(self.rank).get_state()
@@ -189,7 +203,7 @@ def test_it_is_one_small_collective_and_can_be_switched_off(monkeypatch, check_r
     )
     style = ContextParallel(check_ranks=check_ranks)
     on_threads(2, lambda mesh: parallelize_module(nn.ReLU(), mesh, style)(X))
-    assert sizes == [2 * 16] * 2 * expected
+    assert sizes == [2 * 40] * 2 * expected
 
 
 def test_the_checksum_sees_moves_signs_and_tails_but_not_strides():

@@ -14,9 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from dtensor_cp import ContextParallel, masks, plan
-from dtensor_cp._training.batches import share_batches
-from dtensor_cp._training.switch import no_context_parallel
+from dtensor_cp import ContextParallel, masks, no_context_parallel, plan, share_batches
 
 
 def grid(names=("dp", "cp")):

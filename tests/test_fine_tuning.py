@@ -9,8 +9,7 @@ from harness import assert_matches, assert_same_gradients, on_threads, randn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp import ContextParallel
-from dtensor_cp._training.switch import no_context_parallel
+from dtensor_cp import ContextParallel, no_context_parallel
 
 pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -139,3 +138,13 @@ def test_one_rank_generates_alone_with_the_style_off():
             return model.generate(prompt, **options) if mesh.get_local_rank() == 0 else None
 
     assert torch.equal(on_threads(2, run)[0], reference.generate(prompt, **options))
+
+
+def test_peft_around_a_styled_model_warns_that_nothing_is_split():
+    def style(mesh):
+        return parallelize_module(models[mesh.get_local_rank()], mesh, ContextParallel())
+
+    models = [tiny("llama") for _ in range(2)]
+    model = peft.get_peft_model(on_threads(2, style)[0], copy.deepcopy(ADAPTERS["lora"]))
+    with pytest.warns(UserWarning, match="Call get_peft_model first"):
+        model(**batch_for(model, "CausalLM"))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from decode_cases import collectives_run
 from harness import ProcessTest, assert_matches, on_threads, randint, randn, shuffled
-from test_transformers import GPT_OSS, SIZES, build
+from test_transformers import SIZES, build
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
@@ -64,7 +64,7 @@ def check(reference, inputs, world_size=3, prepare=parallel, **options):
     return on_threads(world_size, run)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "gemma2", GPT_OSS])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("padded", [False, True])
 def test_greedy(family, padded):
     caches = map(cache_of, check(model_of(family), prompts(padded=padded), min_new_tokens=12))

@@ -109,6 +109,7 @@ def test_the_bytes_that_travel_are_the_plans(name, world_size, monkeypatch):
     def run(mesh):
         rank, token = mesh.get_local_rank(), 2 * 1 * (8 + 8) * 8
         inputs = [distribute_tensor(t, mesh, [made.placement]) for t in qkv(N, N)]
+        attention(*inputs, mask)  # the first call also checks that the ranks agree
         sent[rank] = received[rank] = 0
         out = attention(*inputs, mask, strategy="sparse").to_local()
         outgoing, incoming = made.keys_sent[rank] * token, made.bytes_received(token)[rank]

@@ -23,9 +23,16 @@ from models import LanguageModel, dense_attention, initialized
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.attention.flex_attention import create_block_mask
 
-from dtensor_cp import ContextParallel, ZigZagShard, attention, distribute_tensor, masks, plan
+from dtensor_cp import (
+    ContextParallel,
+    Profile,
+    ZigZagShard,
+    attention,
+    distribute_tensor,
+    masks,
+    plan,
+)
 from dtensor_cp._executor import dispatch, exchange
-from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import QUERIES, SPARSE
 from dtensor_cp._tensor.attention import sharded_attention
 

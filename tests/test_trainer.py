@@ -17,10 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.data import DataLoader, IterableDataset
 
-from dtensor_cp import ContextParallel, ZigZagShard
+from dtensor_cp import ContextParallel, ZigZagShard, parallelize_trainer, share_batches
 from dtensor_cp._tensor.sharded import Sharded
-from dtensor_cp._training.batches import share_batches
-from dtensor_cp._training.trainer import parallelize_trainer
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")

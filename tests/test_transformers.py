@@ -49,10 +49,6 @@ MODIFIED = {
     "gemma3_text": LAYERED,
     "gpt_oss": {**LAYERED, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
-# Its experts are chosen by a sort over all tokens. Its attention must still not gather.
-GPT_OSS = pytest.param(
-    "gpt_oss", marks=pytest.mark.filterwarnings("ignore:(?!matmul):dtensor_cp.GatherWarning")
-)
 
 
 def build(family, task=None, attention="sdpa", **options):
@@ -156,7 +152,7 @@ class WidestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gemma3_text", GPT_OSS])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gemma3_text", "gpt_oss"])
 @pytest.mark.parametrize("kind", ["plain", "packed", "left", "right"])
 def test_windows_caps_sinks_packing_and_padding_need_no_dense_mask(monkeypatch, family, kind):
     inputs = (

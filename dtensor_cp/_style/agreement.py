@@ -1,22 +1,16 @@
-"""The check, once in each forward pass, that the ranks were given the same call.
+"""The check, once in each forward pass, that the ranks were given the same call."""
 
-Note [Common randomness]
-Every rank runs the ops on whole tensors, so those must draw the same numbers. The check carries a
-digest of each rank's generators. If they differ, all take a seed from rank 0's for the length of
-the forward pass. A checkpoint saves and restores those states like any others.
-"""
-
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from dtensor_cp._random import default_generator, derive_seed
 from dtensor_cp._style.options import Options
-from dtensor_cp._tensor.agreement import Facts, checksum
+from dtensor_cp._style.randomness import global_generators
+from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import ranks_of
 
 _SAME_CALL = (
@@ -32,22 +26,26 @@ _SAME_WHOLE_INPUTS = (
 
 
 def check_call(
-    module: nn.Module, arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh
-) -> AbstractContextManager[None]:
-    """Raises on every rank if they differ. The forward pass should run in the returned block."""
+    module: nn.Module,
+    arguments: Mapping[str, Any],
+    options: Options,
+    mesh: DeviceMesh,
+    scopes: ExitStack,
+) -> None:
+    """Raises on every rank if they differ. ``scopes`` must stay open for the forward pass."""
     if mesh.size() == 1 or not options.check_ranks:
-        return nullcontext()
+        return
     device = torch.device(mesh.device_type)
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     facts = Facts({**options.as_facts, "training mode": module.training, "autocast": autocast})
     for name, value in arguments.items():
         facts.add(name, value, whole=options.input_layouts is None)
-    generators = list({default_generator(torch.device("cpu")), default_generator(device)})
-    state = derive_seed(sorted(checksum(generator.get_state()) for generator in generators))
-    (first,), *others = facts.check(ranks_of(mesh), device, _SAME_CALL, [state])
-    return (
-        nullcontext() if all(other == [first] for other in others) else _seeded(generators, first)
-    )
+    generators = global_generators(device)
+    states = [generator.digest() if generator else 0 for generator in generators]
+    everyone = facts.check(ranks_of(mesh), device, _SAME_CALL, states)
+    for generator, digests in zip(generators, zip(*everyone, strict=True), strict=True):
+        if generator and len(set(digests)) > 1:  # see Note [Common randomness]
+            scopes.enter_context(generator.seeded(digests[0]))
 
 
 def check_whole_inputs(arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh) -> None:
@@ -57,18 +55,3 @@ def check_whole_inputs(arguments: Mapping[str, Any], options: Options, mesh: Dev
         for name, value in arguments.items():
             facts.add(name, value)
         facts.check(ranks_of(mesh), torch.device(mesh.device_type), _SAME_WHOLE_INPUTS)
-
-
-@contextmanager
-def _seeded(generators: list[torch.Generator], seed: int) -> Iterator[None]:
-    """Each rank gets its own states back: one draw further on if the block drew, else untouched."""
-    own = [generator.get_state() for generator in generators]
-    common = [generator.manual_seed(seed).get_state() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, before, start in zip(generators, own, common, strict=True):
-            was_used = not torch.equal(generator.get_state(), start)
-            generator.set_state(before)
-            if was_used:
-                torch.rand((), generator=generator, device=generator.device)

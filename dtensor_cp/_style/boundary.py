@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from dtensor_cp._collectives import Split
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._style.agreement import check_call
+from dtensor_cp._style.callers import warn_if_peft_bypasses
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
@@ -62,7 +64,13 @@ class Boundary:
             if part is not module:  # a wrapper's `generate` calls it directly, past our hooks
                 part._enclosing_boundary = self  # type: ignore[assignment]
         self._hook(module)
+        if (body := TransformersModel.body_of(module)) is not None:
+            body.register_forward_pre_hook(partial(warn_if_peft_bypasses, self))
         TransformersModel.route_generate(module, _generation)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.enabled and not self._entries
 
     def _hook(self, module: nn.Module) -> list[Any]:
         return [
@@ -101,7 +109,7 @@ class Boundary:
             inputs.values = {key: model.adapted(value) for key, value in inputs.values.items()}
         # Generation keeps its ranks in step by itself, once they have agreed on the prompt.
         if not (self._is_generating and self._is_decoding_step(inputs, model)):
-            scopes.enter_context(check_call(module, inputs.by_name(), self._options, self._mesh))
+            check_call(module, inputs.by_name(), self._options, self._mesh, scopes)
         if self._is_decoding_step(inputs, model):
             return map_tensors(whole_of, inputs.as_call())
         if self._options.use_local_output and not alone:

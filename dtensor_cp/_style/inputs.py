@@ -12,9 +12,9 @@ from dtensor_cp._collectives import Split
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._style.agreement import check_whole_inputs
+from dtensor_cp._style.callers import refuse_if_pipeline_stage
 from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.options import Options
-from dtensor_cp._style.pipeline import refuse_if_pipeline_stage
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
 from dtensor_cp._tensor.sharded import Sharded, resplit, whole_of, wrap

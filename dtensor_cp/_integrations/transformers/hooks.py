@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils, modeling_utils
 
+from dtensor_cp._integrations.transformers import experts
 from dtensor_cp._integrations.transformers.attention import attend
 from dtensor_cp._integrations.transformers.decoding import CachedTensor, decode
 from dtensor_cp._integrations.transformers.lazy import LazyMask
@@ -36,6 +37,7 @@ current: ContextVar[Forward | None] = ContextVar("dtensor_cp_forward", default=N
 
 @functools.cache
 def install() -> None:
+    experts.install()
     lookup = getattr(modeling_utils.ALL_ATTENTION_FUNCTIONS, "get_interface", None)
     if lookup is None:
         return

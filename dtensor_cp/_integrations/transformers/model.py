@@ -27,6 +27,12 @@ class TransformersModel:
         return next(map(cls, models), None)
 
     @staticmethod
+    def body_of(module: nn.Module) -> nn.Module | None:
+        """Of a model with a head, the part that it always calls."""
+        name = getattr(type(module), "base_model_prefix", None)
+        return dict(module.named_children()).get(name or "")
+
+    @staticmethod
     def generators_within(module: nn.Module) -> list[nn.Module]:
         generation = sys.modules.get("transformers.generation.utils")
         kind = () if generation is None else generation.GenerationMixin

@@ -1,0 +1,76 @@
+"""Common random numbers for a forward pass, however the ranks were seeded.
+
+Note [Common randomness]
+Every rank runs the ops on whole tensors, so those must draw the same numbers. The ranks' check
+carries a digest of each global generator. Where they differ, all take a seed from rank 0's for the
+length of the forward pass. A checkpoint saves and restores torch's states as it would any others.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from dtensor_cp._random import default_generator
+from dtensor_cp._tensor.agreement import checksum
+
+
+class Generator(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+    digest_of: Callable[[Any], int]
+    seed: Callable[[int], Any]
+    draw: Callable[[], Any]
+
+    def digest(self) -> int:
+        return self.digest_of(self.get_state())
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """The rank gets its own state back: one draw further on if the block drew."""
+        own = self.get_state()
+        self.seed(seed)
+        start = self.digest()
+        try:
+            yield
+        finally:
+            was_used = self.digest() != start
+            self.set_state(own)
+            if was_used:
+                self.draw()
+
+
+def global_generators(device: torch.device) -> list[Generator | None]:
+    """torch's for the host and the device, Python's and NumPy's. None is one that is not there."""
+    on_device = None if device.type == "cpu" else _of_torch(default_generator(device))
+    numpy = _of_numpy(sys.modules["numpy"].random) if "numpy" in sys.modules else None
+    return [_of_torch(torch.default_generator), on_device, _PYTHON, numpy]
+
+
+def _of_torch(own: torch.Generator) -> Generator:
+    def draw() -> None:
+        torch.rand((), generator=own, device=own.device)
+
+    return Generator(own.get_state, own.set_state, checksum, own.manual_seed, draw)
+
+
+def _of_numpy(module: Any) -> Generator:
+    def digest_of(state: Any) -> int:
+        return hash((*state[1][:8].tolist(), state[2]))
+
+    return Generator(
+        module.get_state,
+        module.set_state,
+        digest_of,
+        lambda n: module.seed(n % 2**32),
+        module.random,
+    )
+
+
+# The hash of a tuple of integers is the same in every process.
+_PYTHON = Generator(
+    random.getstate, random.setstate, lambda state: hash(state[1]), random.seed, random.random
+)
