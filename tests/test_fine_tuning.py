@@ -1,6 +1,7 @@
 """Adapters, and the per-token log-probabilities of preference and policy training."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -140,11 +141,26 @@ def test_one_rank_generates_alone_with_the_style_off():
     assert torch.equal(on_threads(2, run)[0], reference.generate(prompt, **options))
 
 
-def test_peft_around_a_styled_model_warns_that_nothing_is_split():
-    def style(mesh):
-        return parallelize_module(models[mesh.get_local_rank()], mesh, ContextParallel())
+def test_peft_around_a_styled_model(monkeypatch):
+    reference, models = adapted("lora"), [tiny("llama") for _ in range(2)]
+    inputs, lock = batch_for(reference, "CausalLM"), threading.Lock()
+    reference(**inputs).loss.backward()
 
-    models = [tiny("llama") for _ in range(2)]
-    model = peft.get_peft_model(on_threads(2, style)[0], copy.deepcopy(ADAPTERS["lora"]))
+    def run(mesh):
+        model = parallelize_module(models[mesh.get_local_rank()], mesh, ContextParallel())
+        with lock:
+            model = peft.get_peft_model(model, copy.deepcopy(ADAPTERS["lora"]))
+        model.load_state_dict(reference.state_dict())
+        out = model(**inputs)
+        out.loss.backward()
+        assert_same_gradients(model, reference, 1e-6)
+        return model, out
+
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    monkeypatch.setattr(tuner, "forward", lambda self, **inputs: self.model(**inputs))
+    model, out = on_threads(2, run)[0]
+    assert isinstance(out.logits, DTensor)
+    # As in older releases.
+    monkeypatch.setattr(tuner, "forward", lambda self, **inputs: self.model.forward(**inputs))
     with pytest.warns(UserWarning, match="Call get_peft_model first"):
-        model(**batch_for(model, "CausalLM"))
+        model(**inputs)

@@ -269,7 +269,9 @@ def test_a_step_sends_only_states(length):
         return calls
 
     (step,) = decoding_collectives(2, 6, 1, 4, torch.float32, 3)
-    assert on_threads(3, run)[0] == [("all_to_all_single", step.buffer_bytes)] * 2
+    check, *layers = on_threads(3, run)[0]
+    assert check == ("all_to_all_single", 3 * 40)  # that the ranks agree
+    assert layers == [("all_to_all_single", step.buffer_bytes)] * 2
 
 
 def test_ranks_choose_and_stop_together_whatever_their_callbacks_say():

@@ -251,6 +251,3 @@ class TestFourRanks(TrainerChecks, ProcessTest):
             with pytest.raises(ValueError, match="use_local_output"):
                 model = parallelize_module(lora(), mesh, ContextParallel(use_local_output=True))
                 parallelize_trainer(self.trainer(model), mesh)
-            with pytest.raises(ValueError, match="before get_peft_model"):
-                model = lora(parallelize_module(llama(), mesh, ContextParallel()))
-                parallelize_trainer(self.trainer(model), mesh)

@@ -22,7 +22,7 @@ def refuse_if_pipeline_stage(world_size: int) -> None:
 
 
 def warn_if_peft_bypasses(boundary: Any, *_: Any) -> None:
-    """A hook for a styled model's body. PEFT calls the model's ``forward`` past its hooks."""
+    """A hook for a styled model's body. Older PEFT calls the model's ``forward`` past its hooks."""
     if not torch.compiler.is_compiling() and boundary.is_idle and _is_called_by("peft"):
         warnings.warn(
             "PEFT wraps a model that has the ContextParallel style, and calls it in a way that "

@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp import _compat
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.style import ContextParallel
 from dtensor_cp._tensor.context import ranks_of
@@ -92,14 +91,6 @@ def _parallelize_model(model: nn.Module, mesh: DeviceMesh) -> None:
     boundaries = Boundary.within(model)
     if not boundaries:
         parallelize_module(model, mesh, ContextParallel())
-    # PEFT calls the `forward` of the model that it wraps, past that model's hooks.
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
-    hooks = _compat.forward_hooks(base) if base is not model else []
-    if any(getattr(hook, "__self__", None) in boundaries for hook in hooks):
-        raise ValueError(
-            "ContextParallel was applied before get_peft_model, whose wrapper bypasses it. Apply "
-            "it to the model that get_peft_model returns, or leave that to parallelize_trainer."
-        )
     for boundary in boundaries:
         if boundary._mesh.mesh.tolist() != mesh.mesh.tolist():
             raise ValueError(
