@@ -1,98 +1,64 @@
 """Runs a function on several ranks: threads for breadth, or real processes."""
 
-import sys
-import threading
+import unittest
 import warnings
 from datetime import timedelta
-from functools import wraps
+from functools import partial, wraps
+from types import MethodType
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
-from torch.testing._internal.common_distributed import MultiProcContinuousTest
-from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
-from dtensor_cp import GatherWarning, LoadBalancedShard, ZigZagShard
+from dtensor_cp import GatherWarning, LoadBalancedShard, ZigZagShard, testing
+from dtensor_cp._launch.local import LocalRanks
 
 TIMEOUT_S = 180
+TIMEOUT = timedelta(seconds=TIMEOUT_S)
+
+ranks = partial(testing.ranks, timeout=TIMEOUT)
 
 
 def on_threads(world_size, function, device="cpu"):
-    """Calls ``function(mesh)`` on torch's threaded process group; returns the ranks' results."""
-    results, errors = [None] * world_size, []
-    store = dist.HashStore()
-
-    def run(rank):
-        try:
-            dist.init_process_group("threaded", rank=rank, world_size=world_size, store=store)
-            # On CUDA, all ranks' backward passes would otherwise queue on one thread.
-            with torch.autograd.set_multithreading_enabled(False):
-                results[rank] = function(init_device_mesh(device, (world_size,)))
-        except BaseException as error:
-            errors.append(error)
-            threaded.ProcessLocalGroup.exception_handle(error)
-
-    excepthook = sys.excepthook  # each rank adds its prefix to it
-    torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    threaded._install_threaded_pg()
-    try:
-        threads = [threading.Thread(target=run, args=(r,), daemon=True) for r in range(world_size)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join(TIMEOUT_S)
-            if thread.is_alive():
-                errors.append(TimeoutError("a rank hangs"))
-                threaded.ProcessLocalGroup.exception_handle(errors[-1])
-    finally:
-        sys.excepthook = excepthook
-        threaded.ProcessLocalGroup.reset()
-        threaded._uninstall_threaded_pg()
-        torch._C._distributed_c10d._set_thread_isolation_mode(False)
-    if errors:
-        raise errors[0]
-    return results
+    return testing.on_threads(world_size, function, device=device, timeout=TIMEOUT)
 
 
-def ranks(*world_sizes):
-    """Makes a test of ``function(mesh, ...)``, which runs on threads for each number of ranks."""
-    import inspect
+class ProcessTest(unittest.TestCase):
+    """Each test runs on ``world_size`` processes, which the class keeps until a test fails."""
 
-    import pytest
-
-    def decorate(function):
-        @wraps(function)
-        def test(world_size, **kwargs):
-            on_threads(world_size, lambda mesh: function(mesh, **kwargs))
-
-        mesh, *rest = inspect.signature(function).parameters.values()
-        test.__signature__ = inspect.Signature([mesh.replace(name="world_size"), *rest])
-        return pytest.mark.parametrize("world_size", world_sizes)(test)
-
-    return decorate
-
-
-class ProcessTest(MultiProcContinuousTest):
-    """Each test runs on ``world_size`` gloo processes, which are started once for the class."""
-
-    timeout = timedelta(seconds=TIMEOUT_S)
+    rank = None  # in pytest's own process
+    timeout = TIMEOUT
 
     @classmethod
-    def backend_str(cls, *device):
+    def backend_str(cls):
         return "gloo"
 
     @classmethod
-    def _init_pg(cls, *args, **kwargs):
-        torch.set_num_threads(1)
-        warnings.simplefilter("error", GatherWarning)
-        # Bounds the wait for a rank that has failed, in the groups of a mesh too.
-        dist.distributed_c10d.default_pg_timeout = cls.timeout
-        super()._init_pg(*args, **kwargs)
+    def setUpClass(cls):
+        device = "cuda" if cls.backend_str() == "nccl" else "cpu"
+        cls.processes = LocalRanks(cls.world_size, device, cls.timeout)
+        cls.addClassCleanup(cls.processes.close)
+
+    def __init__(self, name="runTest"):
+        super().__init__(name)
+        if self.rank is None and hasattr(self, name):
+
+            @wraps(getattr(type(self), name))  # with its marks
+            def dispatch(self):
+                self.processes.call(partial(run_test, type(self), name))
+
+            setattr(self, name, MethodType(dispatch, self))
 
     @property
     def mesh(self):
         return init_device_mesh("cpu", (self.world_size,))
+
+
+def run_test(cls, name, mesh):
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", GatherWarning)
+    cls.rank = mesh.get_rank()
+    getattr(cls(name), name)()
 
 
 def randn(*shape, seed=0, dtype=torch.float64):

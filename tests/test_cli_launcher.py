@@ -119,6 +119,7 @@ def test_idle_ranks_wait_as_long_as_rank_0_lives(tmp_path):
     with started(outlasts_the_timeout_then_stops, tmp_path) as process:
         status, stderr = outcome(process)
     assert status == 1
+    assert "rank 0 was stopped by a signal" in stderr
     assert "rank 1 failed (the second wait)" in stderr
 
 

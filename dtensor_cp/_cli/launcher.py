@@ -9,12 +9,10 @@ use the spawn context beneath it, which also spares this process the import of t
 import multiprocessing
 import os
 import pickle
-import shutil
 import signal
 import sys
 import tempfile
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -25,6 +23,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dtensor_cp._cli.errors import RankError, UserError
 from dtensor_cp._cli.quiet import ignore_missing_numpy, stdout_to_stderr
+from dtensor_cp._launch.errors import SETTLE_S, death, failure, naming_the_stopped
+from dtensor_cp._launch.server import exit_with_parent
 
 if TYPE_CHECKING:
     from dtensor_cp._cli.job import Job
@@ -33,7 +33,6 @@ T = TypeVar("T")
 
 DEFAULT_NPROC = 2
 _TIMEOUT = timedelta(minutes=10)
-_SETTLE_S = 0.5  # for a death to show, after a peer has reported its effect
 _EXIT_S = 10  # for a rank that has finished to exit by itself
 
 
@@ -72,11 +71,7 @@ def _naming_the_phase(job: "Job") -> Iterator[None]:
     except (UserError, RankError):
         raise
     except Exception as error:
-        raise _failure(job.rank, job.phase) from error
-
-
-def _failure(rank: int, phase: str) -> RankError:
-    return RankError(f"rank {rank} failed ({phase}):\n{traceback.format_exc().rstrip()}")
+        raise failure(job.rank, job.phase) from error
 
 
 def _start_ranks(work: "Callable[[Job], T]", size: int, timeout: timedelta) -> T:
@@ -128,33 +123,26 @@ def _results(ranks: dict[Connection, BaseProcess]) -> list[Any]:
     results: dict[Connection, Any] = {}
     errors: list[Exception] = []
     while pending := [pipe for pipe in ranks if pipe not in results]:
-        ready: list[Any] = wait(pending, _SETTLE_S if errors else None)
+        ready: list[Any] = wait(pending, SETTLE_S if errors else None)
         if not ready:
             break
         for pipe in ready:
             try:
                 error, results[pipe] = pipe.recv()
             except (EOFError, OSError):
-                raise _death(ranks[pipe]) from None
+                ranks[pipe].join(_EXIT_S)
+                raise death(list(ranks).index(pipe), ranks[pipe].exitcode or 0) from None
             if error is not None:
                 errors.append(error)
+    if errors and isinstance(errors[0], RankError):
+        raise naming_the_stopped(errors[0], (process.pid for process in ranks.values()))
     if errors:
         raise errors[0]
     return [results[pipe] for pipe in ranks]
 
 
-def _death(process: BaseProcess) -> RankError:
-    process.join(_EXIT_S)
-    status = process.exitcode or 0
-    if status >= 0:
-        return RankError(f"{process.name} exited with status {status} before it had finished.")
-    hint = " The machine may have run out of memory." if status == -9 else ""
-    name = signal.strsignal(-status)
-    return RankError(f"{process.name} was ended by signal {-status} ({name}).{hint}")
-
-
 def _rank_main(rank: int, size: int, timeout: timedelta, folder: str, pipe: Connection) -> None:
-    watcher = threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True)
+    watcher = threading.Thread(target=exit_with_parent, args=(folder,), daemon=True)
     watcher.start()
     ignore_missing_numpy()
     try:
@@ -168,14 +156,5 @@ def _rank_main(rank: int, size: int, timeout: timedelta, folder: str, pipe: Conn
     except (UserError, RankError) as error:
         pipe.send((error, None))
     except Exception:
-        pipe.send((_failure(rank, "importing torch"), None))
+        pipe.send((failure(rank, "importing torch"), None))
     watcher.join()  # until the launcher ends us; see _results
-
-
-def _exit_with_parent(folder: str) -> None:
-    """A launcher that is killed outright can clean up nothing, so its ranks do."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)

@@ -1,0 +1,1 @@
+"""Local processes as ranks: starting them, joining them in a group, and ending them."""

@@ -1,0 +1,115 @@
+"""A rank's view of its job: its device, its threads and its process groups.
+
+Only tensors travel between ranks here, because torch's object collectives need numpy.
+"""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+T = TypeVar("T")
+
+
+@dataclass
+class Job:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    timeout: timedelta
+    store_file: str | None = None  # None: meet where torchrun's variables say
+    phase: str = "joining the group"  # set it as work goes on: a failure's message names it
+    device_type: str | None = None  # None: GPUs, if each local rank can have one
+    device: torch.device = field(init=False)
+    mesh: DeviceMesh = field(init=False)
+    _host_group: Any = field(init=False)  # gloo, which waits asleep where NCCL spins
+
+    def run(self, work: "Callable[[Job], T]") -> T:
+        self.join()
+        self.phase = "running"
+        result = work(self)
+        self.phase = "leaving the group"
+        self.barrier()
+        dist.destroy_process_group()
+        return result
+
+    def join(self) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:
+            cores = min(torch.get_num_threads(), usable_cores())
+            torch.set_num_threads(max(1, cores // self.local_size))
+        if self.local_size == self.size:
+            _listen_on_loopback()
+        on_gpus = self.device_type == "cuda"
+        if self.device_type is None:
+            on_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= self.local_size
+        self.device = torch.device("cuda", self.local_rank) if on_gpus else torch.device("cpu")
+        if on_gpus:
+            torch.cuda.set_device(self.device)
+        dist.init_process_group(
+            "nccl" if on_gpus else "gloo",
+            store=dist.FileStore(self.store_file, self.size) if self.store_file else None,
+            rank=self.rank,
+            world_size=self.size,
+            timeout=self.timeout,
+            device_id=self.device if on_gpus else None,
+        )
+        self._host_group = dist.new_group(backend="gloo", timeout=self.timeout)
+        self.mesh = init_device_mesh(self.device.type, (self.size,))
+
+    def barrier(self) -> None:
+        self.largest(0)
+
+    def largest(self, value: float) -> float:
+        """The largest of the ranks' values. NaN counts as infinite, so that it cannot get lost."""
+        values = torch.tensor([value], dtype=torch.float64)
+        values[values.isnan()] = torch.inf
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=self._host_group)
+        return values.item()
+
+    def alone(self, work: Callable[[], T]) -> T | None:
+        """Runs ``work`` on rank 0 while the other ranks sleep, and get None.
+
+        It may outlast the group's timeout: rank 0 keeps saying that it is alive, so the timeout
+        still ends the others if it stops.
+        """
+        self.barrier()
+        if self.rank != 0:
+            while self.largest(0):
+                pass
+            return None
+        finished = threading.Event()
+
+        def reassure() -> None:
+            with suppress(RuntimeError):  # the barrier below meets the same fault, and raises
+                while not finished.wait(self.timeout.total_seconds() / 10):
+                    self.largest(1)
+
+        heartbeat = threading.Thread(target=reassure, daemon=True)
+        heartbeat.start()
+        try:
+            result = work()
+        finally:
+            finished.set()
+        heartbeat.join()
+        self.barrier()
+        return result
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _listen_on_loopback() -> None:
+    """By default, both back ends accept connections from the network."""
+    for _, name in socket.if_nameindex():
+        if name in ("lo", "lo0"):
+            os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = name

@@ -1,0 +1,133 @@
+"""What a caller and its ranks leave for each other, as files in a private folder.
+
+Unlike a pipe, a file never blocks either side, whatever happens to the other.
+"""
+
+import io
+import linecache
+import marshal
+import os
+import pickle
+import sys
+import warnings
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+from torch.distributed.tensor import DTensor
+
+from dtensor_cp._files import replacing
+
+POLL_S = 0.01
+
+
+def _warning_filters() -> list[Any]:
+    """Others' categories are left out, as each rank would have to import their libraries."""
+    ours = ("builtins", "dtensor_cp")
+    return [rule for rule in warnings.filters if rule[2].__module__.startswith(ours)]
+
+
+def _cells() -> dict[str, Any]:
+    """The source of code that has no file, for tracebacks."""
+    entries = linecache.cache.copy().items()
+    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
+
+
+@dataclass
+class Call:
+    function: bytes  # loaded last, since it needs the path
+    device: str
+    timeout: timedelta
+    path: list[str] = field(default_factory=lambda: list(sys.path))
+    directory: str = field(default_factory=os.getcwd)
+    filters: list[Any] = field(default_factory=_warning_filters)
+    cells: dict[str, Any] = field(default_factory=_cells)
+
+    def adopt_surroundings(self) -> None:
+        sys.path[:] = self.path
+        os.chdir(self.directory)
+        linecache.cache.update(self.cells)
+        warnings.resetwarnings()
+        warnings.filters.extend(self.filters)  # type: ignore[attr-defined]
+
+
+@dataclass
+class Outcome:
+    value: bytes  # the result, or the exception
+    failure: str | None = None
+    time: float = 0
+
+
+def write(path: Path, message: Call | Outcome) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(cloudpickle.dumps(message))
+
+
+def take(path: Path) -> Any:
+    """The message, or None if it has yet to come."""
+    if not path.exists():
+        return None
+    message = pickle.loads(path.read_bytes())
+    path.unlink()
+    return message
+
+
+class Codec:
+    """Functions and classes that cannot be imported, as a notebook's, travel with their code.
+
+    Such a class returns as a number. Loading its code would replace the original's methods with
+    copies that no longer see the notebook's variables.
+    """
+
+    def __init__(self) -> None:
+        self._classes: list[type] = []
+
+    def dump_function(self, function: Any) -> bytes:
+        file = io.BytesIO()
+        pickler = _Pickler(file)
+        pickler.dump(function)
+        self._classes = list(pickler.copied_classes)
+        pickler.dump(self._classes)
+        return file.getvalue()
+
+    def load_function(self, data: bytes) -> Any:
+        unpickler = pickle.Unpickler(io.BytesIO(data))
+        function, self._classes = unpickler.load(), unpickler.load()
+        return function
+
+    def dump_result(self, value: Any) -> bytes:
+        file, numbers = io.BytesIO(), {id(cls): i for i, cls in enumerate(self._classes)}
+
+        class Pickler(_Pickler):
+            def persistent_id(self, value: Any) -> int | None:
+                return numbers.get(id(value))
+
+        Pickler(file).dump(value)
+        return file.getvalue()
+
+    def load_result(self, data: bytes) -> Any:
+        class Unpickler(pickle.Unpickler):
+            persistent_load = staticmethod(self._classes.__getitem__)
+
+        return Unpickler(io.BytesIO(data)).load()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.copied_classes: list[type] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, DTensor):
+            raise TypeError(
+                "A DTensor cannot leave its rank. Use its full_tensor() or its to_local()."
+            )
+        if isinstance(value, CodeType):  # cloudpickle may drop the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.copied_classes.append(value)
+        return reduced

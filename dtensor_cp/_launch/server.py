@@ -1,0 +1,178 @@
+"""A process that starts ranks for its client, and ends them when the client goes.
+
+Note [Why a server]
+Importing torch takes seconds, and forking a process that has imported it takes milliseconds. The
+caller itself cannot be forked: it may have threads, or a GPU. The fork server of `multiprocessing`
+is one for the whole program, keeps the environment of its first use, and runs the main script again
+in each child.
+"""
+
+import atexit
+import importlib
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from dtensor_cp._launch.errors import RankError
+
+# Slow to import, and safe to fork after. Users' modules are not: they may be edited between calls.
+_ALWAYS = ("dtensor_cp._launch.rank", "dtensor_cp._style.style")
+_IF_THE_CLIENT_HAS = (
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "transformers.modeling_utils",
+    "transformers.trainer",
+    "peft",
+)
+_MAIN = "import sys; sys.path[:] = sys.argv[1:]; import dtensor_cp._launch.server as s; s.serve()"
+
+
+class Server:
+    """The client's end. `request` calls a method of `_Groups` in the server."""
+
+    _current: "Server | None" = None
+
+    def __init__(self) -> None:
+        self._made_for = _circumstances()
+        self._lock = threading.Lock()
+        self._users = 0
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-c", _MAIN, *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the client, which then ends the ranks
+        )
+        atexit.register(self._close)
+
+    @classmethod
+    def acquire(cls) -> "Server":
+        server = cls._current
+        if server is None or server._made_for != _circumstances() or not server._is_running():
+            if server is not None and not server._users:
+                server._close()
+            server = cls._current = cls()
+        server._users += 1
+        return server
+
+    def release(self, folder: str) -> None:
+        """Ends the ranks that meet in ``folder``."""
+        self._users -= 1
+        with suppress(RankError):
+            self.request("end", folder)
+        if not self._users and self is not Server._current:
+            self._close()
+
+    def start(self, folder: str, size: int, fork: bool) -> list[int]:
+        modules = [*_ALWAYS, *(name for name in _IF_THE_CLIENT_HAS if name in sys.modules)]
+        return self.request("start", folder, size, modules if fork else None)
+
+    def request(self, *message: Any) -> Any:
+        with self._lock:
+            try:
+                pickle.dump(message, self._process.stdin)
+                self._process.stdin.flush()
+                return pickle.load(self._process.stdout)
+            except BaseException as error:  # Ctrl-C too: the next request would get this reply
+                self._close()
+                if isinstance(error, Exception):
+                    raise RankError("The process that starts the ranks has ended.") from error
+                raise
+
+    def _is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def _close(self) -> None:
+        atexit.unregister(self._close)
+        if self._made_for[0] == os.getpid():  # a fork of the client leaves it alone
+            with suppress(OSError), self._process:
+                self._process.terminate()
+
+
+def _circumstances() -> tuple[int, dict[str, str]]:
+    """Libraries read variables as they load, so other values need another server."""
+    return os.getpid(), {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+
+
+class _Groups:
+    """The server's ranks, by the folder in which they meet."""
+
+    def __init__(self) -> None:
+        self.ranks: dict[str, list[Any]] = {}
+
+    def start(self, folder: str, size: int, preloaded: Sequence[str] | None) -> list[int]:
+        ranks = self.ranks[folder] = []
+        for name in preloaded or ():
+            with suppress(Exception):  # a rank that needs it meets the same error, and reports it
+                importlib.import_module(name)
+        context: Any = multiprocessing.get_context("spawn" if preloaded is None else "fork")
+        for rank in range(size):
+            process = context.Process(target=_rank_main, args=(folder, rank, size))
+            process.start()
+            ranks.append(process)
+        return [process.pid for process in ranks]
+
+    def statuses(self, folder: str) -> list[int | None]:
+        return [process.exitcode for process in self.ranks[folder]]
+
+    def end(self, folder: str) -> None:
+        for process in self.ranks.get(folder, ()):
+            with suppress(OSError, AttributeError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its data loader's workers
+            process.kill()
+        for process in self.ranks.pop(folder, ()):
+            process.join()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def serve() -> None:
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    groups = _Groups()
+
+    def leave(*_: Any) -> None:
+        for folder in list(groups.ranks):
+            groups.end(folder)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, leave)
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            name, *args = pickle.load(requests)
+            pickle.dump(getattr(groups, name)(*args), replies)
+            replies.flush()
+    leave()
+
+
+def _rank_main(folder: str, rank: int, size: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        path = os.path.join(folder, f"{name}-{rank}")
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+        stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+    threading.Thread(target=exit_with_parent, args=(folder,), daemon=True).start()
+    from dtensor_cp._launch.rank import take_calls
+
+    take_calls(folder, rank, size)
+
+
+def exit_with_parent(folder: str) -> None:
+    """A parent that is killed outright can clean up nothing, so its ranks do."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
