@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 python benchmarks/host_time.py [--repeats N]
 
-It runs rank 0 of two in a process group whose collectives do nothing. A layer's time is the slope
+It runs rank 0 of two with collectives that do nothing. A layer's time is the slope
 between a shallow and a deep model, forward plus backward. Models take turns, and times are medians.
 """
 
@@ -41,6 +41,9 @@ def step(model: nn.Module) -> float:
 
 def models() -> dict[tuple[str, int], nn.Module]:
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    done = argparse.Namespace(wait=lambda: None)
+    dist.all_reduce = lambda *args, **kwargs: done
+    dist.all_to_all_single = lambda received, *args, **kwargs: (received.zero_(), done)[1]
     mesh, made = init_device_mesh("cpu", (2,)), {}
     for layers in (SHALLOW, DEEP):
         made["plain", layers] = plain = llama(layers)

@@ -58,6 +58,19 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def op_modes() -> tuple[bool, ...]:
+    """The settings of this thread that an op's result depends on."""
+    autocast = torch._C._is_any_autocast_enabled()
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """``function.apply``, less the microseconds that it spends on behalf of ``torch.func``."""
+    direct = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    in_transform = torch._C._are_functorch_transforms_active
+    return never_compiled(lambda *args: function.apply(*args) if in_transform() else direct(*args))
+
+
 def in_function_forward() -> bool:
     """Unlike `no_grad`, a custom ``autograd.Function`` turns off forward-mode gradients too."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -47,7 +47,8 @@ class GradientBuckets:
             waiting, slot = self._waiting[place]
             if not (waiting.requires_grad and _same_data(waiting, tensor)):
                 return None
-            self._shared[place] = _Submit.apply(waiting, slot, self._queue, handover)
+            shared = self._shared[place] = _submit(waiting, slot, self._queue, handover)
+            return shared
         # An offloading hook may have swapped the parameter's data meanwhile.
         return self._shared[place] if _same_data(self._shared[place], tensor) else None
 
@@ -56,7 +57,7 @@ class GradientBuckets:
             if self._starts[place] > up_to_bytes:
                 break
             slot = _Slot()
-            self._waiting.append((_Wait.apply(local_part(self._parameters[place]), slot), slot))
+            self._waiting.append((_wait(local_part(self._parameters[place]), slot), slot))
 
 
 class RecomputedBuckets:
@@ -73,10 +74,10 @@ class RecomputedBuckets:
         shared = self._shared.get(id(tensor))
         if shared is None or not _same_data(shared, tensor):
             slot = _Slot()
-            waiting = _Wait.apply(local_part(tensor), slot)
+            waiting = _wait(local_part(tensor), slot)
             engine.postpone(waiting.grad_fn, self._count)
             self._count += 1
-            shared = self._shared[id(tensor)] = _Submit.apply(waiting, slot, self._queue, handover)
+            shared = self._shared[id(tensor)] = _submit(waiting, slot, self._queue, handover)
         return shared
 
 
@@ -119,10 +120,8 @@ class _Bucket:
             return
         sizes, (dtype, device) = [grad.numel() for grad in self._grads], self._kind
         flat = torch.empty(sum(sizes), dtype=dtype, device=device)
-        self._grads = [
-            part.view(grad.shape).copy_(grad)
-            for part, grad in zip(flat.split(sizes), self._grads, strict=True)
-        ]
+        torch.cat([grad.reshape(-1) for grad in self._grads], out=flat)  # one kernel for all
+        self._grads = list(map(Tensor.view_as, flat.split(sizes), self._grads))
         self._work = dist.all_reduce(flat, group=self._ranks.group, async_op=True)
 
     def result(self, index: int) -> Tensor:
@@ -187,3 +186,6 @@ class _Wait(torch.autograd.Function):
         queue, bucket, index = ticket
         queue.release(bucket)
         return bucket.result(index), None
+
+
+_submit, _wait = _compat.quick_apply(_Submit), _compat.quick_apply(_Wait)

@@ -4,6 +4,7 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +41,7 @@ class Context:
     gradients: ParameterGradients | None = None
     profile: Profile | None = None
     strict: bool = False
+    shortcuts: dict[Any, Any] = field(default_factory=dict)  # see shortcuts.py
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
 
     def share(self, whole: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -17,12 +17,14 @@ from dtensor_cp._tensor.routes import RULES, Call, Cut, Local, LocalLength, Rout
 from dtensor_cp._tensor.sharded import (
     Sharded,
     check_writable,
+    in_memory_order,
     note_view,
     note_write,
     part_of,
     whole_of,
     wrap,
 )
+from dtensor_cp._tensor.shortcuts import remember, signature_of
 from dtensor_cp._tensor.wrapper_ops import WRAPPER_OPS
 from dtensor_cp._trees import map_tensors, tensors_in
 
@@ -35,10 +37,16 @@ def call_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func not in RULES and getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
         with _compat.without_subclass_overrides():
             return func(*args, **kwargs)
+    signature = signature_of(func, args, kwargs)
+    if signature is not None and (shortcut := signature.known.get(signature.key)) is not None:
+        return shortcut.take(signature.tensors)
     call = make_call(func, args, kwargs)
     route = find_route(call)
     if isinstance(route, Local):
-        return run_local(call.name, route)
+        result = run_local(call.name, route)
+        if signature is not None:
+            remember(signature, route, result)
+        return result
     return run_gathered(call) if route is None else route()
 
 
@@ -125,7 +133,7 @@ def run_local(op: str, route: Local) -> Any:
             return anchor  # the op had nothing to do, as `x.to(x.dtype)`
         result = result.clone()  # dropout returns an empty shard as it is
     if not route.twins:
-        result = map_tensors(lambda shard: _ordered(shard, route.strides), result)
+        result = map_tensors(lambda shard: in_memory_order(shard, route.strides), result)
     return wrap_results(result, route)
 
 
@@ -151,17 +159,6 @@ def _failing_together(op: str, route: Local, args: list[Any], kwargs: dict[str, 
                 "The usual cause is an index or a label out of range."
             )
     return result
-
-
-def _ordered(shard: Tensor, strides: Sequence[int]) -> Tensor:
-    """``shard``, with its memory in the order of ``strides``. It almost always is already."""
-    if not strides:
-        return shard.contiguous()
-    order = sorted(range(shard.ndim), key=strides.__getitem__, reverse=True)
-    permuted = shard.permute(order)
-    if permuted.is_contiguous():
-        return shard
-    return permuted.contiguous().permute([order.index(dim) for dim in range(shard.ndim)])
 
 
 def wrap_results(result: Any, route: Local) -> Any:

@@ -56,7 +56,9 @@ class Sharded(Tensor):
     def __new__(
         cls: Any, shard: Tensor, split: Split, context: Context, strides: Sequence[int] | None
     ) -> Any:
-        shape = torch.Size(split.resized(shard.shape, split.layout.length))
+        sizes = list(shard.shape)
+        sizes[split.dim] = split.layout.length
+        shape = torch.Size(sizes)
         if strides is None:
             own_order = not shard.is_contiguous() or shard.size(split.dim) < 2
             strides = dense_strides(shape, shard.stride(), shard.shape) if own_order else CONTIGUOUS
@@ -92,6 +94,20 @@ class Sharded(Tensor):
     @never_compiled
     def ndim(self) -> int:  # type: ignore[override]
         return len(self._shape)
+
+    @property
+    @never_compiled
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._shard.dtype
+
+    @property
+    @never_compiled
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._shard.device
+
+    @never_compiled
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self._shape if dim is None else self._shape[dim]
 
     @property
     @never_compiled
@@ -186,7 +202,7 @@ def wrap(
     """The sharded tensor that ``shard`` is a part of. ``strides`` are those on one device."""
     if torch.is_grad_enabled():
         if shard.requires_grad:
-            return _link(_Wrap.apply(shard, split, context, strides), shard, bypassed=True)
+            return _link(_wrap_in_graph(shard, split, context, strides), shard, bypassed=True)
     elif _compat.in_backward():
         return Sharded(shard, split, context, strides)
     return ShardedDTensor(shard, split, context, strides)
@@ -343,6 +359,17 @@ def dense_strides(shape: Sequence[int], strides: Sequence[int], sizes: Sequence[
     return result
 
 
+def in_memory_order(shard: Tensor, strides: Sequence[int]) -> Tensor:
+    """``shard``, with its memory in the order of ``strides``. It almost always is already."""
+    if not strides:
+        return shard.contiguous()
+    order = sorted(range(shard.ndim), key=strides.__getitem__, reverse=True)
+    permuted = shard.permute(order)
+    if permuted.is_contiguous():
+        return shard
+    return permuted.contiguous().permute([order.index(dim) for dim in range(shard.ndim)])
+
+
 def _grad_shard(ctx: Any, grad: Tensor | None) -> Tensor | None:
     return None if grad is None else part_of(grad, ctx.split, ctx.context)
 
@@ -357,6 +384,9 @@ class _Wrap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         return _grad_shard(ctx, grad), None, None, None
+
+
+_wrap_in_graph = _compat.quick_apply(_Wrap)
 
 
 class _Rewrap(torch.autograd.Function):
