@@ -1,0 +1,1 @@
+"""Runs a model with and without context parallelism, and says where the two differ."""
