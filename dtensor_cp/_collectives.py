@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._failures import doing
 from dtensor_cp._layout import Layout
 from dtensor_cp._runs import as_index
 from dtensor_cp._states import wide
@@ -76,7 +77,8 @@ def gather_integers(values: list[int], ranks: Ranks, device: torch.device) -> li
         return [values]
     sent = torch.tensor([values] * ranks.size, dtype=torch.int64, device=device)
     received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=ranks.group)
+    with doing("checking sizes and settings with the other ranks"):
+        dist.all_to_all_single(received, sent, group=ranks.group)
     return received.tolist()
 
 
@@ -100,7 +102,8 @@ class _Total(torch.autograd.Function):
         dtype = torch.int64 if exact else wide(part.dtype)  # backends lack some integer types
         with _compat.outside_selective_checkpoint():
             result = part.to(dtype, memory_format=torch.contiguous_format, copy=True)
-            dist.all_reduce(result, group=ranks.group)
+            with doing("summing a loss, a gradient or another total"):
+                dist.all_reduce(result, group=ranks.group)
         return result.to(part.dtype)
 
     @staticmethod
@@ -175,7 +178,10 @@ def _swap(pieces: list[Tensor], shapes: list[tuple[int, ...]], ranks: Ranks) -> 
     received = sent.new_empty(sum(receive))
     # As bytes, since backends differ in the dtypes that they take.
     incoming, outgoing = ([n * sent.element_size() for n in counts] for counts in (receive, send))
-    dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), incoming, outgoing, ranks.group)
+    with doing("moving shards"):
+        dist.all_to_all_single(
+            _as_bytes(received), _as_bytes(sent), incoming, outgoing, ranks.group
+        )
     parts = received.split(receive)
     return {rank: parts[rank].view(shapes[rank]) for rank in others}
 

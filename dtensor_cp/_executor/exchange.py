@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtensor_cp._compat.profiling import in_phase, phase
+from dtensor_cp._failures import doing
 from dtensor_cp._planning.rank_plan import Stage
 from dtensor_cp._runs import Runs, as_index, count, select
 
@@ -30,17 +31,24 @@ class InFlight:
     """``send`` and ``receive`` count the entries of the first dimension, for each rank."""
 
     def __init__(
-        self, message: Tensor, send: Sequence[int], receive: Sequence[int], transport: Transport
+        self,
+        message: Tensor,
+        send: Sequence[int],
+        receive: Sequence[int],
+        transport: Transport,
+        activity: str,
     ) -> None:
         # Flat, since ranks with different heads take part in one call.
         self._sent = message.contiguous().view(-1)  # alive until the transfer ends
         self._received = message.new_empty((sum(receive), *message.shape[1:]))
         width = math.prod(message.shape[1:])
         incoming, outgoing = ([n * width for n in counts] for counts in (receive, send))
-        self._work = transport(self._received.view(-1), self._sent, incoming, outgoing)
+        self._doing = doing(activity)
+        with self._doing:
+            self._work = transport(self._received.view(-1), self._sent, incoming, outgoing)
 
     def wait(self) -> Tensor:
-        with phase("wait"):
+        with phase("wait"), self._doing:
             self._work.wait()
         del self._sent
         return self._received
@@ -54,7 +62,8 @@ def fields(message: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
 class Fetcher:
     """Yields each stage with its tokens in ascending order, while the next stage travels.
 
-    The first stage starts at once, so that it travels during the local work.
+    ``tensors`` are K and V, or the queries: alone, or with all that their backward needs. The first
+    stage starts at once, so that it travels during the local work.
     """
 
     def __init__(
@@ -99,7 +108,8 @@ class Fetcher:
         offsets = tuple(run for runs in stage.send for run in runs)
         for target, source in zip(fields(message, self._sizes), self._tensors, strict=True):
             target.copy_(select(source, 2, offsets))
-        return InFlight(message, counts, stage.receive, self._transport)
+        activity = "fetching K/V" if len(self._tensors) == 2 else "fetching queries"
+        return InFlight(message, counts, stage.receive, self._transport, activity)
 
 
 class Returner:
@@ -110,8 +120,10 @@ class Returner:
         sizes: Sequence[int],
         absorb: Callable[[Runs, Sequence[Tensor]], None],
         transport: Transport,
+        activity: str = "returning gradients",
     ) -> None:
         self._sizes, self._absorb, self._transport = sizes, absorb, transport
+        self._activity = activity
         self._last: tuple[Stage, InFlight] | None = None
 
     def blank(self, like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
@@ -124,7 +136,8 @@ class Returner:
         self.finish()
         expected = [count(runs) for runs in stage.send]
         message = select(message, 0, stage.arrival)
-        self._last = stage, InFlight(message, stage.receive, expected, self._transport)
+        in_flight = InFlight(message, stage.receive, expected, self._transport, self._activity)
+        self._last = stage, in_flight
 
     def finish(self) -> None:
         if self._last is None:

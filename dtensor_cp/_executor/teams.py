@@ -116,7 +116,8 @@ class _Team:
             part.view(sent[tensor][member].shape).copy_(sent[tensor][member])
             send[self.members[member]] += len(part)
             receive[self.members[member]] += size
-        parts = InFlight(message, send, receive, self.transport).wait().split(incoming)
+        in_flight = InFlight(message, send, receive, self.transport, "swapping heads")
+        parts = in_flight.wait().split(incoming)
         received = [list(pieces) for pieces in sent]  # the member's own pieces stay
         for (tensor, member), part in zip(places, parts, strict=True):
             received[tensor][member] = part.view(shapes[tensor][member])
