@@ -138,7 +138,7 @@ class TestOneRankFails(ProcessTest):
 
     def test_decoding(self):
         q, k = randn(1, 2, 1, 8), randn(1, 2, 5, 8, seed=self.rank)
-        self.check_phases(partial(tree_decode, q, k, k), "merging a decoding step's states")
+        self.check_phases(partial(tree_decode, q, k, k), "merging states for decoding")
 
 
 class TestAllRanksRaise(ProcessTest):

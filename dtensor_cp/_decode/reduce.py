@@ -14,6 +14,7 @@ from dtensor_cp._decode import fused
 from dtensor_cp._decode.merge import check_state, merge_stacks, refuse_grad
 from dtensor_cp._decode.nodes import peers_of
 from dtensor_cp._decode.schedule import Collective, Move, Packing, collectives
+from dtensor_cp._failures import doing
 from dtensor_cp._tensor.context import ranks_of
 
 
@@ -103,7 +104,8 @@ def _swapped(
     for peer in peers:
         sizes[peer] = block.nbytes
     received = torch.empty_like(sent)
-    dist.all_to_all_single(received.view(-1), sent.view(-1), sizes, sizes, ranks.group)
+    with doing("merging states for decoding"):
+        dist.all_to_all_single(received.view(-1), sent.view(-1), sizes, sizes, ranks.group)
     return _unpacked(received, block)
 
 

@@ -12,6 +12,7 @@ from dtensor_cp._decode.checks import check_attention, check_options, integers
 from dtensor_cp._decode.local import Scores, State, local_state
 from dtensor_cp._decode.merge import check_plain, refuse_grad
 from dtensor_cp._decode.reduce import mesh_ranks, reduced
+from dtensor_cp._failures import doing
 from dtensor_cp._tensor.attention import _autocast
 
 
@@ -139,7 +140,8 @@ def _located(
     everyone = own[None]
     if ranks is not None and ranks.size > 1:
         everyone = own.new_empty(ranks.size, batch)
-        dist.all_to_all_single(everyone, own.repeat(ranks.size, 1), group=ranks.group)
+        with doing("counting keys for decoding"):
+            dist.all_to_all_single(everyone, own.repeat(ranks.size, 1), group=ranks.group)
     if positions is not None:
         return positions, everyone.amax(0)
     before = everyone[: ranks.rank if ranks else 0].sum(0)

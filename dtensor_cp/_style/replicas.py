@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks
+from dtensor_cp._failures import doing
 from dtensor_cp._tensor.buckets import GradientBuckets
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.gradients import ParameterGradients
@@ -31,7 +32,8 @@ def broadcast_state(module: nn.Module, source: int, ranks: Ranks, mesh: DeviceMe
         if tensor.is_meta or nn.parameter.is_lazy(tensor) or not tensor.numel():
             continue
         staged = tensor.detach().to(mesh.device_type).contiguous()
-        dist.broadcast(staged.view(-1).view(torch.uint8), group=ranks.group, group_src=source)
+        with doing("broadcasting the weights"):
+            dist.broadcast(staged.view(-1).view(torch.uint8), group=ranks.group, group_src=source)
         if staged.data_ptr() != tensor.data_ptr():
             tensor.copy_(staged)
 

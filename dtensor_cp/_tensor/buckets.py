@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, total
 from dtensor_cp._compat import engine
+from dtensor_cp._failures import doing
 from dtensor_cp._states import wide
 
 _BUCKET_BYTES = 25 * 2**20
@@ -122,11 +123,13 @@ class _Bucket:
         flat = torch.empty(sum(sizes), dtype=dtype, device=device)
         torch.cat([grad.reshape(-1) for grad in self._grads], out=flat)  # one kernel for all
         self._grads = list(map(Tensor.view_as, flat.split(sizes), self._grads))
-        self._work = dist.all_reduce(flat, group=self._ranks.group, async_op=True)
+        with doing("summing gradient buckets"):
+            self._work = dist.all_reduce(flat, group=self._ranks.group, async_op=True)
 
     def result(self, index: int) -> Tensor:
         self.send()
-        self._work.wait()
+        with doing("summing gradient buckets"):
+            self._work.wait()
         # A new object, so that autograd can take it for `.grad` without a copy.
         return self._grads[index].detach()
 
