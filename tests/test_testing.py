@@ -1,5 +1,6 @@
 """`dtensor_cp.testing`, as a user's tests, scripts and notebooks call it."""
 
+import importlib.util
 import os
 import signal
 import subprocess
@@ -124,6 +125,24 @@ def test_a_class_that_returns_is_left_as_it_was():
     method = Local.method
     assert type(on_processes(1, lambda mesh: Local())[0]) is Local
     assert Local.method is method
+
+
+def test_a_rank_that_hangs_after_leaving_the_group_is_named():
+    def hangs(mesh):
+        dist.barrier()
+        dist.destroy_process_group()
+        time.sleep(600 * int(os.environ["LOCAL_RANK"]))
+
+    with pytest.raises(RankError, match="rank 1 did not finish within the timeout"):
+        on_processes(2, hangs, timeout=timedelta(seconds=4))
+
+
+def test_a_module_that_is_not_on_the_path(tmp_path, monkeypatch):
+    (path := tmp_path / "far.py").write_text("class A: n = 7\ndef work(mesh): return A.n")
+    spec = importlib.util.spec_from_file_location("far_away.far", path)
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert on_processes(1, module.work) == [7]
 
 
 def test_a_dtensor_is_not_a_result():

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dtensor_cp._cli.errors import RankError, UserError
 from dtensor_cp._cli.quiet import ignore_missing_numpy, stdout_to_stderr
-from dtensor_cp._launch.errors import SETTLE_S, death, failure, naming_the_stopped
+from dtensor_cp._launch.errors import SETTLE_S, death, failure, late, naming_the_stopped
 from dtensor_cp._launch.server import exit_with_parent
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _start_ranks(work: "Callable[[Job], T]", size: int, timeout: timedelta) -> T
                 with _handling(signal.SIGINT, signal.SIG_IGN), writer:
                     process.start()
                     ranks[reader] = process
-            result: T = _results(ranks)[0]
+            result: T = _results(ranks, timeout)[0]
             for started in ranks.values():
                 started.join(_EXIT_S)
             return result
@@ -114,7 +114,7 @@ def _handling(number: signal.Signals, handler: Any) -> Iterator[None]:
         signal.signal(number, previous)
 
 
-def _results(ranks: dict[Connection, BaseProcess]) -> list[Any]:
+def _results(ranks: dict[Connection, BaseProcess], timeout: timedelta) -> list[Any]:
     """Each rank's result, or the failure that began it all.
 
     A rank that raises keeps its sockets open, so it causes no error elsewhere. A rank that dies
@@ -123,8 +123,10 @@ def _results(ranks: dict[Connection, BaseProcess]) -> list[Any]:
     results: dict[Connection, Any] = {}
     errors: list[Exception] = []
     while pending := [pipe for pipe in ranks if pipe not in results]:
-        ready: list[Any] = wait(pending, SETTLE_S if errors else None)
+        patience = SETTLE_S if errors else timeout.total_seconds() if results else None
+        ready: list[Any] = wait(pending, patience)
         if not ready:
+            errors.append(late(list(ranks).index(pending[0])))
             break
         for pipe in ready:
             try:

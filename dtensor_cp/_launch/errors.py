@@ -32,6 +32,10 @@ def death(rank: int, status: int) -> RankError:
     return RankError(f"rank {rank} was ended by signal {-status} ({name}).{hint}")
 
 
+def late(rank: int) -> RankError:
+    return RankError(f"rank {rank} did not finish within the timeout, though another did.")
+
+
 def naming_the_stopped(error: RankError, pids: Iterable[int | None]) -> RankError:
     """A rank that a signal has stopped shows only as its peers' timeout."""
     lines = []

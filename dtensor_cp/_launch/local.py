@@ -1,6 +1,7 @@
 """Local processes that stay joined in a group, and run the functions that they are sent."""
 
 import codecs
+import math
 import re
 import shutil
 import sys
@@ -16,7 +17,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._launch import messages
-from dtensor_cp._launch.errors import SETTLE_S, RankError, death, naming_the_stopped
+from dtensor_cp._launch.errors import SETTLE_S, RankError, death, late, naming_the_stopped
 from dtensor_cp._launch.server import Server
 
 _GLOO_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to .*\n")
@@ -64,8 +65,11 @@ class LocalRanks:
         assert self._server is not None
         outcomes: list[Any] = [None] * self._size
         failed: list[messages.Outcome] = []
+        deadline = math.inf  # ranks finish together, so the first to do so starts the clock
         try:
             while not all(outcomes):
+                if time.monotonic() > deadline:
+                    raise naming_the_stopped(late(outcomes.index(None)), self._pids)
                 time.sleep(messages.POLL_S)
                 for relay in self._relays:
                     relay.pass_on()
@@ -74,6 +78,8 @@ class LocalRanks:
                         raise death(rank, status)
                     path = Path(self._folder, f"outcome-{rank}")
                     outcomes[rank] = outcomes[rank] or messages.take(path)
+                if any(outcomes):
+                    deadline = min(deadline, time.monotonic() + self._timeout.total_seconds())
                 failed = sorted((o for o in outcomes if o and o.failure), key=lambda o: o.time)
                 if failed and time.monotonic() > failed[0].time + SETTLE_S:
                     break

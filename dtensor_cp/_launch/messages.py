@@ -10,10 +10,12 @@ import os
 import pickle
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -127,7 +129,28 @@ class _Pickler(cloudpickle.Pickler):
             )
         if isinstance(value, CodeType):  # cloudpickle may drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        reduced = super().reducer_override(value)
+        with _by_value_if_out_of_reach(value):
+            reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.copied_classes.append(value)
         return reduced
+
+
+@contextmanager
+def _by_value_if_out_of_reach(value: Any) -> Iterator[None]:
+    """Pytest's importlib mode loads modules that no rank could find by their names."""
+    name = value.__module__ if isinstance(value, type | FunctionType) else None
+    module = sys.modules.get(name) if name and name != "__main__" else None
+    if (
+        module is None
+        or not hasattr(module, "__file__")
+        or name in cloudpickle.list_registry_pickle_by_value()
+        or any(f.find_spec(module.__name__.partition(".")[0], None) for f in sys.meta_path)
+    ):
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
