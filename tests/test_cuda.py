@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 from harness import ProcessTest, assert_matches, assert_same_gradients, on_threads, randn, whole
-from models import Block, initialized
+from models import Block, dense_attention, initialized
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from dtensor_cp import ContextParallel, ZigZagShard, distribute_tensor
+from dtensor_cp import ContextParallel, ZigZagShard, attention, distribute_tensor, masks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -51,6 +51,48 @@ def test_bf16_is_within_twice_the_error_of_one_device(world_size, masked):
             assert (got - truth).abs().max() <= 2 * (one_device - truth).abs().max()
 
     on_threads(world_size, run, "cuda")
+
+
+@pytest.mark.parametrize("strategy", ["auto", "sparse", "ring", "all_gather", "ulysses", "hybrid"])
+def test_each_strategy_on_packed_documents(strategy):
+    lengths = [700, 1, 31, 90, 1200, 26]
+    visible = torch.block_diag(*(torch.ones(n, n) for n in lengths)).tril().bool().cuda()
+    shapes = [(2, heads, sum(lengths), 64) for heads in (9, 3, 3, 9)]
+    inputs = [randn(*shape, seed=i, dtype=torch.float16).cuda() for i, shape in enumerate(shapes)]
+
+    def results(attend, q, k, v, grad_out):
+        leaves = [t.detach().requires_grad_() for t in (q, k, v)]
+        out = attend(*leaves)
+        return [whole(t) for t in (out, *torch.autograd.grad(out, leaves, grad_out))]
+
+    exact = results(lambda *t: dense_attention(*t, visible)[0], *(t.double() for t in inputs))
+    single = results(lambda *t: sdpa(*t, visible, enable_gqa=True), *inputs)
+
+    def run(mesh):
+        sharded = (distribute_tensor(t, mesh, [ZigZagShard(2)]) for t in inputs)
+        ours = results(
+            lambda *t: attention(*t, masks.documents(lengths), strategy=strategy), *sharded
+        )
+        for got, one_device, truth in zip(ours, single, exact, strict=True):
+            assert (got - truth).abs().max() <= 2 * (one_device - truth).abs().max()
+
+    on_threads(4, run, "cuda")
+
+
+def test_once_its_plan_is_cached_a_step_never_waits_for_the_device():
+    def run(mesh):
+        model = initialized(Block(rotary=False), torch.bfloat16).cuda()
+        parallelize_module(model, mesh, ContextParallel(check_ranks=False))
+        x = randn(2, 1000, 16, dtype=torch.bfloat16).cuda()
+        for next_mode in ("error", "default"):
+            model(x).square().mean().backward()
+            torch.distributed.all_reduce(x.new_zeros(1))  # the mode is shared by the threads
+            torch.cuda.set_sync_debug_mode(next_mode)
+
+    try:
+        on_threads(2, run, "cuda")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

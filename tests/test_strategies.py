@@ -3,6 +3,7 @@
 import math
 import socket
 from collections import Counter
+from contextlib import nullcontext
 
 import mask_cases as cases
 import pytest
@@ -301,3 +302,16 @@ class TestOnProcesses(ProcessTest):
             for name in STRATEGIES[:-1]:
                 state = attention(*inputs, case.mask, strategy=name, return_lse=True)
                 assert_all_match(with_gradients(state, inputs), expected)
+
+
+def test_the_profiler_sees_the_phases():
+    def run(mesh):
+        inputs = spread(mesh, qkv(2, 2), "zigzag")
+        is_watched = mesh.get_local_rank() == 0
+        with torch.profiler.profile() if is_watched else nullcontext() as profile:
+            for name in ("auto", "hybrid:2"):
+                attention(*inputs, strategy=name).sum().backward()
+        return is_watched and {event.name for event in profile.events()}
+
+    phases = "choose,plan,pack,fetch,wait,tiles,tiles backward,return,swap heads"
+    assert on_threads(4, run)[0] >= {f"dtensor_cp::{name}" for name in phases.split(",")}

@@ -25,6 +25,7 @@ Runs = dict[str, list[Times]]
 
 _LONGEST_STEP_S = 20  # by the cost model; beyond it, ranks are sampled and the ideal extrapolated
 _FEWEST_RANKS = 3
+_CONTROL = "SDPA split by heads, sending nothing"
 
 
 def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table:
@@ -35,6 +36,8 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
     plans = [case.plan(job.size, strategy, profile) for strategy in settings.strategies]
     ours = {_name(plan): _checked(rivals.ours(plan, job), case, probe, job) for plan in plans}
     together = ours | _others(case, probe, settings.peers, job, table.notes)
+    if (control := ideal.split_by_heads(case, job.rank, job.size)) is not None:
+        together[_CONTROL] = control
     alone = job.alone(partial(_one_device, case, probe, table.notes)) or {}
 
     runs: Runs = {name: [] for name in (*together, *alone)}

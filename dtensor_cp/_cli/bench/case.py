@@ -14,7 +14,6 @@ from dtensor_cp._planning.profile import Profile
 from dtensor_cp.masks._base import Kind, Tile
 
 _CHECKED_ROWS = 48
-_TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of the largest value
 _BACKWARD = 2.5  # five matrix products, for the forward's two
 
 
@@ -114,7 +113,7 @@ class Probe:
 
     def __init__(self, case: Case, among: Tensor, heads: slice = slice(None)) -> None:
         picks = torch.linspace(0, len(among) - 1, min(_CHECKED_ROWS, len(among))).long()
-        rows, self._tolerance = among[picks].to(case.device), _TOLERANCES.get(case.dtype, 1e-4)
+        rows, self._tolerance = among[picks].to(case.device), tolerance_of(case.dtype)
         q, k, v, grad_out = case.tensors
         self._checked = torch.zeros_like(q[:1, :, :, :1], dtype=torch.bool)
         self._checked[:, heads, rows] = True
@@ -146,6 +145,11 @@ class Probe:
             difference = (actual.float() - at(whole, positions)).nan_to_num(math.inf).abs().max()
             errors.append(float(difference) / (self._tolerance * float(whole.abs().max()) + 1e-6))
         return max(errors)
+
+
+def tolerance_of(dtype: torch.dtype) -> float:
+    """As a share of the largest value."""
+    return {torch.float16: 5e-3, torch.bfloat16: 4e-2}.get(dtype, 1e-4)
 
 
 def require_right(error: float) -> None:

@@ -52,6 +52,16 @@ def ours_alone(case: Case) -> list[Piece]:
     return [Piece(whole, whole, partial(attention, mask=case.mask))]
 
 
+def split_by_heads(case: Case, rank: int, ranks: int) -> Step | None:
+    """A control: what the machine gives a perfect split, with all of its ranks busy."""
+    if case.documents is None or case.text.kv_heads % ranks or ranks == 1:
+        return None
+    own = Tensors._make(tensor.chunk(ranks, 1)[rank] for tensor in case.tensors)
+    attend = partial(sdpa, is_causal=True, enable_gqa=True)
+    runs = pairwise(accumulate(case.documents, initial=0))
+    return step_of([Piece(run, run, attend) for run in runs], own)
+
+
 def checked_step(pieces: list[Piece], case: Case, probe: Probe) -> Step:
     totals = [torch.zeros_like(case.tensors[i]) for i in (0, 0, 1, 2)]
     for piece, results in zip(pieces, step_of(pieces, probe.tensors).results(), strict=True):

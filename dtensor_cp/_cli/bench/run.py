@@ -2,7 +2,7 @@
 
 import torch
 
-from dtensor_cp._cli.bench import attention, step
+from dtensor_cp._cli.bench import attention, decode, step
 from dtensor_cp._cli.bench.case import Case, WrongResult
 from dtensor_cp._cli.bench.report import Report, Table
 from dtensor_cp._cli.bench.settings import CaseText, Settings
@@ -45,6 +45,8 @@ def run_cases(settings: Settings, job: Job) -> Report:
 def _measured(text: CaseText, settings: Settings, profile: Profile, job: Job) -> Table:
     if settings.target == "step":
         return step.measure(text, settings, profile, job)
+    if settings.target == "decode":
+        return decode.measure(text, settings, job)
     if settings.emulate:
         return attention.emulate(Case(text, job.device), settings, profile)
     return attention.measure(Case(text, job.device), settings, profile, job)
