@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dtensor_cp._training.batches import share_batches
     from dtensor_cp._training.switch import no_context_parallel
     from dtensor_cp._training.trainer import parallelize_trainer
+    from dtensor_cp._verify.verify import Verifier, verify
     from dtensor_cp.placements import LoadBalancedShard, ZigZagShard
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Plan",
     "Profile",
     "ShardedKVCache",
+    "Verifier",
     "ZigZagShard",
     "all_reduce_state",
     "attention",
@@ -42,6 +44,7 @@ __all__ = [
     "plan",
     "share_batches",
     "tree_decode",
+    "verify",
 ]
 
 # Names load on first use, so that the command line parses its flags without importing torch.
@@ -52,6 +55,7 @@ _HOMES = {
     "Plan": "_planning.plan",
     "Profile": "_planning.profile",
     "ShardedKVCache": "_decode.cache",
+    "Verifier": "_verify.verify",
     "ZigZagShard": "placements",
     "all_reduce_state": "_decode.reduce",
     "attention": "_tensor.attention",
@@ -63,6 +67,7 @@ _HOMES = {
     "plan": "_planning.plan",
     "share_batches": "_training.batches",
     "tree_decode": "_decode.tree",
+    "verify": "_verify.verify",
 }
 
 

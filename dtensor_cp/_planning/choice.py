@@ -13,7 +13,7 @@ from functools import lru_cache
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.cost import Estimate, Shape, estimate
 from dtensor_cp._planning.profile import Profile
-from dtensor_cp._planning.schedules import QUERIES, SPARSE, Schedule, schedule_for
+from dtensor_cp._planning.schedules import QUERIES, SPARSE, STRATEGIES, Schedule, schedule_for
 from dtensor_cp.masks._base import Tile
 
 _MARGIN = 0.03  # a smaller gain over the sparse schedule is within the model's error
@@ -46,13 +46,11 @@ def choose(
 def _candidates(
     q_layout: Layout, k_layout: Layout, shape: Shape, profile: Profile
 ) -> list[Schedule]:
-    """An all-gather is left out: it is never faster than one sparse stage."""
     world_size = q_layout.world_size
-    fixed = (
-        schedule_for(name, world_size, profile.ranks_per_node)
-        for name in ("sparse", "ring", "ulysses", "hybrid")
-    )
-    listed = [*fixed, *(Schedule("sparse", max_stages=n) for n in (1, 2, 8, 16))]
+    fixed = (schedule_for(name, world_size, profile.ranks_per_node) for name in STRATEGIES)
+    # To send keys that nobody reads is never faster.
+    listed = [one for one in fixed if not one.whole_shards]
+    listed += [Schedule(SPARSE.name, max_stages=n) for n in (1, 2, 8, 16)]
     if q_layout.length * shape.heads < k_layout.length * shape.kv_heads:
         listed += [QUERIES, Schedule(QUERIES.name, max_stages=1, moves_queries=True)]
     distinct: dict[object, Schedule] = {}

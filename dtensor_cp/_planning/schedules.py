@@ -1,9 +1,8 @@
 """The strategies. Each says what travels, and in how many stages; one executor runs them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-
-STRATEGIES = ("auto", "sparse", "ring", "all_gather", "ulysses", "hybrid")
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,15 @@ class Schedule:
 
 SPARSE = Schedule("sparse")
 QUERIES = Schedule("queries", moves_queries=True)
+# For each fixed strategy, its schedule on so many ranks, of which so many share a node.
+_FIXED: dict[str, Callable[[int, int], Schedule]] = {
+    "sparse": lambda ranks, node: SPARSE,
+    "ring": lambda ranks, node: Schedule("ring", max_stages=ranks - 1),
+    "all_gather": lambda ranks, node: Schedule("all_gather", max_stages=1, whole_shards=True),
+    "ulysses": lambda ranks, node: Schedule("ulysses", team_size=ranks),
+    "hybrid": lambda ranks, node: _hybrid(_usual_team_size(ranks, node)),
+}
+STRATEGIES = ("auto", *_FIXED)
 
 
 def check_strategy(strategy: str, world_size: int | None = None) -> None:
@@ -45,15 +53,13 @@ def check_strategy(strategy: str, world_size: int | None = None) -> None:
 def schedule_for(strategy: str, world_size: int = 1, ranks_per_node: int = 1) -> Schedule:
     """The schedule of a fixed strategy. ``"auto"`` starts from the sparse one."""
     check_strategy(strategy, world_size)
-    if world_size == 1 or strategy in ("auto", "sparse"):
+    if world_size == 1 or strategy == "auto":
         return SPARSE
-    if strategy == "ring":
-        return Schedule(strategy, max_stages=world_size - 1)
-    if strategy == "all_gather":
-        return Schedule(strategy, max_stages=1, whole_shards=True)
-    if strategy == "ulysses":
-        return Schedule(strategy, team_size=world_size)
-    team_size = _given_team_size(strategy) or _usual_team_size(world_size, ranks_per_node)
+    team_size = _given_team_size(strategy)
+    return _hybrid(team_size) if team_size else _FIXED[strategy](world_size, ranks_per_node)
+
+
+def _hybrid(team_size: int) -> Schedule:
     return Schedule(f"hybrid:{team_size}", team_size=team_size)
 
 
