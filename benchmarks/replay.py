@@ -1,12 +1,12 @@
 """What replay adds to a bare loop of the same collectives, and what loading a long file costs.
 
-    python benchmarks/replay.py overhead [--nproc N] [--repeats N]
+    python benchmarks/replay.py overhead [--nproc N] [--seconds N]
     python benchmarks/replay.py load
 
-overhead: a repeat times a bare loop, a replay of the same calls, and the loop again as a control,
-in an order that rotates. A replay's time is its iteration's, which leaves out the set-up before it.
-The table gives the median of each repeat's ratios. Rows that sleep for no time show the runner's
-own cost, free of the network's noise.
+overhead: a round times a few bare calls and a replay of the same, each after a warm-up call, in an
+order that alternates. A replay's time is its iteration's, which leaves out the set-up before it.
+The table gives the median of the rounds' ratios, with its 95% confidence interval. Rows that sleep
+for no time show the runner's own cost, free of the network's noise.
 
 load: each file is read in a fresh process. Its rows either repeat, as a training job's do, or all
 differ in size and label, which is the worst case.
@@ -26,7 +26,7 @@ from tabulate import tabulate
 from dtensor_cp._cli.launcher import launch
 from dtensor_cp.replay import Row, Workload, replay
 
-CALLS = {2**20: 40, 2**24: 4}  # by size
+CALLS = {2**20: 8, 2**23: 3}  # in a round, by size
 OPERATIONS = ["all_reduce", "all_gather", "all_to_all", "broadcast"]
 LENGTHS = [100_000, 1_000_000]
 
@@ -47,6 +47,7 @@ def bare_loop(operation, size, job):
         "broadcast": partial(dist.broadcast, whole, 0),
     }[operation]
     job.barrier()
+    call()
     start = time.perf_counter()
     for _ in range(CALLS[size]):
         call()
@@ -54,26 +55,30 @@ def bare_loop(operation, size, job):
 
 
 def replayed(operation, size, job):
-    return replay(Workload([Row(operation, "dp", size)] * CALLS[size])).iteration_seconds[0]
+    row = Row(operation, "dp", size)
+    return replay(Workload([row, Row("epoch_end"), *[row] * CALLS[size]])).iteration_seconds[0]
 
 
-def overhead(repeats, job):
-    import torch
+def median_and_interval(values):
+    """The interval is that of the sign test, so it assumes nothing of the noise's shape."""
+    values, outside = sorted(values), max(0, int(len(values) / 2 - 0.98 * len(values) ** 0.5))
+    return median(values), values[outside], values[-1 - outside]
 
+
+def overhead(seconds, job):
     if job.device.type == "cuda":
         raise SystemExit("This benchmark is for gloo. Set CUDA_VISIBLE_DEVICES to nothing.")
-    rivals, table = [bare_loop, replayed, bare_loop], []
+    table = []
     for operation in OPERATIONS:
         for size, calls in CALLS.items():
-            times = [[], [], []]
-            for repeat in range(repeats):
-                for i in torch.arange(3).roll(repeat).tolist():
-                    times[i].append(rivals[i](operation, size, job))
-            ratios = [
-                median(b / a for a, b in zip(times[0], one, strict=True)) for one in times[1:]
-            ]
-            table.append([operation, size // 2**20, median(times[0]) / calls * 1e3, *ratios])
-    headers = ["operation", "MiB", "bare (ms a call)", "replay / bare", "control / bare"]
+            times, start = {bare_loop: [], replayed: []}, time.monotonic()
+            while job.largest(time.monotonic() - start) < seconds:
+                for rival in (bare_loop, replayed, replayed, bare_loop):
+                    times[rival].append(rival(operation, size, job))
+            ratios = [b / a for a, b in zip(*times.values(), strict=True)]
+            each = median(times[bare_loop]) / calls * 1e3
+            table.append([operation, size >> 20, len(ratios), each, *median_and_interval(ratios)])
+    headers = ["operation", "MiB", "rounds", "bare (ms a call)", "replay / bare", "from", "to"]
     idle = Workload([Row("computation", seconds=0)] * 10_000)
     each = median(replay(idle).iteration_seconds[0] for _ in range(5)) / 10_000
     return f"{tabulate(table, headers, floatfmt='.3f')}\n\nAn idle row: {each * 1e6:.2f} µs"
@@ -115,6 +120,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["overhead", "load"])
     parser.add_argument("--nproc", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--seconds", type=float, default=10, help="for each line of the table")
     args = parser.parse_args()
-    print(loading() if args.what == "load" else launch(partial(overhead, args.repeats), args.nproc))
+    print(loading() if args.what == "load" else launch(partial(overhead, args.seconds), args.nproc))

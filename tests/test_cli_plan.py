@@ -9,7 +9,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from dtensor_cp import masks
+from dtensor_cp import Profile, masks
 from dtensor_cp._cli.main import main
 from dtensor_cp._cli.mask_syntax import ParsedMask
 from dtensor_cp._cli.plan import EXAMPLES
@@ -107,9 +107,60 @@ def test_defaults(run):
     assert document["placements"]["zigzag"]["remote_share"] == pytest.approx(0.75)
 
 
+def test_a_prediction_goes_by_the_profile(run):
+    free = {"call_time": 1e-30, "latency": 1e-30, "cross_latency": 1e-30}
+    free |= dict.fromkeys(("memory_bandwidth", "bandwidth", "cross_bandwidth"), 1e30)
+    speeds = {"attention_flops": 1e12, "gemm_flops": 2e12, "measured_ranks": 2, "measured_nodes": 1}
+    Profile(**free, **speeds, ranks_per_node=2).save("p.json")
+    flags = "--profile", "p.json", "--mask", "full", "--ranks", 32, "--strategy", "hybrid:4"
+    document = json.loads(run(*flags, "--json"))
+    predicted = document["prediction"]["strategies"]["hybrid:4"]
+    tokens, weights = 2**17 / 32, 8_030_261_248
+    multiplied = weights - 4096 * (128256 + 65)  # less the embedding and the norms
+    attention = 32 * 3.5 * 4 * 4096 * tokens * 2**17 / 1e12
+    assert predicted["step_seconds"] == pytest.approx(attention + 6 * tokens * multiplied / 2e12)
+    assert predicted["memory"]["weights"] == 2 * weights and document["kv_bytes"] == 4096
+    again = json.loads(run(*flags, "--checkpointing", "--json"))["prediction"]["strategies"]
+    assert 1.25 < again["hybrid:4"]["step_seconds"] / predicted["step_seconds"] < 4 / 3
+    assert again["hybrid:4"]["memory_bytes"] < predicted["memory_bytes"]
+    text = run(*flags)
+    assert "A prediction, not a measurement" in text and "between nodes is assumed" in text
+
+
+def test_what_auto_chooses_and_why(run):
+    text = run("--placement", "contiguous", "--heads", 16, "--head-dim", 64, "--batch", 2)
+    assert '"auto" chooses ulysses' in text and "predicted to be the fastest" in text
+    assert "with 4,096 bytes of K/V" in text and "16/8 heads of 64" in text
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_predicted_activations_are_what_autograd_saves(run, family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 320, "vocab_size": 500, "head_dim": 32}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 3}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.config.save_pretrained(".")
+    saved, ids = {}, torch.zeros(2, 64, dtype=torch.int64)
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
+        model(input_ids=ids, labels=ids)
+    weights = {parameter.data_ptr() for parameter in model.parameters()}
+    measured = sum(storage.nbytes() for place, storage in saved.items() if place not in weights)
+    document = json.loads(
+        run("--config", ".", "--seq-len", 64, "--batch", 2, "--ranks", 1, "--json")
+    )
+    predicted = document["prediction"]["strategies"]["auto"]["memory"]["activations"]
+    assert predicted == pytest.approx(measured, rel=0.02)
+
+
 @pytest.mark.parametrize("ranks", [1, 12])
 def test_one_token(run, ranks):
     assert "The planner chooses zigzag." in run("--seq-len", 1, "--ranks", ranks)
+    assert "Predicted step" in run("--seq-len", 1, "--ranks", ranks, "--strategy", "auto")
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
@@ -155,6 +206,8 @@ def test_only_the_plot_needs_matplotlib(run, monkeypatch):
         (["--mask", "documents:3,-1"], "must be at least 0, but is -1"),
         (["--mask", "documents:3/4"], "sum to 3 in batch row 0, but to 4 in row 1"),
         (["--mask", "documents:3,4", "--seq-len", 8], "sum to 7, but the sequence has 8 tokens"),
+        (["--profile", "no.json"], "cannot read 'no.json'"),
+        (["--profile", "a", "--device", "cpu"], "not allowed with"),
         (["--ranks", 0], "needs a whole number from 1 up"),
         (["--plot", "a.txt"], "End the name with one of .png, .svg, .pdf"),
     ],

@@ -43,6 +43,22 @@ def test_local_work_hides_a_shorter_transfer():
     assert times[1]["ulysses"].seconds > 1.05 * times[0]["ulysses"].seconds
 
 
+def test_a_transport_that_needs_the_core_is_not_hidden():
+    free, busy = (
+        plan(None, LONG, 2, profile=replace(FREE, bandwidth=1e12, transport_time=each))
+        for each in (0, 1e-12)
+    )
+    handled = 2 * (LONG // 2) * 4096 * 4  # sent and received: K/V twice, and gradients in fp32
+    more = busy.estimates["sparse"].seconds - free.estimates["sparse"].seconds
+    assert more == pytest.approx(handled * 1e-12)
+
+
+def test_tiny_documents_share_their_calls():
+    profile = replace(FREE, attention_flops=1e30, call_time=1.0)
+    made = plan(masks.documents([8] * 240), 1920, 1, profile=profile)
+    assert made.estimates["sparse"].forward_seconds == pytest.approx(1920 / 192)
+
+
 def test_ulysses_mends_a_placement_that_is_out_of_balance():
     made = plan(masks.causal(), LONG, 8, placement=Shard(1))
     assert made.chosen == "ulysses" and "predicted to be the fastest" in made.reason
@@ -123,8 +139,14 @@ VERSION_1 = {
     "cross_latency": 4e-4,
     "cross_bandwidth": 1e8,
     "full_duplex": False,
+    "score_time": 1e-9,
+    "setup_time": 4e-4,
+    "transport_time": 0,
     "ranks_per_node": 2,
     "workspace": 1000,
+    "device_type": "cpu",
+    "measured_ranks": 4,
+    "measured_nodes": 2,
 }
 
 
@@ -149,10 +171,12 @@ def test_a_profile_survives_its_file(tmp_path):
         ({"latency": -1}, "latency must be a positive number"),
         ({"latency": float("nan")}, "latency must be a positive number"),
         ({"ranks_per_node": 1.5}, "ranks_per_node must be a positive integer"),
+        ({"bandwidth": 10**400}, "bandwidth must be a positive number"),
+        ({"device_type": "\x1b[2J"}, "device_type must be a name"),
         ({"full_duplex": 1}, "full_duplex must be true or false"),
         (b'{"format": "dtensor-cp profile", "format_version": 1}', "it lacks attention_flops"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_profile_names_its_file_and_its_fault(tmp_path, text, message):
     path = tmp_path / "bad.json"

@@ -21,8 +21,9 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from dtensor_cp import ZigZagShard, attention, distribute_tensor, masks, plan
-from dtensor_cp.replay import Row, Workload, _world, record, replay
+from dtensor_cp import Profile, ZigZagShard, attention, distribute_tensor, masks, plan
+from dtensor_cp.replay import Row, Workload, _world, calibrate, record, replay
+from dtensor_cp.replay._calibration import kernel, measure
 from dtensor_cp.replay._check import Checker
 from dtensor_cp.replay._row import COLLECTIVES
 
@@ -108,6 +109,20 @@ class TestReplay(ProcessTest):
             pytest.raises(RuntimeError, match=r"pipeline\.csv, line \d+.*irecv.*in all: 8\."),
         ):
             replay(workload, tp=2, check=True)
+
+    def test_calibration_on_two_nodes(self):
+        with (
+            mock.patch("socket.gethostname", return_value=f"node{self.rank // 2}"),
+            mock.patch.multiple(measure, _ROUNDS=1, _MESSAGE_S=1e-6, _WIDTH={"cpu": 64}),
+            mock.patch.object(kernel, "_LONG_S", 0),
+            torch.no_grad(),
+        ):
+            profile = calibrate()
+        assert (profile.measured_ranks, profile.measured_nodes, profile.ranks_per_node) == (4, 2, 2)
+        assert _world.gather(vars(profile), torch.device("cpu")) == [vars(profile)] * 4
+        typical = Profile.typical("cpu")
+        for name in ("gemm_flops", "bandwidth", "cross_bandwidth"):
+            assert getattr(profile, name) != getattr(typical, name)
 
     def test_a_pipeline_from_one_section(self):
         rows = [

@@ -10,13 +10,20 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from dtensor_cp._cli import plan, progress, replay
+from dtensor_cp._cli import calibrate, plan, progress, replay, trace
 from dtensor_cp._cli.bench import command as bench
 from dtensor_cp._cli.demo import command as demo
 from dtensor_cp._cli.errors import RankError, UserError
 from dtensor_cp._cli.quiet import ignore_missing_numpy
 
-COMMANDS = {"demo": demo, "plan": plan, "bench": bench, "replay": replay}
+COMMANDS = {
+    "demo": demo,
+    "plan": plan,
+    "bench": bench,
+    "replay": replay,
+    "trace": trace,
+    "calibrate": calibrate,
+}
 
 
 class _Parser(argparse.ArgumentParser):

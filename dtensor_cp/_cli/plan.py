@@ -2,55 +2,36 @@
 
 import argparse
 
-from dtensor_cp._cli import figures, flags
-from dtensor_cp._cli.errors import UserError
-from dtensor_cp._cli.mask_syntax import FORMS, ParsedMask
+from dtensor_cp._cli import figures, flags, step_flags, step_report
+from dtensor_cp._cli.mask_syntax import ParsedMask
 from dtensor_cp._cli.plan_report import Report
 
-SUMMARY = "show each rank's work, tokens and traffic for a mask, under each placement"
+SUMMARY = "show each rank's work, tokens and traffic for a mask; predict a step's time and memory"
 EXAMPLES = [
     "dtensor-cp plan --mask documents:2900,310,1450,95,780,1210,400,1047 --ranks 4",
     "dtensor-cp plan --mask window:4096 --seq-len 131072 --plot plan.png",
     "dtensor-cp plan --mask 'documents:5000,3192 & window:1024' --json",
     "dtensor-cp plan --mask window:1024 --mask causal",
+    "dtensor-cp plan --ranks 64 --seq-len 1048576 --heads 32 --kv-heads 8 --checkpointing",
 ]
-_SEQ_LEN, _RANKS = 131072, 8
 _KV_BYTES = 8 * 2 * 128 * 2
+_MOST_LISTED = 16  # more ranks would bury a prediction
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--mask",
-        action="append",
-        metavar="MASK",
-        help=f"{', '.join(FORMS.values())}; join them with & and |; "
-        "repeat the flag for layers with different masks (default: causal)",
-    )
-    parser.add_argument(
-        "--seq-len",
-        type=flags.at_least(1),
-        metavar="N",
-        help=f"tokens in the sequence (default: the sum of the documents, or {_SEQ_LEN})",
-    )
-    parser.add_argument(
-        "--ranks",
-        type=flags.at_least(1),
-        default=_RANKS,
-        metavar="N",
-        help=f"ranks that share the sequence (default: {_RANKS})",
-    )
+    step_flags.add_sequence(parser)
     parser.add_argument(
         "--kv-bytes",
         type=flags.at_least(1),
-        default=_KV_BYTES,
         metavar="N",
         help="bytes of K and V at one position, over the whole batch "
-        f"(default: {_KV_BYTES}, for 8 heads of 128 in bf16)",
+        f"(default: the model's, or {_KV_BYTES}, for 8 heads of 128 in bf16)",
     )
     parser.add_argument(
         "--plot", metavar="FILE", help="draw the mask and the load, as .png, .svg or .pdf"
     )
     flags.add_json(parser)
+    step_flags.add_step(parser, "Any of these adds a prediction for each strategy.")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -61,18 +42,27 @@ def run(args: argparse.Namespace) -> int:
 
     if args.plot is not None:
         figures.check(args.plot)
-    parsed = [ParsedMask(text) for text in args.mask or ["causal"]]
-    seq_len = args.seq_len or next((one.seq_len for one in parsed if one.seq_len), _SEQ_LEN)
-    problem = [one.mask for one in parsed], seq_len, args.ranks
-    try:
+    setup, kv_bytes = None, _KV_BYTES
+    with step_flags.bad_input():
+        if step_flags.is_step_given(args):
+            setup, parsed = step_flags.setup_of(args)
+            model, prediction = setup.model, step_report.prediction(setup)
+            kv_bytes = setup.batch * model.kv_heads * 2 * model.head_dim * setup.dtype.itemsize
+        else:
+            parsed = [ParsedMask(text) for text in args.mask or ["causal"]]
+        problem = [one.mask for one in parsed], step_flags.seq_len_of(args, parsed), args.ranks
         balanced = LoadBalancedShard.for_mask(1, *problem)
-    except ValueError as error:
-        raise UserError(str(error)) from None
     placements = {"contiguous": Shard(1), "zigzag": ZigZagShard(1), "balanced": balanced}
     plans = {name: plan(*problem, placement=one) for name, one in placements.items()}
     chosen = "zigzag" if isinstance(plan(*problem).placement, ZigZagShard) else "balanced"
-    report = Report([one.text for one in parsed], args.kv_bytes, plans, chosen)
+    report = Report([one.text for one in parsed], args.kv_bytes or kv_bytes, plans, chosen)
     if args.plot is not None:
         plan_plot.draw(report, args.plot)
-    print(report.as_json() if args.json else report.as_text())
+    if setup is None:
+        print(report.as_json() if args.json else report.as_text())
+    elif args.json:
+        print(report.as_json(prediction=prediction))
+    else:
+        text = report.as_text(by_rank=args.ranks <= _MOST_LISTED)
+        print(f"{text}\n\n{step_report.prediction_text(setup, prediction)}")
     return 0

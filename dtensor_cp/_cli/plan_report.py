@@ -27,9 +27,10 @@ class Report:
     def title(self) -> str:
         plan = self.plans[self.chosen]
         ranks = f"{plan.world_size} rank{'' if plan.world_size == 1 else 's'}"
-        return f"{'; '.join(map(shortened, self.masks))}: {plan.seq_len:,} tokens on {ranks}"
+        masks = "; ".join(map(shortened, dict.fromkeys(self.masks)))
+        return f"{masks}: {plan.seq_len:,} tokens on {ranks}"
 
-    def as_json(self) -> str:
+    def as_json(self, **more: Any) -> str:
         plan = self.plans[self.chosen]
         document = {
             "format_version": FORMAT_VERSION,
@@ -40,7 +41,7 @@ class Report:
             "chosen": self.chosen,
             "placements": {name: self._figures(plan) for name, plan in self.plans.items()},
         }
-        return json.dumps(document, indent=2)
+        return json.dumps(document | more, indent=2)
 
     def _figures(self, plan: Plan) -> dict[str, Any]:
         return {
@@ -54,10 +55,10 @@ class Report:
             "runs": runs_of(plan),
         }
 
-    def as_text(self) -> str:
+    def as_text(self, by_rank: bool = True) -> str:
         layers = "one layer" if len(self.masks) == 1 else f"{len(self.masks)} layers"
         scope = f"One forward pass of {layers}, with {self.kv_bytes:,} bytes of K/V for each token"
-        tables = [self._ranks(name, plan) for name, plan in self.plans.items()]
+        tables = [self._ranks(name, plan) for name, plan in self.plans.items() if by_rank]
         verdict = f"The planner chooses {self.chosen}."
         return "\n\n".join([f"{self.title}\n{scope}", *tables, self._summary(), verdict])
 
@@ -71,7 +72,7 @@ class Report:
             "received": [_mib(size) for size in figures["bytes_received"]],
             "sent": [_mib(size) for size in figures["bytes_sent"]],
         }
-        return _table(list(zip(*columns.values(), strict=True)), list(columns))
+        return table(list(zip(*columns.values(), strict=True)), list(columns))
 
     def _summary(self) -> str:
         rows = []
@@ -81,7 +82,7 @@ class Report:
             moved = _mib(sum(figures["bytes_received"]))
             rows.append([name, *(f"{ratio:.3f}" for ratio in ratios), moved])
         headers = ["most work\n/ mean", "most tokens\n/ mean", "share of\nremote K/V"]
-        return _table(rows, ["placement", *headers, "all\ntraffic"])
+        return table(rows, ["placement", *headers, "all\ntraffic"])
 
 
 def over_mean(values: Sequence[int]) -> list[float]:
@@ -102,7 +103,7 @@ def runs_of(plan: Any) -> tuple[Runs, ...]:
     return _layout_of(plan.placement, plan.seq_len, plan.world_size).runs
 
 
-def _table(rows: Sequence[Sequence[str]], headers: list[str]) -> str:
+def table(rows: Sequence[Sequence[str]], headers: list[str]) -> str:
     from tabulate import tabulate  # slow to import, for --help
 
     alignment = ["left"] + ["right"] * (len(headers) - 1)

@@ -2,23 +2,23 @@
 
 import argparse
 import json
-import os
 import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-from dtensor_cp._cli import flags
+from dtensor_cp._cli import calibrate, figures, flags, outputs
 from dtensor_cp._cli.errors import RankError, UserError
 from dtensor_cp._cli.launcher import DEFAULT_NPROC, launch, torchrun_job
 from dtensor_cp._cli.progress import Progress, is_terminal
 from dtensor_cp.replay import Result, Workload
-from dtensor_cp.replay._exports import check_plot
+from dtensor_cp.replay._calibration.usable import check_usable
 from dtensor_cp.replay._plan import Plan, default_sizes
 from dtensor_cp.replay._steps import COMPUTE_MODES, Options
 from dtensor_cp.replay._topology import Topology
 
 if TYPE_CHECKING:
     from dtensor_cp._cli.job import Job
+    from dtensor_cp._planning.profile import Profile
 
 SUMMARY = "replay a training job's communication from a workload file, and measure it"
 EXAMPLES = [
@@ -74,33 +74,41 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="validate and sum up, without starting ranks")
     for name, (_, text) in _OUTPUTS.items():
         add(f"--{name}", metavar="FILE", help=text)
+    add("--save-profile", metavar="FILE", help="fit the cost model to this run, and write it")
     flags.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     rank, ranks = torchrun_job() or (0, None)
-    outputs = {name: path for name in _OUTPUTS if (path := getattr(args, name)) is not None}
+    paths = {name: path for name in _OUTPUTS if (path := getattr(args, name)) is not None}
     try:
         if rank == 0:
-            _check_outputs(outputs, args)
+            _check_outputs(paths, args)
         plan = _plan(args, ranks)
+        if args.save_profile is not None:
+            check_usable(plan)
     except OSError as error:
         raise UserError(f"cannot read {error.filename!r}: {error.strerror}.") from None
-    except (ValueError, ImportError) as error:
+    except ValueError as error:
         raise UserError(str(error)) from None
     if plan.warning and rank == 0:
         print(f"dtensor-cp: warning: {plan.warning}", file=sys.stderr)
+    done: tuple[Result, Profile | None] | None
     if args.dry_run:
-        result = Result(plan, None) if rank == 0 else None
+        done = (Result(plan, None), None) if rank == 0 else None
     else:
-        result = launch(partial(_on_rank, plan), plan.topology.world_size)
-    if result is None:
+        work = partial(_on_rank, plan, args.save_profile is not None)
+        done = launch(work, plan.topology.world_size)
+    if done is None:
         return 0
+    result, profile = done
     try:  # the files first, since the reader of stdout may hang up
-        for name, path in outputs.items():
-            _OUTPUTS[name][0](result, path)
-    except OSError as error:
-        raise UserError(f"cannot write {path!r}: {error.strerror}. Give another path.") from None
+        for name, path in paths.items():
+            with outputs.writing(path):
+                _OUTPUTS[name][0](result, path)
+        if profile is not None:
+            with outputs.writing(args.save_profile):
+                profile.save(args.save_profile)
     finally:
         print(json.dumps(result.to_dict(), indent=2) if args.json else result)
     return 0
@@ -121,28 +129,24 @@ def _plan(args: argparse.Namespace, job_size: int | None) -> Plan:
     return Plan(workload, Topology(ranks, tp, cp, ep, pp), options)
 
 
-def _check_outputs(outputs: dict[str, str], args: argparse.Namespace) -> None:
-    """Fails now, rather than after a long run."""
-    taken = set(map(os.path.realpath, args.files))
-    for name, path in outputs.items():
-        if args.dry_run and name != "report":
-            raise UserError(f"a dry run measures nothing for --{name}. Leave one of them out.")
-        if name == "plot":
-            check_plot(path)
-        target = os.path.realpath(path)
-        if target in taken:
-            raise UserError(
-                f"--{name} would overwrite {path!r}, which is in use. Give another path."
-            )
-        taken.add(target)
-        is_stream = os.path.exists(path) and not os.path.isfile(path)
-        if os.path.isdir(target) or not (is_stream or os.access(os.path.dirname(target), os.W_OK)):
-            raise UserError(
-                f"cannot write {path!r}. Name a file in a folder that you can write to."
-            )
+def _check_outputs(paths: dict[str, str], args: argparse.Namespace) -> None:
+    by_flag = {f"--{name}": path for name, path in paths.items()}
+    if args.save_profile is not None:
+        by_flag["--save-profile"] = args.save_profile
+    for flag in by_flag:
+        if args.dry_run and flag != "--report":
+            raise UserError(f"a dry run measures nothing for {flag}. Leave one of them out.")
+    if args.plot is not None:
+        figures.check(args.plot)
+    outputs.check(by_flag, args.files)
 
 
-def _on_rank(plan: Plan, job: "Job") -> Result:
+def _on_rank(plan: Plan, fits: bool, job: "Job") -> tuple[Result, "Profile | None"]:
+    result = _replay(plan, job)
+    return result, calibrate.on_rank(job, result) if fits else None
+
+
+def _replay(plan: Plan, job: "Job") -> Result:
     from dtensor_cp.replay import _runner
 
     job.phase = "replaying"

@@ -1,37 +1,19 @@
 """The cost model: it follows the executor's order of work and transfers, with a clock per rank."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import permutations
-from typing import NamedTuple
 
 from dtensor_cp._layout import Layout
-from dtensor_cp._planning.loads import Load, loads
+from dtensor_cp._planning.links import Traffic, transport_seconds
+from dtensor_cp._planning.loads import Load
+from dtensor_cp._planning.outline import Act, Outline, Shape, events
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import Schedule
-from dtensor_cp._planning.teams import pooled, split_heads
-from dtensor_cp._planning.traffic import messages
-from dtensor_cp._runs import count
 from dtensor_cp.masks._base import Tile
 
-_BACKWARD = 2.5  # five matrix products, for the forward's two
-_COPIES = 2  # of each byte of a message, on either side: packing or sorting, and the transport's
-
-Sizes = Mapping[tuple[int, int], int]  # for each (sender, receiver)
-
-
-class Shape(NamedTuple):
-    batch: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    itemsize: int
-
-    @property
-    def wide_itemsize(self) -> int:
-        return max(self.itemsize, 4)
+BACKWARD = 2.5  # five matrix products, for the forward's two
+_COPIES = 2  # of each byte of a message, on either side: into its buffer, and out of it
 
 
 @dataclass(frozen=True)
@@ -59,44 +41,21 @@ def estimate(
     schedule: Schedule,
     profile: Profile,
 ) -> Estimate:
-    size, moves_queries = schedule.team_size, schedule.moves_queries
-    shares = split_heads(shape.heads, shape.kv_heads, size)
-    member_shapes = [
-        shape._replace(heads=count((own.query,)), kv_heads=count((own.kv,))) for own in shares
-    ]
-    busiest = max(member_shapes)
-    calls = max(len(own.parts) for own in shares)
-    layouts = pooled(q_layout, size), pooled(k_layout, size)
-    tokens = _stage_tokens(tiles, *layouts, schedule)
-    work = _stage_work(
-        loads(tiles, *layouts, shape.batch, moves_queries), tokens, busiest, profile, calls
+    outline = Outline(tiles, q_layout, k_layout, shape, schedule)
+    busiest = max(outline.members)
+    work = stage_work(outline, busiest, profile)
+    stages = [Traffic.of(stage, profile, outline.team_size) for stage in outline.stages]
+    swaps = [Traffic.of(swap, profile) for swap in outline.swaps]
+    fixed = profile.setup_time + sum(_swap_seconds(swap, profile) for swap in swaps)
+    forward, backward = (
+        fixed + _finish(work, scale, stages, outline.token_bytes(busiest, is_backward), profile)
+        for is_backward, scale in ((False, 1), (True, BACKWARD))
     )
-
-    def transfers(each: int) -> list[_Transfer]:
-        return [_Transfer.of(stage, each, size, profile) for stage in tokens]
-
-    there, back, there_again, back_again = _token_bytes(busiest, moves_queries)
-    forward = _finish(work, transfers(there), transfers(back) if back else [])
-    fetches, returns = transfers(there_again), transfers(back_again)
-    backward = _finish([[_BACKWARD * s for s in step] for step in work], fetches, returns)
     # A stage is at work and the next travels. Gradients are summed, sorted and sent.
-    memory = 3 * max((t.largest for t in fetches), default=0)
-    memory += 3 * max((t.largest for t in returns), default=0)
-
-    received = [0] * q_layout.world_size
-    for member, own in enumerate(member_shapes):
-        there, back, *_ = _token_bytes(own, moves_queries)
-        for (owner, reader), n in (item for stage in tokens for item in stage.items()):
-            received[reader * size + member] += n * there
-            received[owner * size + member] += n * back
-    for swap in _swaps(q_layout, k_layout, member_shapes):
-        transfer = _Transfer.of(swap, 1, 1, profile)
-        seconds = transfer.seconds + max(transfer.copying)
-        forward, backward = forward + seconds, backward + seconds
-        memory = max(memory, 3 * transfer.largest)
-        for (_, receiver), n in swap.items():
-            received[receiver] += n
-    return Estimate(forward + backward, forward, tuple(received), memory)
+    tokens = max((stage.largest for stage in stages), default=0)
+    held = [tokens * sum(outline.token_bytes(busiest, True)), *(swap.largest for swap in swaps)]
+    received = _bytes_received(outline, q_layout.world_size)
+    return Estimate(forward + backward, forward, received, 3 * max(held))
 
 
 def forward_seconds(load: Load, shape: Shape, profile: Profile, parts: int = 1) -> float:
@@ -104,130 +63,79 @@ def forward_seconds(load: Load, shape: Shape, profile: Profile, parts: int = 1) 
     width = shape.head_dim + shape.value_dim
     touched = (shape.heads * load.rows + shape.kv_heads * load.keys / 2) * width
     return (
-        2 * width * shape.heads * load.pairs / profile.attention_flops
+        shape.heads * load.pairs * (2 * width / profile.attention_flops + profile.score_time)
         + touched * shape.wide_itemsize / profile.memory_bandwidth
         + parts * load.calls * profile.call_time
     )
 
 
-def _token_bytes(shape: Shape, moves_queries: bool) -> tuple[int, int, int, int]:
-    """What travels for a token in forward, there and back, and then the same in backward."""
-    batch, heads, kv_heads, key, value, itemsize = shape
-    if moves_queries:
-        wide = batch * heads * shape.wide_itemsize
-        q = batch * heads * key * itemsize
-        return q, wide * (value + 1), wide * (key + 2 * value + 1), wide * key
-    kv = batch * kv_heads * (key + value)
-    return kv * itemsize, 0, kv * itemsize, kv * shape.wide_itemsize
-
-
-def _stage_tokens(
-    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, schedule: Schedule
-) -> list[Sizes]:
-    teams = q_layout.world_size
-    stage_of = {distance: i for i, each in enumerate(schedule.stages(teams)) for distance in each}
-    stages: dict[int, dict[tuple[int, int], int]] = {}
-    for (owner, reader), runs in messages(tiles, q_layout, k_layout, schedule).items():
-        stages.setdefault(stage_of[(reader - owner) % teams], {})[owner, reader] = count(runs)
-    return [stages[i] for i in sorted(stages)]
-
-
-def _stage_work(
-    loads: Sequence[tuple[Load, Load]],
-    tokens: Sequence[Sizes],
-    shape: Shape,
-    profile: Profile,
-    parts: int,
-) -> list[list[float]]:
-    """Forward seconds for each rank: on its own tokens, then in each stage.
+def stage_work(outline: Outline, member: Shape, profile: Profile) -> list[list[float]]:
+    """A member's forward seconds for each stage and team. `EARLY` and `LATE` index it too.
 
     The remote work is shared out by the tokens received, and each stage needs a call of its own.
     """
+    loads, parts = outline.loads, outline.calls_a_tile
     received: list[Counter[int]] = [Counter() for _ in loads]
-    for i, stage in enumerate(tokens):
+    for i, stage in enumerate(outline.stages):
         for (_, reader), n in stage.items():
             received[reader][i] += n
-    work = [[forward_seconds(local, shape, profile, parts) for local, _ in loads]]
-    work += [[0.0] * len(loads) for _ in tokens]
-    for rank, ((_, remote), own) in enumerate(zip(loads, received, strict=True)):
+    work = [[0.0] * len(loads) for _ in outline.stages]
+    work += [[forward_seconds(own[i], member, profile, parts) for own in loads] for i in (0, 1)]
+    for team, ((*_, remote), own) in enumerate(zip(loads, received, strict=True)):
         if remote.calls:
             calls = remote.calls + len(own) - 1
             split = remote._replace(rows=remote.rows * calls // remote.calls, calls=calls)
-            each = forward_seconds(split, shape, profile, parts) / own.total()
+            each = forward_seconds(split, member, profile, parts) / own.total()
             for i, n in own.items():
-                work[1 + i][rank] = n * each
+                work[i][team] = n * each
     return work
 
 
-def _swaps(q_layout: Layout, k_layout: Layout, shapes: Sequence[Shape]) -> list[Sizes]:
-    """The bytes of the two swaps inside teams: q, k and v for heads, and the output back."""
-    size, inputs, outputs = len(shapes), {}, {}
-    for first in range(0, q_layout.world_size if size > 1 else 0, size):
-        for owner, taker in permutations(range(first, first + size), 2):
-            batch, heads, kv_heads, key, value, itemsize = shapes[taker - first]
-            rows, keys = heads * q_layout.sizes[owner], kv_heads * k_layout.sizes[owner]
-            inputs[owner, taker] = batch * itemsize * (rows * key + keys * (key + value))
-            outputs[taker, owner] = batch * itemsize * rows * value
-    return [inputs, outputs] if inputs else []
+def _bytes_received(outline: Outline, world_size: int) -> tuple[int, ...]:
+    size, received = outline.team_size, [0] * world_size
+    read, owned = [0] * (world_size // size), [0] * (world_size // size)
+    for stage in outline.stages:
+        for (owner, reader), n in stage.items():
+            read[reader] += n
+            owned[owner] += n
+    for i, member in enumerate(outline.members):
+        there, back = outline.token_bytes(member, False)
+        received[i::size] = [r * there + o * back for r, o in zip(read, owned, strict=True)]
+    for swap in outline.swaps:
+        for (_, receiver), n in swap.items():
+            received[receiver] += n
+    return tuple(received)
 
 
-class _Transfer(NamedTuple):
-    seconds: float  # on the wire
-    copying: Sequence[float]  # each rank's own time, which nothing hides
-    largest: int  # of the ranks' send and receive buffers
+def _copying(size: int, profile: Profile) -> float:
+    """A rank's own time for a message, which nothing hides."""
+    return profile.call_time + _COPIES * size / profile.memory_bandwidth
 
-    @classmethod
-    def of(cls, sizes: Sizes, each: int, stride: int, profile: Profile) -> "_Transfer":
-        """``sizes`` count in units of ``each`` bytes, between ranks that lie ``stride`` apart."""
-        ranks = 1 + max(max(pair) for pair in sizes)
-        near, far = ([[0] * ranks for _ in range(3)] for _ in range(2))
-        for (sender, receiver), n in sizes.items():
-            nodes = (rank * stride // profile.ranks_per_node for rank in (sender, receiver))
-            sent, received, both_ways = near if len(set(nodes)) == 1 else far
-            sent[sender] += n * each
-            received[receiver] += n * each
-            if not profile.full_duplex:
-                both_ways[sender] += min(n, sizes.get((receiver, sender), 0)) * each
-        most_near, most_far = (
-            max(max(sent, received) + turns for sent, received, turns in zip(*link, strict=True))
-            for link in (near, far)
-        )
-        seconds = profile.latency + most_near / profile.bandwidth
-        if most_far:
-            seconds = max(seconds, profile.cross_latency + most_far / profile.cross_bandwidth)
-        buffers = [(near[0][r] + far[0][r], near[1][r] + far[1][r]) for r in range(ranks)]
-        copying = [profile.call_time + _COPIES * sum(n) / profile.memory_bandwidth for n in buffers]
-        return cls(seconds, copying, max(map(max, buffers)))
+
+def _swap_seconds(swap: Traffic, profile: Profile) -> float:
+    return swap.seconds(profile) + _copying(max(swap.handled), profile)
 
 
 def _finish(
-    work: Sequence[Sequence[float]], fetches: Sequence[_Transfer], returns: Sequence[_Transfer]
+    work: Sequence[Sequence[float]],
+    scale: float,
+    stages: Sequence[Traffic],
+    token_bytes: tuple[int, int],
+    profile: Profile,
 ) -> float:
     """When the last rank is done. A transfer starts when all have posted it, on a free link."""
     clocks, link = [0.0] * len(work[0]), 0.0
-
-    def spend(seconds: Sequence[float], share: float = 1) -> None:
-        for rank, more in enumerate(seconds):
-            clocks[rank] += share * more
-
-    def post(transfer: _Transfer) -> float:
-        nonlocal link
-        link = max(link, *clocks) + transfer.seconds
-        spend(transfer.copying)
-        return link
-
-    def wait(until: float) -> None:
-        clocks[:] = [max(clock, until) for clock in clocks]
-
-    fetched, returned = post(fetches[0]) if fetches else 0.0, 0.0
-    spend(work[0], 0.5 if returns else 1)
-    for i, stage in enumerate(work[1:]):
-        wait(fetched)
-        if i + 1 < len(fetches):
-            fetched = post(fetches[i + 1])
-        spend(stage)
-        if returns:
-            wait(returned)
-            returned = post(returns[i])
-    spend(work[0], 0.5 if returns else 0)
-    return max(returned, *clocks)
+    arrivals: dict[tuple[int, bool], float] = {}
+    for act, stage, returning in events(len(stages), token_bytes[1] > 0):
+        if act is Act.WORK:
+            for rank, seconds in enumerate(work[stage]):
+                clocks[rank] += scale * seconds
+        elif act is Act.WAIT:
+            clocks = [max(clock, arrivals[stage, returning]) for clock in clocks]
+        else:
+            traffic, each = stages[stage], token_bytes[returning]
+            link = arrivals[stage, returning] = max(link, *clocks) + traffic.seconds(profile, each)
+            for rank, tokens in enumerate(traffic.handled):
+                size = tokens * each
+                clocks[rank] += _copying(size, profile) + transport_seconds(size, profile)
+    return max(clocks)

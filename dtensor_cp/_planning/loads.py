@@ -1,12 +1,13 @@
 """How much kernel work falls to each rank, on its own tokens and on those that it receives."""
 
-from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
+from dtensor_cp._kernels.cpu import LARGEST_TRIANGLE
 from dtensor_cp._layout import Layout
-from dtensor_cp._planning.clipping import clip
+from dtensor_cp._planning.clipping import clip, halve
+from dtensor_cp._planning.joining import Limits, with_documents_joined
 from dtensor_cp._planning.schedules import QUERIES, SPARSE
 from dtensor_cp._planning.traffic import Owners, messages
 from dtensor_cp._runs import Ascending, Runs, union
@@ -14,6 +15,7 @@ from dtensor_cp.masks._base import Kind, Tile
 
 _DIAGONAL = 128  # kernels compute whole blocks of about this side on the diagonal
 _PARTIAL_COST = 1.5  # building and reading the mask included
+_JOINED = Limits(LARGEST_TRIANGLE, LARGEST_TRIANGLE)  # GPUs join more
 
 
 class Load(NamedTuple):
@@ -25,10 +27,10 @@ class Load(NamedTuple):
     calls: int
 
 
-def load_of(tiles: Iterable[Tile], batch: int) -> Load:
+def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
     """Of clipped tiles."""
     pairs, rows, keys, calls = 0.0, 0, 0, 0
-    for tile in tiles:
+    for tile, _ in with_documents_joined(tiles, _JOINED):
         height, width = (stop - start for start, stop in (tile.rows, tile.keys))
         times = batch if tile.batch is None else 1
         if tile.kind is Kind.CAUSAL:
@@ -42,8 +44,8 @@ def load_of(tiles: Iterable[Tile], batch: int) -> Load:
 @lru_cache(maxsize=16)
 def loads(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, batch: int, moves_queries: bool
-) -> list[tuple[Load, Load]]:
-    """Each rank's local and remote load, as if all of its messages came in one stage."""
+) -> list[tuple[Load, ...]]:
+    """Each rank's early, late and remote load, as if all of its messages came in one stage."""
     owners = Owners(k_layout if moves_queries else q_layout)
     touched: list[list[Tile]] = [[] for _ in q_layout.runs]
     for tile in tiles:
@@ -59,5 +61,7 @@ def loads(
         rows, keys = Ascending(q_layout.runs[rank]), Ascending(k_layout.runs[rank])
         received = Ascending(union(chain.from_iterable(incoming[rank])))
         remote = clip(own, received, keys) if moves_queries else clip(own, rows, received)
-        result.append((load_of(clip(own, rows, keys), batch), load_of(remote, batch)))
+        local = clip(own, rows, keys)
+        parts = *(halve(local) if sent else (local, ())), remote
+        result.append(tuple(load_of(part, batch) for part in parts))
     return result

@@ -1,23 +1,24 @@
 """What the cost model knows of the hardware, and the file that holds it."""
 
 import json
-import math
 import os
 from dataclasses import MISSING, asdict, dataclass, fields
-from pathlib import Path
 
 from dtensor_cp._files import replacing
 
 _FORMAT, _VERSION = "dtensor-cp profile", 1
 _LARGEST_FILE = 2**20
+_SMALLEST, _LARGEST = 1e-100, 1e100  # so that no prediction overflows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
     """The speeds from which ``strategy="auto"`` chooses. Units are seconds, bytes and FLOP.
 
+    ``dtensor-cp calibrate`` measures them.
+
     Attributes:
-        attention_flops: One rank's rate in the attention kernel, on large tiles.
+        attention_flops: One rank's rate in the attention kernel's products, on large tiles.
         gemm_flops: One rank's rate in matrix products.
         call_time: The fixed cost of a kernel call, with the Python around it.
         memory_bandwidth: The rate at which one rank copies.
@@ -27,8 +28,14 @@ class Profile:
         cross_bandwidth: As ``bandwidth``, across nodes.
         full_duplex: Whether two ranks send to each other at the same time. In gloo's all-to-all,
             they mostly take turns.
+        score_time: What the kernel spends on a score in forward, besides the products.
+        setup_time: The fixed cost of an attention call's forward, or of its backward.
+        transport_time: What sending or receiving a byte takes from the rank's own work, as when
+            both need the same core.
         ranks_per_node: For plans. A running job finds it out by itself.
         workspace: The memory that an attention call may use for its messages.
+        device_type: What the speeds are of, such as ``"cpu"`` or ``"cuda"``.
+        measured_ranks, measured_nodes: What it was calibrated on, or 0.
 
     Example:
         >>> from dataclasses import replace
@@ -45,8 +52,14 @@ class Profile:
     cross_latency: float
     cross_bandwidth: float
     full_duplex: bool = True
+    score_time: float = 0.0
+    setup_time: float = 0.0
+    transport_time: float = 0.0
     ranks_per_node: int = 8
     workspace: int = 4 * 2**30
+    device_type: str = "cuda"
+    measured_ranks: int = 0
+    measured_nodes: int = 0
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -54,7 +67,12 @@ class Profile:
             if field.type is bool:
                 if type(value) is not bool:
                     raise ValueError(f"{field.name} must be true or false, not {value!r}.")
-            elif type(value) not in (int, field.type) or not 0 < value < math.inf:
+            elif field.type is str:
+                if not (type(value) is str and value.isascii() and value.isidentifier()):
+                    raise ValueError(f'{field.name} must be a name like "cpu", not {value!r}.')
+            elif type(value) not in (int, field.type) or not (
+                _SMALLEST <= value <= _LARGEST or value == field.default == 0
+            ):
                 kind = "integer" if field.type is int else "number"
                 raise ValueError(f"{field.name} must be a positive {kind}, not {value!r}.")
 
@@ -75,9 +93,11 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON, atomically."""
-        document = {"format": _FORMAT, "format_version": _VERSION, **asdict(self)}
-        with replacing(Path(path)) as temporary:
-            temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        with replacing(path) as temporary:
+            temporary.write_text(json.dumps(self._document(), indent=2) + "\n", encoding="utf-8")
+
+    def _document(self) -> dict[str, object]:
+        return {"format": _FORMAT, "format_version": _VERSION, **asdict(self)}
 
 
 GivenProfile = Profile | str | os.PathLike[str] | None
@@ -109,7 +129,7 @@ def _speeds_in(document: object) -> dict:
 
 # One thread of a server CPU in fp32 with gloo, as measured; across nodes, 10 Gbit Ethernet.
 _CPU = Profile(
-    attention_flops=65e9,
+    attention_flops=75e9,
     gemm_flops=80e9,
     call_time=1e-4,
     memory_bandwidth=5e9,
@@ -118,6 +138,10 @@ _CPU = Profile(
     cross_latency=4e-4,
     cross_bandwidth=1e9,
     full_duplex=False,
+    score_time=9e-10,
+    setup_time=4e-4,
+    transport_time=2e-10,
+    device_type="cpu",
 )
 # Not measured: round figures for an H100 in bf16, with NVLink and 400 Gbit InfiniBand.
 _GPU = Profile(

@@ -3,9 +3,9 @@
 import dataclasses
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from dtensor_cp import _figures
 from dtensor_cp.replay import _files, _writer
 from dtensor_cp.replay._plan import Plan
 from dtensor_cp.replay._row import COLLECTIVES, Row
@@ -15,7 +15,6 @@ from dtensor_cp.replay._text import group_label
 from dtensor_cp.replay._timeline import Run, Timeline, measurements
 
 TRACE_VERSION = 1
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def write_log(path: _files.FilePath, plan: Plan, run: Run) -> None:
@@ -88,21 +87,9 @@ def _events(plan: Plan, run: Run) -> Iterator[dict[str, Any]]:
                 yield {"ph": "X", **event, "ts": start, "dur": length, "args": args}
 
 
-def check_plot(path: _files.FilePath) -> None:
-    if Path(path).suffix.lower() not in _PLOT_SUFFIXES:
-        raise ValueError(
-            f"cannot draw {_files.shown(path)}. End the name with one of "
-            f"{', '.join(_PLOT_SUFFIXES)}."
-        )
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise ImportError("a plot needs matplotlib. Run `pip install matplotlib`.") from None
-
-
 def write_plot(path: _files.FilePath, report: dict[str, Any]) -> None:
-    check_plot(path)
-    from matplotlib.figure import Figure  # not pyplot, which would look for a display
+    _figures.check(path)
+    from matplotlib.figure import Figure
 
     curves: dict[str, list[dict[str, Any]]] = {}
     for line in report["table"]:
@@ -122,5 +109,4 @@ def write_plot(path: _files.FilePath, report: dict[str, Any]) -> None:
             axes.set_yscale("log")
     if curves:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
-    with _files.writing(path) as file:
-        figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110)
+    _figures.save(figure, path)

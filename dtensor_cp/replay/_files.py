@@ -1,27 +1,19 @@
-"""Opens a workload's file within its limits, and writes files atomically."""
+"""Opens a workload's file within its limits, and writes text files."""
 
 import codecs
 import gzip
 import io
-import os
-import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-FilePath = str | os.PathLike[str]
+from dtensor_cp._files import FilePath, replacing, shown
 
 MAX_BYTES = 512 * 2**20
 MAX_LINES = 5_000_000
 _PICKLES = (*(b"\x80" + bytes([protocol]) for protocol in range(2, 6)), b"ccopy_reg\n", b"(lp0\n")
-
-
-def shown(path: FilePath) -> str:
-    """A file's name, safe for a terminal."""
-    name = os.fspath(path)
-    return name if name.isprintable() else repr(name)
 
 
 @contextmanager
@@ -74,26 +66,9 @@ def _check_size(data: IO[bytes], name: str) -> None:
 
 
 @contextmanager
-def writing(path: FilePath) -> Iterator[IO[bytes]]:
-    """A file that takes the place of ``path`` once it is whole."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device stays what it is
-        with open(path, "wb") as file:
-            yield file
-        return
-    target = Path(path).resolve()
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextmanager
 def writing_text(path: FilePath) -> Iterator[IO[str]]:
-    """As `writing`, in UTF-8, and compressed if the name ends in ``.gz``."""
-    with writing(path) as file:
+    """Atomically, in UTF-8, and compressed if the name ends in ``.gz``."""
+    with replacing(path) as temporary, open(temporary, "wb") as file:
         zipped = Path(path).suffix.lower() == ".gz"
         data: Any = gzip.GzipFile("", "wb", fileobj=file, mtime=0) if zipped else file
         with io.TextIOWrapper(data, "utf-8", "backslashreplace", newline="") as text:

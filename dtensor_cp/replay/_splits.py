@@ -2,7 +2,8 @@
 
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -28,8 +29,30 @@ class Splits(tuple[tuple[int, ...], ...]):
         self._hash = tuple.__hash__(self)
         return self
 
+    @classmethod
+    def of(cls, sizes: Mapping[tuple[int, int], int], members: int) -> "Splits":
+        """From our own sizes for each (sender, receiver). A ring's many matrices share lines.
+
+        >>> Splits.of({(0, 1): 8}, 2)
+        ((0, 8), (0, 0))
+        """
+        entries: list[list[tuple[int, int]]] = [[] for _ in range(members)]
+        for (sender, receiver), size in sizes.items():
+            entries[sender].append((receiver, size))
+        self = tuple.__new__(cls, (_line(tuple(own), members) for own in entries))
+        self._hash = tuple.__hash__(self)
+        return self
+
     def __hash__(self) -> int:
         return self._hash
+
+
+@lru_cache(maxsize=2 * MAX_MEMBERS)
+def _line(entries: tuple[tuple[int, int], ...], members: int) -> tuple[int, ...]:
+    line = [0] * members
+    for receiver, size in entries:
+        line[receiver] = size
+    return tuple(line)
 
 
 def _integers(line: Iterable[int]) -> tuple[int, ...]:
@@ -52,12 +75,22 @@ class Encoder:
 
     def __init__(self) -> None:
         self._names: dict[Sequence[Sequence[int]], str] = {}
+        # By identity, which is far quicker than by value. The rows keep their lists alive.
+        self._texts: dict[int, str] = {}
 
     def matrix(self, splits: Sequence[Sequence[int]]) -> str:
         if splits in self._names:
             return self._names[splits]
         name = self._names[splits] = f"m{len(self._names) + 1}"
-        return f"{name}: {' / '.join(map(runs_text, splits))}"
+        return f"{name}: {' / '.join(self._text(line, line) for line in splits)}"
+
+    def nanoseconds(self, seconds: Sequence[float]) -> str:
+        return self._text(seconds, (round(one * 1e9) for one in seconds))
+
+    def _text(self, source: object, values: Iterable[int]) -> str:
+        if id(source) not in self._texts:
+            self._texts[id(source)] = runs_text(values)
+        return self._texts[id(source)]
 
 
 class Decoder:

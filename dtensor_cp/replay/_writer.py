@@ -7,7 +7,7 @@ from typing import Any
 from dtensor_cp.replay import _files
 from dtensor_cp.replay._cells import AICB_COLUMNS, FORMAT_VERSION, FORMULA, OUR_COLUMNS
 from dtensor_cp.replay._row import Row
-from dtensor_cp.replay._splits import Encoder, runs_text
+from dtensor_cp.replay._splits import Encoder
 
 Measured = tuple[float, float, float]  # a log's milliseconds, algbw and busbw
 
@@ -73,5 +73,5 @@ def _our_cells(row: Row, encoder: Encoder) -> list[str]:
         row.subgroup or "",
         encoder.matrix(row.splits) if row.splits else "",
         "" if row.wait_after is None else str(row.wait_after),
-        runs_text(round(seconds * 1e9) for seconds in times),
+        encoder.nanoseconds(times),
     ]

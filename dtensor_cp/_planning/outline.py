@@ -1,0 +1,137 @@
+"""An attention call on all ranks at once: what travels, and in what order with the work.
+
+The cost model puts a clock to it, and a trace writes it down.
+"""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from itertools import permutations
+from typing import NamedTuple
+
+from dtensor_cp._layout import Layout
+from dtensor_cp._planning.loads import loads
+from dtensor_cp._planning.schedules import Schedule
+from dtensor_cp._planning.teams import pooled, split_heads
+from dtensor_cp._planning.traffic import messages
+from dtensor_cp._runs import count
+from dtensor_cp.masks._base import Tile
+
+Sizes = Mapping[tuple[int, int], int]  # for each (sender, receiver)
+EARLY, LATE = -2, -1  # the two parts of the work on a rank's own tokens
+
+
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    itemsize: int
+
+    @property
+    def wide_itemsize(self) -> int:
+        return max(self.itemsize, 4)
+
+
+class Outline:
+    """Stages and loads are those of teams. Each member takes part with its own heads."""
+
+    def __init__(
+        self,
+        tiles: tuple[Tile, ...],
+        q_layout: Layout,
+        k_layout: Layout,
+        shape: Shape,
+        schedule: Schedule,
+    ) -> None:
+        self.team_size, self._moves_queries = schedule.team_size, schedule.moves_queries
+        shares = split_heads(shape.heads, shape.kv_heads, self.team_size)
+        self.members = [
+            shape._replace(heads=count((own.query,)), kv_heads=count((own.kv,))) for own in shares
+        ]
+        self.calls_a_tile = max(len(own.parts) for own in shares)
+        teams = pooled(q_layout, self.team_size), pooled(k_layout, self.team_size)
+        self.stages = _stage_tokens(tiles, *teams, schedule)
+        self.loads = loads(tiles, *teams, shape.batch, schedule.moves_queries)
+        self.swaps = _swaps(q_layout, k_layout, self.members)
+
+    def token_bytes(self, member: Shape, backward: bool) -> tuple[int, int]:
+        """What travels for a token: to its reader, and back."""
+        batch, heads, kv_heads, key, value, itemsize = member
+        if self._moves_queries:
+            wide = batch * heads * member.wide_itemsize
+            if backward:
+                return wide * (key + 2 * value + 1), wide * key
+            return batch * heads * key * itemsize, wide * (value + 1)
+        kv = batch * kv_heads * (key + value)
+        return kv * itemsize, kv * member.wide_itemsize if backward else 0
+
+    def rank_bytes(self, stage: int, backward: bool, returning: bool) -> Sizes:
+        """One all-to-all, between ranks."""
+        size, sizes = self.team_size, {}
+        for i, member in enumerate(self.members):
+            each = self.token_bytes(member, backward)[returning]
+            for (owner, reader), n in self.stages[stage].items():
+                sizes[owner * size + i, reader * size + i] = n * each
+        return transposed(sizes) if returning else sizes
+
+
+class Act(Enum):
+    WORK = auto()
+    START = auto()
+    WAIT = auto()
+
+
+class Event(NamedTuple):
+    act: Act
+    stage: int  # or EARLY or LATE
+    returning: bool = False
+
+
+def events(stages: int, returns: bool) -> Iterator[Event]:
+    """The executor's order in one pass. ``returns`` says whether results travel back."""
+    returns = returns and stages > 0
+    if stages:
+        yield Event(Act.START, 0)
+    yield Event(Act.WORK, EARLY)
+    if not returns:
+        yield Event(Act.WORK, LATE)
+    for i in range(stages):
+        yield Event(Act.WAIT, i)
+        if i + 1 < stages:
+            yield Event(Act.START, i + 1)
+        yield Event(Act.WORK, i)
+        if returns and i:
+            yield Event(Act.WAIT, i - 1, returning=True)
+        if returns:
+            yield Event(Act.START, i, returning=True)
+    if returns:
+        yield Event(Act.WORK, LATE)
+        yield Event(Act.WAIT, stages - 1, returning=True)
+
+
+def transposed(sizes: Sizes) -> Sizes:
+    return {(receiver, sender): n for (sender, receiver), n in sizes.items()}
+
+
+def _stage_tokens(
+    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, schedule: Schedule
+) -> list[Sizes]:
+    teams = q_layout.world_size
+    stage_of = {distance: i for i, each in enumerate(schedule.stages(teams)) for distance in each}
+    stages: dict[int, dict[tuple[int, int], int]] = {}
+    for (owner, reader), runs in messages(tiles, q_layout, k_layout, schedule).items():
+        stages.setdefault(stage_of[(reader - owner) % teams], {})[owner, reader] = count(runs)
+    return [stages[i] for i in sorted(stages)]
+
+
+def _swaps(q_layout: Layout, k_layout: Layout, shapes: list[Shape]) -> list[Sizes]:
+    """The bytes of the two swaps inside teams: q, k and v for heads, and the output back."""
+    size, inputs, outputs = len(shapes), {}, {}
+    for first in range(0, q_layout.world_size if size > 1 else 0, size):
+        for owner, taker in permutations(range(first, first + size), 2):
+            batch, heads, kv_heads, key, value, itemsize = shapes[taker - first]
+            rows, keys = heads * q_layout.sizes[owner], kv_heads * k_layout.sizes[owner]
+            inputs[owner, taker] = batch * itemsize * (rows * key + keys * (key + value))
+            outputs[taker, owner] = batch * itemsize * rows * value
+    return [inputs, outputs] if inputs else []

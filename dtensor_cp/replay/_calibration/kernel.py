@@ -1,0 +1,131 @@
+"""Times the real executor with messages that go nowhere, and fits a rank's own costs to it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dtensor_cp import masks
+from dtensor_cp._executor.dispatch import run_schedule
+from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._layout import zigzag
+from dtensor_cp._planning.cost import estimate
+from dtensor_cp._planning.outline import Shape
+from dtensor_cp._planning.profile import Profile
+from dtensor_cp._planning.schedules import schedule_for
+from dtensor_cp._planning.teams import split_heads
+from dtensor_cp.masks._base import Everything, Mask
+from dtensor_cp.replay import _world
+from dtensor_cp.replay._calibration.fitting import fit_costs
+
+_RANKS = 2  # of the calls that are timed, whatever the job's size
+_LONG_S, _LONGEST = 0.03, 2**17
+_RATES = ("attention_flops", "memory_bandwidth")
+_TIMES = ("score_time", "call_time", "setup_time")
+
+
+class Case(NamedTuple):
+    mask: Mask
+    length: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    strategy: str = "sparse"
+
+    def predicted(self, profile: Profile, itemsize: int) -> float:
+        layout, tiles = zigzag(self.length, _RANKS), self.mask.tiles(self.length, self.length)
+        shape = Shape(1, self.heads, self.kv_heads, self.head_dim, self.head_dim, itemsize)
+        schedule = schedule_for(self.strategy, _RANKS)
+        return estimate(tiles, layout, layout, shape, schedule, profile).seconds
+
+
+def cases(long: int) -> list[Case]:
+    """They set the five costs apart. Most lengths are ragged, since kernels favour round ones."""
+    causal = masks.causal()
+    return [
+        Case(causal, long, 4, 4, 64),
+        Case(causal, long // 2 - 29, 8, 2, 128),
+        Case(Everything(), long // 2, 8, 8, 32),
+        Case(causal, long // 4 + 90, 8, 8, 64, "ulysses"),
+        Case(causal, long // 8 + 45, 4, 4, 64),
+        Case(causal, 50, 2, 2, 64),
+        Case(masks.documents([411, 53, 227, 139, 610, 98, 285] * 2), 3646, 8, 4, 64),
+        Case(masks.documents([110] * 24), 2640, 1, 1, 32),
+        Case(masks.sliding_window(long // 7), long, 4, 2, 64),
+    ]
+
+
+def time_cases(device: torch.device, dtype: torch.dtype, rounds: int) -> list[tuple[Case, float]]:
+    """Forward plus backward: the median over rounds of the slowest rank's time."""
+    long = 512
+    while long < _LONGEST and _timed(cases(long)[:1], device, dtype, 3)[0] < _LONG_S:
+        long *= 2
+    return list(zip(cases(long), _timed(cases(long), device, dtype, rounds), strict=True))
+
+
+def fit_kernel(times: Sequence[tuple[Case, float]], itemsize: int, base: Profile) -> Profile:
+    """A cost that the times do not show stays as in ``base``."""
+    rates = dict.fromkeys((*_RATES, "bandwidth", "cross_bandwidth"), 1e60)
+    delays = dict.fromkeys((*_TIMES, "latency", "cross_latency", "transport_time"), 1e-60)
+    free, names = _with(base, rates | delays), (*_RATES, *_TIMES)
+    # The ranks' loads are alike, so a prediction is all but linear in the costs.
+    amounts = [
+        [case.predicted(_with(free, {name: 1}), itemsize) for name in names] for case, _ in times
+    ]
+    costs, _ = fit_costs(amounts, [seconds for _, seconds in times])
+    shown = {name: cost for name, cost in zip(names, costs, strict=True) if cost}
+    fitted = {name: 1 / cost if name in _RATES else cost for name, cost in shown.items()}
+    return _with(base, {"score_time": 0.0, "setup_time": 0.0} | fitted)
+
+
+def _with(profile: Profile, changes: dict[str, Any]) -> Profile:
+    return replace(profile, **changes)
+
+
+def _timed(
+    cases: Sequence[Case], device: torch.device, dtype: torch.dtype, rounds: int
+) -> list[float]:
+    calls = [_Call(case, device, dtype) for case in cases]
+    own = [[call.seconds() for call in calls] for _ in range(1 + rounds)][1:]
+    slowest = torch.tensor(_world.gather(own, device), dtype=torch.float64, device="cpu").amax(0)
+    return [median(times) for times in slowest.T.tolist()]
+
+
+class _Call:
+    def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
+        layout, rank = zigzag(case.length, _RANKS), dist.get_rank() % _RANKS
+        generator = torch.Generator(device).manual_seed(0)
+        options: dict[str, Any] = {"dtype": dtype, "device": device, "generator": generator}
+        self._tensors = [
+            torch.randn(1, layout.sizes[rank], heads, case.head_dim, **options).transpose(1, 2)
+            for heads in (case.heads, case.kv_heads, case.kv_heads, case.heads)
+        ]
+        heads = split_heads(case.heads, case.kv_heads, 1)[0]
+        problem = Problem(case.mask, case.head_dim**-0.5, heads)
+        tiles = case.mask.tiles(case.length, case.length)
+        self._call = problem, tiles, (layout, layout), rank, schedule_for(case.strategy, _RANKS)
+        self._device = device
+
+    @torch.enable_grad()
+    def seconds(self) -> float:
+        q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in self._tensors[:3]]
+        dist.all_reduce(torch.zeros(1, device=self._device))  # all ranks are busy at once
+        start = self._now()
+        out, _ = run_schedule((q, k, v), *self._call, _nowhere)
+        torch.autograd.grad(out, leaves, self._tensors[3])
+        return self._now() - start
+
+    def _now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+
+def _nowhere(received: Tensor, *_: Any) -> Any:
+    return SimpleNamespace(wait=received.zero_)

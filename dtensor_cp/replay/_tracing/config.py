@@ -1,0 +1,107 @@
+"""Reads a Hugging Face ``config.json`` as plain JSON."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from dtensor_cp._files import shown
+
+EXACT = ("llama", "mistral", "mixtral", "qwen2", "qwen3")  # the families that `Model` describes
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+MAX_LAYERS, MAX_SIZE = 4096, 2**30
+_LARGEST_FILE = 2**24
+_SIZES = {
+    "layers": ("num_hidden_layers", "n_layer", "n_layers"),
+    "hidden": ("hidden_size", "n_embd", "d_model"),
+    "heads": ("num_attention_heads", "n_head", "n_heads"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads"),
+    "head_dim": ("head_dim",),
+    "intermediate": ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"),
+    "vocab": ("vocab_size",),
+    "experts": ("num_local_experts", "num_experts"),
+    "active_experts": ("num_experts_per_tok",),
+}
+_REQUIRED = ("layers", "hidden", "heads", "vocab")
+# Every so many layers, one has no window, in configs from before ``layer_types``.
+_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2}
+
+
+@dataclass(frozen=True)
+class Config:
+    fields: dict[str, Any]  # for `Model`; those that follow from others may be missing
+    windows: list[int | None]  # for each layer
+    dtype: str | None = None
+    warning: str = ""
+
+
+def read(path: str) -> Config:
+    """``path`` is the file, or a model's folder."""
+    path = os.path.join(path, "config.json") if os.path.isdir(path) else path
+    with open(path, "rb") as file:
+        text = file.read(_LARGEST_FILE)
+    try:
+        return _config(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{shown(path)} is not a usable config.json: {error}. Give the shape by flags instead."
+        ) from None
+
+
+def _config(document: Any) -> Config:
+    if not isinstance(document, dict):
+        raise ValueError("it is not a JSON object")
+    if isinstance(inner := document.get("text_config"), dict):
+        document = document | inner
+    if document.get("kv_lora_rank") or document.get("is_encoder_decoder"):
+        raise ValueError("latent attention and encoder-decoders cannot be described")
+    found = {name: _size(document, *keys) for name, keys in _SIZES.items()}
+    fields: dict[str, Any] = {name: size for name, size in found.items() if size}
+    for name in (*_REQUIRED, *["active_experts"] * ("experts" in fields)):
+        if name not in fields:
+            raise ValueError(f"it lacks {_SIZES[name][0]}")
+    if fields["layers"] > MAX_LAYERS:
+        raise ValueError(f"the limit is {MAX_LAYERS:,} layers")
+    family = str(document.get("model_type", "llama"))
+    fields.setdefault("kv_heads", 1 if document.get("multi_query") else fields["heads"])
+    fields["tied"] = bool(document.get("tie_word_embeddings", family not in EXACT))
+    fields["head_norms"] = family.startswith("qwen3")
+    fields["biased"] = (
+        *["q", "k", "v"] * (family == "qwen2"),
+        *["q", "k", "v", "o"] * bool(document.get("attention_bias")),
+        *["gate", "up", "down"] * bool(document.get("mlp_bias")),
+    )
+    dtype = document.get("dtype") or document.get("torch_dtype")
+    warning = (
+        f"a {family[:40]!r} model is taken to have layers like Llama's. Its attention traffic is "
+        "that of its heads, but gradient sizes, times and memory are approximate."
+    )
+    windows = _windows(document, family, fields["layers"])
+    return Config(
+        fields, windows, dtype if dtype in DTYPES else None, warning * (family not in EXACT)
+    )
+
+
+def _size(document: dict[str, Any], *keys: str) -> int | None:
+    for key in keys:
+        if (value := document.get(key)) is not None:
+            if type(value) not in (int, float) or not 0 <= value <= MAX_SIZE or value % 1:
+                raise ValueError(f"{key} must be a whole number from 0 to {MAX_SIZE:,}")
+            return int(value)
+    return None
+
+
+def _windows(document: dict[str, Any], family: str, layers: int) -> list[int | None]:
+    is_used = document.get("use_sliding_window", not family.startswith("qwen"))
+    size = (_size(document, "sliding_window") or None) if is_used else None
+    if (kinds := document.get("layer_types")) is not None:
+        if not isinstance(kinds, list) or len(kinds) != layers:
+            raise ValueError("layer_types must have an entry for each layer")
+        if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+            raise ValueError("layer_types has layers with neither full nor sliding attention")
+        return [size if kind == "sliding_attention" else None for kind in kinds]
+    if family in _PERIODS:
+        period = _size(document, "sliding_window_pattern") or _PERIODS[family]
+        return [size if (layer + 1) % period else None for layer in range(layers)]
+    first = _size(document, "max_window_layers") or 0
+    return [size if layer >= first else None for layer in range(layers)]
