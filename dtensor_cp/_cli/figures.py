@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dtensor_cp import _figures
 from dtensor_cp._cli import outputs
 from dtensor_cp._cli.errors import UserError
+from dtensor_cp.replay import _figures
 
 
 def check(path: str) -> None:

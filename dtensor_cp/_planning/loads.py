@@ -4,7 +4,6 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from dtensor_cp._kernels.cpu import LARGEST_TRIANGLE
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.clipping import clip, halve
 from dtensor_cp._planning.joining import Limits, with_documents_joined
@@ -15,7 +14,7 @@ from dtensor_cp.masks._base import Kind, Tile
 
 _DIAGONAL = 128  # kernels compute whole blocks of about this side on the diagonal
 _PARTIAL_COST = 1.5  # building and reading the mask included
-_JOINED = Limits(LARGEST_TRIANGLE, LARGEST_TRIANGLE)  # GPUs join more
+_JOINED = Limits(192, 192)  # as on the CPU; a GPU joins more
 
 
 class Load(NamedTuple):

@@ -5,8 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from dtensor_cp import _figures
-from dtensor_cp.replay import _files, _writer
+from dtensor_cp.replay import _figures, _files, _writer
 from dtensor_cp.replay._plan import Plan
 from dtensor_cp.replay._row import COLLECTIVES, Row
 from dtensor_cp.replay._splits import Splits
