@@ -21,9 +21,10 @@ import torch.distributed as dist
 from harness import ProcessTest, assert_matches, assert_same_gradients, randint, randn
 from models import Block, LanguageModel, initialized
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp import ContextParallel, tree_decode
+from dtensor_cp import ContextParallel, attention, distribute_tensor, tree_decode
 from dtensor_cp._failures import doing
 
 IDS = randint(23, 2, 12)
@@ -113,7 +114,7 @@ class TestOneRankFails(ProcessTest):
             if self.rank == 0:
                 assert type(error) is type(error.__cause__)
                 phases.add(phase_of(error))
-        assert self.rank or phases == set(expected)
+        assert self.rank or phases == set(expected), phases
 
     def check_training(self, strategy, *expected):
         block = initialized(Block(kv_heads=4))
@@ -132,6 +133,14 @@ class TestOneRankFails(ProcessTest):
 
     def test_ulysses(self):
         self.check_training("ulysses", "swapping heads")
+
+    def test_few_queries_that_travel_to_many_keys(self):
+        def attend(mesh):
+            q, k = (distribute_tensor(randn(1, 4, n, 64), mesh, [Shard(2)]) for n in (2, 4096))
+            attention(q, k, k)
+
+        phases = "moving shards", "fetching queries", "returning partial outputs"
+        self.check_phases(attend, CHECKING, *phases)
 
     def test_applying_the_style(self):
         self.check_phases(partial(styled, torch.nn.Linear(2, 2)), "broadcasting the weights")

@@ -29,7 +29,8 @@ def forward(
             work.forward(stage.tiles, visitors, out, lse)
         return
 
-    returner = Returner([out.size(3), 1], partial(_merge_at, out, lse), transport)
+    merge = partial(_merge_at, out, lse)
+    returner = Returner([out.size(3), 1], merge, transport, "returning partial outputs")
     work.forward(plan.early_tiles, own, out, lse)
     for i, (stage, (q,)) in enumerate(remote, start=1):
         states, (their_out, their_lse) = returner.blank(q, out.dtype)

@@ -20,6 +20,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, gather_integers
+from dtensor_cp._failures import doing
 from dtensor_cp._planning.plan import Plan
 from dtensor_cp._random import derive_seed
 from dtensor_cp._tensor.sharded import Sharded
@@ -161,7 +162,8 @@ def _beyond_rounding(tensor: Tensor, source: int, ranks: Ranks, device: torch.de
     """The ranks whose values are not those of ``source``. Some kernels vary in the last bits."""
     own = tensor.detach().to(device, torch.promote_types(tensor.dtype, torch.float32))
     theirs = own.clone(memory_format=torch.contiguous_format)
-    dist.broadcast(theirs, group=ranks.group, group_src=source)
+    with doing("comparing the ranks' inputs"):
+        dist.broadcast(theirs, group=ranks.group, group_src=source)
     # Masks hide keys with huge numbers, which are no measure of rounding.
     largest = float(theirs.abs().where(theirs.abs() < 1e3, 0).max())
     relative = min(_ROUNDING * torch.finfo(tensor.dtype).eps, 2**-5)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset
 
+from dtensor_cp._failures import doing
 from dtensor_cp._tensor.sharded import whole_of
 
 
@@ -18,7 +19,8 @@ class DataDimension:
 
     def __init__(self, mesh: DeviceMesh) -> None:
         listed: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(listed, tuple(dist.get_process_group_ranks(mesh.get_group())))
+        with doing("listing the context groups"):
+            dist.all_gather_object(listed, tuple(dist.get_process_group_ranks(mesh.get_group())))
         groups = sorted(set(listed))
         if {len(group) for group in groups} != {len(listed) / len(groups)}:
             raise ValueError(
@@ -35,12 +37,14 @@ class DataDimension:
     def gather(self, tensor: Tensor) -> Tensor:
         tensor = torch.atleast_1d(whole_of(tensor)).contiguous()
         parts = [torch.empty_like(tensor) for _ in self._order]
-        dist.all_gather(parts, tensor, self._group)
+        with doing("gathering for the Trainer"):
+            dist.all_gather(parts, tensor, self._group)
         return torch.cat([parts[i] for i in self._order])
 
     def gather_items(self, items: Any) -> list[Any]:
         parts: list[Any] = [None] * self.size
-        dist.all_gather_object(parts, items, self._group)
+        with doing("gathering for the Trainer"):
+            dist.all_gather_object(parts, items, self._group)
         return [item for i in self._order for item in parts[i]]
 
 

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from dtensor_cp._failures import doing
+
 
 class Message(pickle.Pickler):
     """Packed at once, so that a value that cannot be sent fails before any rank waits for it."""
@@ -64,4 +66,5 @@ def _received(shape: tuple[int, ...], dtype: torch.dtype, mesh: DeviceMesh) -> T
 def _broadcast(tensor: Tensor, mesh: DeviceMesh) -> None:
     if tensor.numel():
         flat = tensor.to(mesh.device_type).contiguous().as_strided([tensor.numel()], [1])
-        dist.broadcast(flat.view(torch.uint8), group=mesh.get_group(), group_src=0)
+        with doing("sharing a batch"):
+            dist.broadcast(flat.view(torch.uint8), group=mesh.get_group(), group_src=0)

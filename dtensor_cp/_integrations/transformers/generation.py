@@ -18,6 +18,7 @@ from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
 
 from dtensor_cp._collectives import gather_integers
 from dtensor_cp._decode.cache import ShardedKVCache
+from dtensor_cp._failures import doing
 from dtensor_cp._integrations.transformers import cache as caches
 from dtensor_cp._random import derive_seed
 from dtensor_cp._tensor.context import ranks_of
@@ -117,7 +118,8 @@ def _first_ranks_generator(mesh: DeviceMesh) -> Iterator[None]:
 
 def _from_first_rank(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     staged = tensor.to(mesh.device_type, memory_format=torch.contiguous_format, copy=True)
-    dist.broadcast(staged, group=mesh.get_group(), group_src=0)
+    with doing("keeping the ranks in step for decoding"):
+        dist.broadcast(staged, group=mesh.get_group(), group_src=0)
     return staged.to(tensor.device)
 
 
@@ -171,5 +173,6 @@ class _StopTogether(StoppingCriteriaList):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         own = super().__call__(*args, **kwargs)
         votes = own.to(self._mesh.device_type, torch.int32)
-        dist.all_reduce(votes, group=self._mesh.get_group())
+        with doing("keeping the ranks in step for decoding"):
+            dist.all_reduce(votes, group=self._mesh.get_group())
         return votes.to(own.device) > 0
