@@ -64,10 +64,8 @@ class ShardedLayer(cache_utils.CacheLayerMixin):
         if not self.record_past:
             self.layer.keep(self._start, self.layer.length)
 
-    def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
-        # Early releases of Transformers 5 pass the queries' positions.
-        queries = len(query_length) if isinstance(query_length, Tensor) else query_length
-        return self.layer.length - self._start + queries, self._start
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.layer.length - self._start + query_length, self._start
 
     def get_seq_length(self) -> int:
         return self.layer.length
@@ -135,7 +133,10 @@ def shard(cache: Any, store: ShardedKVCache) -> bool:
 def adapted(store: ShardedKVCache, config: Any) -> Any:
     """A cache for the model of this config, all of whose state is in ``store``."""
     cache = cache_utils.DynamicCache(config=config)
-    if any(hasattr(layer, "conv_states") for layer in cache.layers) or not shard(cache, store):
+    # In older releases, a model with such layers has a cache class of its own.
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    has_state = any(hasattr(layer, "conv_states") for layer in cache.layers)
+    if has_state or kinds & {"conv", "mamba", "linear_attention"} or not shard(cache, store):
         raise NotImplementedError(
             f"A {config.model_type} model caches more than keys and values, which is all that a "
             "ShardedKVCache holds. Leave the cache out, so that the model makes its own."

@@ -38,9 +38,7 @@ current: ContextVar[Forward | None] = ContextVar("dtensor_cp_forward", default=N
 @functools.cache
 def install() -> None:
     experts.install()
-    lookup = getattr(modeling_utils.ALL_ATTENTION_FUNCTIONS, "get_interface", None)
-    if lookup is None:
-        return
+    lookup = modeling_utils.ALL_ATTENTION_FUNCTIONS.get_interface
 
     # A registered function could not replace "eager": that name stands for each model's own.
     def get_interface(*args: Any, **kwargs: Any) -> Callable[..., Any]:

@@ -12,9 +12,22 @@ from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._window import Window
 
+_OLDEST = 5, 4
+
+
+def _check_version() -> None:
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+        oldest = ".".join(map(str, _OLDEST))
+        raise NotImplementedError(
+            f"dtensor_cp needs Transformers {oldest} or later, but {version} is installed. Earlier "
+            "releases build their masks in another way. Run `pip install -U transformers`."
+        )
+
 
 class TransformersModel:
     def __init__(self, model: Any) -> None:
+        _check_version()
         self._model = model
         self._config = model.config.get_text_config()
 
@@ -44,6 +57,7 @@ class TransformersModel:
         kinds = (kind for part in module.modules() for kind in type(part).__mro__)
         is_theirs = any(kind.__module__.startswith("transformers.") for kind in kinds)
         if is_theirs and "transformers.modeling_utils" in sys.modules:
+            _check_version()
             from dtensor_cp._integrations.transformers import generation, hooks
 
             hooks.install()
