@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._caching import RUN_BYTES, sized_cache
 from dtensor_cp._runs import CPU, Run, Runs, count, joined, runs_of
 
 
@@ -81,7 +82,11 @@ def zigzag(length: int, world_size: int) -> Layout:
     return Layout([chunks[rank], chunks[-1 - rank]] for rank in range(world_size))
 
 
-@lru_cache(maxsize=256)
+def _nbytes(layout: Layout | None) -> int:
+    return 0 if layout is None else RUN_BYTES * sum(map(len, layout.runs))
+
+
+@sized_cache(256, _nbytes)
 def tiled(layout: Layout, outer: int, inner: int) -> Layout:
     """The layout of ``[outer, length, inner]``, flattened."""
     if outer == inner == 1:
@@ -93,7 +98,7 @@ def tiled(layout: Layout, outer: int, inner: int) -> Layout:
     )
 
 
-@lru_cache(maxsize=256)
+@sized_cache(256, _nbytes)
 def untiled(layout: Layout, outer: int, inner: int) -> Layout | None:
     """The inverse of `tiled`, or None if the owners don't follow the middle dimension alone."""
     if layout.length % (outer * inner):
@@ -112,7 +117,7 @@ def untiled(layout: Layout, outer: int, inner: int) -> Layout | None:
     return candidate if tiled(candidate, outer, inner) == layout else None
 
 
-@lru_cache(maxsize=256)
+@sized_cache(256, lambda result: 2 * _nbytes(result[0]))
 def window(layout: Layout, start: int, stop: int) -> tuple[Layout, tuple[Runs, ...]]:
     """The layout of ``[start:stop]``, and the local offsets that each rank keeps."""
     positions: list[list[Run]] = [[] for _ in layout.runs]

@@ -2,13 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._caching import sized_cache
 
 Run = tuple[int, int]
 Runs = tuple[Run, ...]
@@ -53,7 +53,7 @@ def runs_of(positions: Tensor) -> Runs:
     return tuple(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
-@lru_cache(maxsize=256)
+@sized_cache(256, lambda index: index.nbytes)
 @_compat.bookkeeping
 def as_index(runs: Runs, device: torch.device = CPU) -> Tensor:
     """The positions as an int64 tensor. Callers share it, so none may write to it."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor_cp import _compat
+from dtensor_cp import _caching, _compat
 from dtensor_cp._runs import Runs, as_index
 from dtensor_cp.masks._base import Mask, Piece, Tiles, batch_run
 from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
@@ -47,7 +47,9 @@ class FunctionMask(Mask):
                     return tiles
         tiles = _compat.bookkeeping(find)()
         with _recent_lock:
-            _recent.append((key, [tensor.clone() for tensor in captured], tiles))
+            while sum(t.nbytes for _, values, _ in _recent for t in values) > _caching.MAX_BYTES:
+                _recent.popleft()
+            _recent.append((key, [tensor.detach().clone() for tensor in captured], tiles))
         return tiles
 
     def piece(
