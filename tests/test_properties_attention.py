@@ -141,7 +141,9 @@ def test_attention(rng, world_size, strategy, placement, kv_heads, group, form):
     q, k, v, sinks, slopes, bias = inputs = leaves()
     distances = torch.arange(q_len)[:, None] - torch.arange(k_len)
     modify = (lambda scores: scores + slopes[:, None, None] * distances) if has_slopes else None
-    out, lse = dense_attention(q, k, v, bias if form.startswith("learned") else dense, scale, modify)
+    out, lse = dense_attention(
+        q, k, v, bias if form.startswith("learned") else dense, scale, modify
+    )
     if has_sinks:
         finite = lse.masked_fill(lse.isneginf(), -1e4)
         lse = finite.logaddexp(sinks[:, None])
@@ -150,7 +152,9 @@ def test_attention(rng, world_size, strategy, placement, kv_heads, group, form):
 
     def run(mesh):
         *qkv, sinks, slopes, bias = leaves()
-        qkv = [distribute_tensor(t, mesh, [p]) if p else t for t, p in zip(qkv, places, strict=True)]
+        qkv = [
+            distribute_tensor(t, mesh, [p]) if p else t for t, p in zip(qkv, places, strict=True)
+        ]
         state = attention(
             *qkv,
             bias if form.startswith("learned") else mask,

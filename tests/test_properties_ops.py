@@ -216,6 +216,7 @@ def test_programs(rng, world_size, length, placement):
         return [randn(*shape, seed=seed).requires_grad_() for seed in range(2)]
 
     program = valid_program(rng, make_leaves, steps=6)
+    passes = rng.randint(1, 2)  # a second one takes the routes that the first has remembered
     expected = run(program, leaves := make_leaves())
     try:
         expected_gradients = gradients(expected, leaves)
@@ -226,7 +227,8 @@ def test_programs(rng, world_size, length, placement):
         pairs = zip(make_leaves(), places, strict=True)
         leaves = [distribute_tensor(x, mesh, [place], src_data_rank=None) for x, place in pairs]
         try:
-            results = run(program, leaves)
+            for _ in range(passes):
+                results = run(program, leaves)
             for got, wanted in zip(results, expected, strict=True):
                 assert_matches(got, wanted, 1e-8)
             if expected_gradients is not None:

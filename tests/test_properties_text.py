@@ -16,7 +16,21 @@ from dtensor_cp._cli.mask_syntax import ParsedMask
 from dtensor_cp.replay import Workload
 
 SAMPLES = [path.read_text() for path in sorted(Path(__file__).parents[1].glob("samples/*.csv"))]
-NUMBERS = ["0", "1", "-1", "7", "1.5", "1e3", "1e999", "1e-999", "nan", "9" * 19, "9" * 5000, "٣", "²"]
+NUMBERS = [
+    "0",
+    "1",
+    "-1",
+    "7",
+    "1.5",
+    "1e3",
+    "1e999",
+    "1e-999",
+    "nan",
+    "9" * 19,
+    "9" * 5000,
+    "٣",
+    "²",
+]
 CELLS = [
     *NUMBERS,
     *sorted({cell for text in SAMPLES for cell in re.split("[,\n]", text)}),
@@ -92,7 +106,12 @@ def written(rng, n, depth):
 def test_a_mask_means_what_it_says_and_a_typo_takes_one_line(rng, n, junk):
     text, dense, _ = written(rng, n, depth=3)
     text = re.sub("[&|():,/]", lambda sign: rng.choice(["{}", " {} "]).format(sign[0]), text)
-    positions = torch.arange(len(dense)).view(-1, 1, 1), 0, torch.arange(n)[:, None], torch.arange(n)
+    positions = (
+        torch.arange(len(dense)).view(-1, 1, 1),
+        0,
+        torch.arange(n)[:, None],
+        torch.arange(n),
+    )
     assert torch.equal(ParsedMask(text).mask(*positions).expand_as(dense), dense)
 
     at, typo = rng.randint(0, len(text)), rng.choice([junk, *"&|():,/", rng.choice(NUMBERS)])
