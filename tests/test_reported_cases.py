@@ -124,3 +124,21 @@ def test_whatever_a_kernel_reports_for_an_empty_row(reported):
     state = with_empty_rows(out, torch.tensor([[[reported, 0.0]]]), bias)
     assert state.lse.tolist() == [[[-math.inf, 0]]]  # the second row's 0 is a real one
     assert_matches(state.out, out.nan_to_num())
+
+
+@pytest.mark.parametrize("scalar", [1, 4096])
+def test_a_cap_that_the_models_own_function_ignores_is_ignored(scalar, monkeypatch):
+    # In Transformers 5.4, Gemma 2 hands its cap to the SDPA function, which does not read it.
+    theirs = pytest.importorskip("test_transformers")
+    gemma = pytest.importorskip("transformers.models.gemma2.modeling_gemma2")
+    eager = gemma.eager_attention_forward
+
+    def uncapped(module, query, key, value, attention_mask, softcap=None, **options):
+        return eager(module, query, key, value, attention_mask, **options)
+
+    monkeypatch.setattr(gemma, "eager_attention_forward", uncapped)
+    sizes = {"attn_logit_softcapping": 9.0, "query_pre_attn_scalar": scalar}
+    reference = theirs.build("gemma2", attention="eager", **sizes)
+    for layer in reference.model.layers:
+        layer.self_attn.q_proj.weight.data *= scalar**0.5
+    theirs.check(reference, theirs.batch(31, "left"))

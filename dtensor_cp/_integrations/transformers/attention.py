@@ -1,6 +1,7 @@
 """Runs in place of a Transformers attention function, where that is known to give the same."""
 
 import inspect
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from dtensor_cp.masks._base import Kind, Mask, Tile, Tiles
 from dtensor_cp.masks._causal import Causal
 
 _UNDERSTOOD = {"dropout", "scaling", "softcap", "s_aux", "sliding_window", "is_causal"}
-_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Any, bool]] = weakref.WeakKeyDictionary()
+_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 @torch.compiler.disable
@@ -32,8 +33,10 @@ def attend(
     **options: Any,
 ) -> Any:
     ours = any(isinstance(tensor, Sharded) for tensor in (q, k, v)) and lazy.dense is None
-    if not (ours and _is_equivalent(original, module, q, k, v, lazy.dtype, options)):
+    heeded = heeded_options(original, module, q, k, v, lazy.dtype, options) if ours else None
+    if heeded is None:
         return original(module, q, k, v, lazy.built(), **options)
+    options = heeded
     # Only the rows of an additive mask can be swamped, and sinks take those over.
     is_eager = lazy.dtype != torch.bool and options.get("s_aux") is None
     search = is_eager and lazy.blind_rows is None
@@ -92,7 +95,7 @@ class _Rows(Mask):
         return Tiles(Tile(run, (0, k_len), Kind.FULL, batch=batch) for batch, run in self.rows)
 
 
-def _is_equivalent(
+def heeded_options(
     original: Callable[..., Any],
     module: nn.Module,
     q: Tensor,
@@ -100,32 +103,31 @@ def _is_equivalent(
     v: Tensor,
     mask_dtype: torch.dtype,
     options: dict[str, Any],
-) -> bool:
-    """Each model has its own eager function, so each layer's is tried once on a few tokens."""
+) -> dict[str, Any] | None:
+    """The options with which our attention equals ``original``, or None if there are none.
+
+    Each model has its own eager function, so each layer's is tried once on a few tokens.
+    """
     key = original, *(options.get(name) is None for name in sorted(options)), *sorted(options)
     verdicts = _verdicts.setdefault(module, {})
     if key not in verdicts:
         declared = set(inspect.signature(original).parameters) - _UNDERSTOOD
-        verdicts[key] = all(options.get(name) is None for name in declared) and _trial_agrees(
-            original,
-            module,
-            [(t.size(1), t.size(3)) for t in (q, k, v)],
-            q.device,
-            mask_dtype,
-            options,
-        )
-    return verdicts[key]
+        sizes = [(t.size(1), t.size(3)) for t in (q, k, v)]
+        is_known = all(options.get(name) is None for name in declared)
+        trial = original, module, sizes, q.device, mask_dtype, options
+        verdicts[key] = _overrides_that_agree(*trial) if is_known else None
+    return None if verdicts[key] is None else options | verdicts[key]
 
 
 @_compat.bookkeeping
-def _trial_agrees(
+def _overrides_that_agree(
     original: Callable[..., Any],
     module: nn.Module,
     sizes: list[tuple[int, int]],
     device: torch.device,
     mask_dtype: torch.dtype,
     options: dict[str, Any],
-) -> bool:
+) -> dict[str, None] | None:
     length, generator = 8, torch.Generator().manual_seed(0)
     q, k, v = (
         torch.randn(
@@ -147,7 +149,16 @@ def _trial_agrees(
         try:
             expected = original(module, q, k, v, mask, **options)[0]
         except Exception:  # it needs more than we can make up; the real call will say what
-            return False
-        actual = _attention(q, k, v, Causal(), options)[0].transpose(1, 2)
-    same_kind = (actual.shape, actual.requires_grad) == (expected.shape, expected.requires_grad)
-    return same_kind and torch.allclose(actual, expected.to(actual.dtype), rtol=0, atol=2e-2)
+            return None
+
+        def error(overrides: dict[str, None]) -> float:
+            actual = _attention(q, k, v, Causal(), options | overrides)[0].transpose(1, 2)
+            if (actual.shape, actual.requires_grad) != (expected.shape, expected.requires_grad):
+                return math.inf
+            return float((actual - expected).detach().abs().max())
+
+        # A function may ignore the cap, and a wide one shows too little to fail the tolerance.
+        candidates: list[dict[str, None]] = [{}]
+        candidates += [] if options.get("softcap") is None else [{"softcap": None}]
+        errors = list(map(error, candidates))
+    return candidates[errors.index(min(errors))] if min(errors) <= 2e-2 else None

@@ -12,7 +12,7 @@ from dtensor_cp import _compat
 from dtensor_cp._compat.stand_ins import no_torch_function
 from dtensor_cp._decode.layer import SEQ, Layer
 from dtensor_cp._decode.local import Scores
-from dtensor_cp._integrations.transformers.attention import _is_equivalent
+from dtensor_cp._integrations.transformers.attention import heeded_options
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 from dtensor_cp._tensor.attention import _autocast
 from dtensor_cp._tensor.context import GatherWarning
@@ -85,7 +85,8 @@ def decode(
         is_ours = is_ours and type(mask) is Tensor and mask.ndim == 4
     kind = torch.bool if mask is None or not is_ours else mask.dtype
     is_ours = is_ours and not (options.get("dropout") or options.get("output_attentions"))
-    if not (is_ours and _is_equivalent(original, module, q, k, v, kind, options)):
+    heeded = heeded_options(original, module, q, k, v, kind, options) if is_ours else None
+    if heeded is None:
         return original(module, q, _real(k), _real(v), mask, **options)
 
     assert isinstance(k, CachedTensor)
@@ -97,7 +98,7 @@ def decode(
     def mask_at(positions: Tensor) -> Tensor | None:
         return None if mask is None else mask.index_select(3, positions - start)
 
-    scores = Scores(options.get("scaling"), options.get("softcap"))
+    scores = Scores(heeded.get("scaling"), heeded.get("softcap"))
     out = k.layer.decode(q, start, mask_at, scores, sinks)
     return out.to(dtype).transpose(1, 2).contiguous(), None
 
