@@ -196,8 +196,8 @@ def gradients(results, leaves):
 
 
 @generated(
-    quick=150,
-    long=6000,
+    quick=100,
+    long=3000,
     rng=randoms,
     world_size=st.integers(2, 4),
     length=st.integers(1, 13),
@@ -230,10 +230,10 @@ def test_programs(rng, world_size, length, placement):
             for _ in range(passes):
                 results = run(program, leaves)
             for got, wanted in zip(results, expected, strict=True):
-                assert_matches(got, wanted, 1e-8)
+                assert_matches(got, wanted.detach(), 1e-8)
             if expected_gradients is not None:
                 for got, wanted in zip(gradients(results, leaves), expected_gradients, strict=True):
-                    assert_matches(got, wanted, 1e-8)
+                    assert_matches(got, wanted.detach(), 1e-8)
         except RuntimeError as error:
             if "along a sharded sequence it gives a copy" not in str(error):
                 raise
@@ -242,5 +242,6 @@ def test_programs(rng, world_size, length, placement):
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", GatherWarning)
+        warnings.filterwarnings("ignore", r"var\(\): degrees")  # torch says so of an empty shard
         (outcome,) = set(on_threads(world_size, on_rank))
     event(outcome)

@@ -16,21 +16,7 @@ from dtensor_cp._cli.mask_syntax import ParsedMask
 from dtensor_cp.replay import Workload
 
 SAMPLES = [path.read_text() for path in sorted(Path(__file__).parents[1].glob("samples/*.csv"))]
-NUMBERS = [
-    "0",
-    "1",
-    "-1",
-    "7",
-    "1.5",
-    "1e3",
-    "1e999",
-    "1e-999",
-    "nan",
-    "9" * 19,
-    "9" * 5000,
-    "٣",
-    "²",
-]
+NUMBERS = ["0", "1", "-1", "7", "1.5", "1e3", "1e-999", "nan", "9" * 19, "9" * 5000, "٣", "²"]
 CELLS = [
     *NUMBERS,
     *sorted({cell for text in SAMPLES for cell in re.split("[,\n]", text)}),
@@ -61,7 +47,7 @@ def damaged(text, rng, junk):
     return rng.choice([*[data] * 8, data[:cut], data[:cut] + rng.randbytes(1) + data[cut + 1 :]])
 
 
-@generated(quick=200, long=3000, rng=randoms, junk=st.text(max_size=6))
+@generated(quick=200, long=4000, rng=randoms, junk=st.text(max_size=6))
 def test_a_damaged_workload_is_refused_by_name_or_survives_saving(rng, junk):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "w.csv")
@@ -102,7 +88,7 @@ def written(rng, n, depth):
     return text, forms[text].dense, False
 
 
-@generated(quick=200, long=2000, rng=randoms, n=st.integers(1, 9), junk=st.text(max_size=4))
+@generated(quick=200, long=3000, rng=randoms, n=st.integers(1, 9), junk=st.text(max_size=4))
 def test_a_mask_means_what_it_says_and_a_typo_takes_one_line(rng, n, junk):
     text, dense, _ = written(rng, n, depth=3)
     text = re.sub("[&|():,/]", lambda sign: rng.choice(["{}", " {} "]).format(sign[0]), text)

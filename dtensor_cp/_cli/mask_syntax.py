@@ -34,7 +34,7 @@ class ParsedMask:
         except ValueError as error:
             raise self._error(str(error).rstrip(".")) from None
         if self._tokens:
-            raise self._error(f"unexpected {self._tokens[0]!r}. Join masks with & or |")
+            raise self._error(f"unexpected {shortened(self._tokens[0])!r}. Join masks with & or |")
 
     def _either(self) -> "Builtin":
         mask = self._both()
@@ -62,7 +62,8 @@ class ParsedMask:
 
         name, colon, numbers = (part.strip() for part in token.partition(":"))
         if name not in FORMS:
-            fault = "a mask is missing" if token in "&|)" else f"{name!r} is not a mask"
+            is_missing = token in "&|)"
+            fault = "a mask is missing" if is_missing else f"{shortened(name)!r} is not a mask"
             raise self._error(f"{fault}. Choose from {', '.join(FORMS.values())}")
         if name in ("causal", "full") and not colon:
             return masks.causal() if name == "causal" else Window(_MAX_NUMBER, _MAX_NUMBER)
