@@ -139,8 +139,7 @@ SCHEMAS = {
     ),
 }
 OF_PYTHON = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_operator", "_replace"}
-# Strings of our own that look like private names.
-OURS = {"_as", "_elapsed_time", "_enclosing_boundary", "_inside_context_parallel"}
+OUR_MARKS = {"_enclosing_boundary", "_inside_context_parallel"}
 
 
 def resolved(path):
@@ -181,10 +180,11 @@ def test_the_kernels_take_their_arguments_in_this_order(name):
     assert found.startswith(arguments) and len(schema.returns) == results, f"it is now {schema}"
 
 
-def private_names(tree):
+def private_names(path):
     """Those that a module defines, those that it uses, and those that are plainly torch's."""
     defined, used, of_torch = set(), set(), set()
-    for node in ast.walk(tree):
+    reads_strings = {"_compat", "_integrations"} & set(path.parts)
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             defined.add(node.name)
         elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
@@ -198,16 +198,18 @@ def private_names(tree):
         elif isinstance(node, ast.Import | ast.ImportFrom):
             words = re.findall(r"\w+", ast.unparse(node))
             (of_torch if words[1] == "torch" else used).update(words * (words[1] != "dtensor_cp"))
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            used.add(node.value)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            used.add(ast.unparse(node.args[1]).strip("'"))
+        elif isinstance(node, ast.Constant) and reads_strings:
+            used.add(str(node.value))
     sets = defined, used | of_torch, of_torch
     return [{name for name in names if re.fullmatch(r"_[A-Za-z]\w*", name)} for names in sets]
 
 
 def test_each_private_name_is_in_a_table_and_those_of_torch_are_used_in_one_package():
     root = Path(dtensor_cp.__path__[0])
-    files = {p: private_names(ast.parse(p.read_text("utf-8"))) for p in root.rglob("*.py")}
-    own = reduce(set.union, (defined for defined, _, _ in files.values()), OURS | OF_PYTHON)
+    files = {path: private_names(path) for path in root.rglob("*.py")}
+    own = reduce(set.union, (defined for defined, _, _ in files.values()), OUR_MARKS | OF_PYTHON)
     listed = set(re.findall(r"\w+", str([PRIVATE, MARKS, SCHEMAS])))
     for path, (_, used, of_torch) in files.items():
         foreign = {name for name in used - own | of_torch if not name.startswith("_dtensor_cp")}
