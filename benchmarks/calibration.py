@@ -3,8 +3,9 @@
     OMP_NUM_THREADS=1 python benchmarks/calibration.py [attention | step] [--profile FILE]
     bash benchmarks/throttled.sh 2 400mbit python benchmarks/calibration.py
 
-Without a profile, it calibrates first. Forward plus backward in fp32, or in bf16 on GPUs. Cases
-take turns within each repeat, a time is that of the slowest rank, and the table gives medians.
+Each trial calibrates, unless a profile is given, and then runs each case once to warm up and three
+times to be timed. A time is that of the slowest rank. The table gives medians over the trials, and
+the range of their errors. Forward plus backward in fp32, or in bf16 on GPUs.
 "step" times whole Transformers Llamas instead, against `dtensor-cp plan`.
 """
 
@@ -15,12 +16,11 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
-from statistics import median
+from statistics import median, mode
 from typing import Any
 
 import torch
-from attention import PACKED, step
-from strategies import medians
+from attention import PACKED, seconds, step
 from tabulate import tabulate
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
@@ -101,19 +101,26 @@ def model_step(job: Job, case: tuple, profile: Profile) -> Ready:
 
 
 def run(args: argparse.Namespace, job: Job) -> str:
-    profile = Profile.load(args.profile) if args.profile else calibrate()
     prepare, cases = (model_step, MODELS) if args.table == "step" else (attention_call, CASES)
-    ready = {name: prepare(job, case, profile) for name, case in cases.items()}
-    runs = {name: run for name, (*_, run) in ready.items()}
-    medians(job, runs, 1)  # a warm-up
-    times, rows, errors = medians(job, runs, args.repeats), [], []
-    for name, (chosen, predicted, _) in ready.items():
-        errors.append(abs(error := predicted / times[name] - 1))
-        figures = (f"{seconds * 1e3:.1f}" for seconds in (predicted, times[name]))
-        rows.append([name, chosen, *figures, f"{error:+.0%}"])
-    headers = ["case", "schedule", "predicted, ms", "measured", "error"]
+    trials: dict[str, list[tuple[str, float, float]]] = {name: [] for name in cases}
+    for _ in range(args.trials):
+        profile = Profile.load(args.profile) if args.profile else calibrate()
+        for name, case in cases.items():
+            chosen, predicted, work = prepare(job, case, profile)
+            measured = median([seconds(job, work) for _ in range(4)][1:])
+            trials[name].append((chosen, predicted, measured))
+    rows, errors = [], []
+    for name, results in trials.items():
+        chosen, *times = zip(*results, strict=True)
+        each = [predicted / measured - 1 for _, predicted, measured in results]
+        errors.append(abs(median(each)))
+        figures = [f"{median(some) * 1e3:.1f}" for some in times]
+        figures += [f"{summary(each):+.0%}" for summary in (median, min, max)]
+        rows.append([name, mode(chosen), *figures])
+    headers = ["case", "schedule", "predicted, ms", "measured", "error", "from", "to"]
     return (
-        f"torch {torch.__version__}, {job.size} ranks on {job.device.type}\n{profile}\n\n"
+        f"torch {torch.__version__}, {job.size} ranks on {job.device.type}\n"
+        f"The last trial's {profile}\n\n"
         f"{tabulate(rows, headers, disable_numparse=True)}\n\n"
         f"Median error {median(errors):.0%}, largest {max(errors):.0%}"
     )
@@ -124,7 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("table", nargs="?", choices=["attention", "step"], default="attention")
     parser.add_argument("--profile")
     parser.add_argument("--nproc", type=int)
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--trials", type=int, default=5)
     args = parser.parse_args()
     if report := launch(partial(run, args), args.nproc):
         print(report)

@@ -54,6 +54,15 @@ def test_two_nodes_from_a_training_jobs_collectives():
     assert (profile.ranks_per_node, profile.measured_nodes, profile.full_duplex) == (4, 2, True)
 
 
+def test_a_rate_limit_with_a_burst():
+    rows = [
+        (Row("all_to_all", "dp", 2 * n), 2e-4 + max(n - 2**17, 0) / 5e7)
+        for n in (2**10, 2**16, 2**18, 2**20, 2**21)
+    ]
+    profile = fit_links(as_if_run(rows, "aa"), GPU)
+    assert (profile.latency, profile.bandwidth, profile.burst) == pytest.approx((2e-4, 5e7, 2**17))
+
+
 def test_one_size_between_single_ranks():
     profile = fit_links(as_if_run([(Row("all_to_all", "dp", 2**21), 0.1)], "ab"), GPU)
     assert profile.cross_latency + 2**20 / profile.cross_bandwidth == pytest.approx(0.1)
@@ -62,7 +71,7 @@ def test_one_size_between_single_ranks():
 
 def test_the_kernels_cases_set_its_costs_apart():
     costs = {"attention_flops": 3e10, "memory_bandwidth": 2e9, "score_time": 2e-9}
-    costs |= {"call_time": 3e-4, "setup_time": 1e-3}
+    costs |= {"call_time": 3e-4, "setup_time": 1e-3, "message_time": 5e-4}
     truth = replace(GPU, **costs, latency=1e-30, bandwidth=1e30)
     times = [(case, case.predicted(truth, 4)) for case in kernel.cases(2048)]
     fitted = kernel.fit_kernel(times, 4, GPU)

@@ -114,7 +114,8 @@ class TestReplay(ProcessTest):
         with (
             mock.patch("socket.gethostname", return_value=f"node{self.rank // 2}"),
             mock.patch.multiple(measure, _ROUNDS=1, _MESSAGE_S=1e-6, _WIDTH={"cpu": 64}),
-            mock.patch.object(kernel, "_LONG_S", 0),
+            mock.patch.multiple(kernel, _LONG_S=0, _IN_A_ROW=1),
+            mock.patch.object(measure, "_KERNEL_ROUNDS", 1),
             torch.no_grad(),
         ):
             profile = calibrate()

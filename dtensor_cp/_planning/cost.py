@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dtensor_cp._layout import Layout
-from dtensor_cp._planning.links import Traffic, transport_seconds
+from dtensor_cp._planning.links import Traffic
 from dtensor_cp._planning.loads import Load
 from dtensor_cp._planning.outline import Act, Outline, Shape, events
 from dtensor_cp._planning.profile import Profile
@@ -109,7 +109,7 @@ def _bytes_received(outline: Outline, world_size: int) -> tuple[int, ...]:
 
 def _copying(size: int, profile: Profile) -> float:
     """A rank's own time for a message, which nothing hides."""
-    return profile.call_time + _COPIES * size / profile.memory_bandwidth
+    return profile.call_time + profile.message_time + _COPIES * size / profile.memory_bandwidth
 
 
 def _swap_seconds(swap: Traffic, profile: Profile) -> float:
@@ -137,5 +137,5 @@ def _finish(
             link = arrivals[stage, returning] = max(link, *clocks) + traffic.seconds(profile, each)
             for rank, tokens in enumerate(traffic.handled):
                 size = tokens * each
-                clocks[rank] += _copying(size, profile) + transport_seconds(size, profile)
+                clocks[rank] += _copying(size, profile) + size * profile.transport_time
     return max(clocks)

@@ -39,13 +39,9 @@ class Traffic(NamedTuple):
 
 
 def wire_seconds(near: float, far: float, profile: Profile) -> float:
-    seconds = profile.latency + near / profile.bandwidth
-    return max(seconds, profile.cross_latency + far / profile.cross_bandwidth) if far else seconds
-
-
-def transport_seconds(handled: float, profile: Profile) -> float:
-    """What a message in flight takes from a rank's work. Its latency is as costly as its bytes."""
-    return profile.transport_time * (handled + 2 * profile.latency * profile.bandwidth)
+    inside = profile.latency + max(near - profile.burst, 0) / profile.bandwidth
+    across = profile.cross_latency + max(far - profile.cross_burst, 0) / profile.cross_bandwidth
+    return max(inside, across) if far else inside
 
 
 def all_reduce_seconds(size: int, ranks: int, profile: Profile) -> float:

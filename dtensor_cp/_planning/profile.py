@@ -30,8 +30,10 @@ class Profile:
             they mostly take turns.
         score_time: What the kernel spends on a score in forward, besides the products.
         setup_time: The fixed cost of an attention call's forward, or of its backward.
+        message_time: What a message takes from the rank's own work, beyond a ``call_time``.
         transport_time: What sending or receiving a byte takes from the rank's own work, as when
             both need the same core.
+        burst, cross_burst: The bytes of a message that pass at once, as under a rate limit.
         ranks_per_node: For plans. A running job finds it out by itself.
         workspace: The memory that an attention call may use for its messages.
         device_type: What the speeds are of, such as ``"cpu"`` or ``"cuda"``.
@@ -54,7 +56,10 @@ class Profile:
     full_duplex: bool = True
     score_time: float = 0.0
     setup_time: float = 0.0
+    message_time: float = 0.0
     transport_time: float = 0.0
+    burst: int = 0
+    cross_burst: int = 0
     ranks_per_node: int = 8
     workspace: int = 4 * 2**30
     device_type: str = "cuda"

@@ -1,4 +1,4 @@
-"""Times the real executor with messages that go nowhere, and fits a rank's own costs to it."""
+"""Times the real executor with messages of one number, and fits a rank's own costs to it."""
 
 import time
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dtensor_cp import masks
 from dtensor_cp._executor.dispatch import run_schedule
+from dtensor_cp._executor.exchange import over
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import zigzag
 from dtensor_cp._planning.cost import estimate
@@ -26,8 +27,9 @@ from dtensor_cp.replay._calibration.fitting import fit_costs
 
 _RANKS = 2  # of the calls that are timed, whatever the job's size
 _LONG_S, _LONGEST = 0.03, 2**17
+_IN_A_ROW = 3  # timed after one more, as a model's layers repeat a shape
 _RATES = ("attention_flops", "memory_bandwidth")
-_TIMES = ("score_time", "call_time", "setup_time")
+_TIMES = ("score_time", "call_time", "setup_time", "message_time")
 
 
 class Case(NamedTuple):
@@ -46,7 +48,7 @@ class Case(NamedTuple):
 
 
 def cases(long: int) -> list[Case]:
-    """They set the five costs apart. Most lengths are ragged, since kernels favour round ones."""
+    """They set the six costs apart. Most lengths are ragged, since kernels favour round ones."""
     causal = masks.causal()
     return [
         Case(causal, long, 4, 4, 64),
@@ -55,6 +57,7 @@ def cases(long: int) -> list[Case]:
         Case(causal, long // 4 + 90, 8, 8, 64, "ulysses"),
         Case(causal, long // 8 + 45, 4, 4, 64),
         Case(causal, 50, 2, 2, 64),
+        Case(masks.documents([12] * 4), 48, 2, 2, 64),
         Case(masks.documents([411, 53, 227, 139, 610, 98, 285] * 2), 3646, 8, 4, 64),
         Case(masks.documents([110] * 24), 2640, 1, 1, 32),
         Case(masks.sliding_window(long // 7), long, 4, 2, 64),
@@ -62,9 +65,9 @@ def cases(long: int) -> list[Case]:
 
 
 def time_cases(device: torch.device, dtype: torch.dtype, rounds: int) -> list[tuple[Case, float]]:
-    """Forward plus backward: the median over rounds of the slowest rank's time."""
+    """Forward plus backward: the median of the slowest rank's time."""
     long = 512
-    while long < _LONGEST and _timed(cases(long)[:1], device, dtype, 3)[0] < _LONG_S:
+    while long < _LONGEST and _timed(cases(long)[:1], device, dtype, 1)[0] < _LONG_S:
         long *= 2
     return list(zip(cases(long), _timed(cases(long), device, dtype, rounds), strict=True))
 
@@ -81,7 +84,7 @@ def fit_kernel(times: Sequence[tuple[Case, float]], itemsize: int, base: Profile
     costs, _ = fit_costs(amounts, [seconds for _, seconds in times])
     shown = {name: cost for name, cost in zip(names, costs, strict=True) if cost}
     fitted = {name: 1 / cost if name in _RATES else cost for name, cost in shown.items()}
-    return _with(base, {"score_time": 0.0, "setup_time": 0.0} | fitted)
+    return _with(base, {"score_time": 0.0, "setup_time": 0.0, "message_time": 0.0} | fitted)
 
 
 def _with(profile: Profile, changes: dict[str, Any]) -> Profile:
@@ -92,9 +95,12 @@ def _timed(
     cases: Sequence[Case], device: torch.device, dtype: torch.dtype, rounds: int
 ) -> list[float]:
     calls = [_Call(case, device, dtype) for case in cases]
-    own = [[call.seconds() for call in calls] for _ in range(1 + rounds)][1:]
+    own: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for times, call in zip(own, calls, strict=True):
+            times += [call.seconds() for _ in range(1 + _IN_A_ROW)][1:]
     slowest = torch.tensor(_world.gather(own, device), dtype=torch.float64, device="cpu").amax(0)
-    return [median(times) for times in slowest.T.tolist()]
+    return [median(times) for times in slowest.tolist()]
 
 
 class _Call:
@@ -117,7 +123,7 @@ class _Call:
         q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in self._tensors[:3]]
         dist.all_reduce(torch.zeros(1, device=self._device))  # all ranks are busy at once
         start = self._now()
-        out, _ = run_schedule((q, k, v), *self._call, _nowhere)
+        out, _ = run_schedule((q, k, v), *self._call, _stand_in)
         torch.autograd.grad(out, leaves, self._tensors[3])
         return self._now() - start
 
@@ -127,5 +133,11 @@ class _Call:
         return time.perf_counter()
 
 
-def _nowhere(received: Tensor, *_: Any) -> Any:
-    return SimpleNamespace(wait=received.zero_)
+def _stand_in(received: Tensor, *_: Any) -> Any:
+    """Ranks wait for each other and pay for a call as they would, whatever the link's speed."""
+    ranks, rank = range(dist.get_world_size()), dist.get_rank()
+    incoming, outgoing = (
+        [int(peer == (rank + step) % len(ranks)) for peer in ranks] for step in (-1, 1)
+    )
+    work = over(None)(received.new_empty(1), received.new_ones(1), incoming, outgoing)
+    return SimpleNamespace(wait=lambda: (work.wait(), received.zero_()))

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from itertools import groupby, permutations
 from statistics import median
+from typing import NamedTuple
 
 from dtensor_cp._planning.links import Traffic
 from dtensor_cp._planning.profile import Profile
@@ -14,6 +15,14 @@ from dtensor_cp.replay._result import Result
 from dtensor_cp.replay._steps import ELEMENT_BYTES, Step
 
 Point = tuple[float, float]  # bytes, and seconds
+_BURSTS = [2**power for power in range(15, 21)]
+
+
+class Link(NamedTuple):
+    latency: float
+    bandwidth: float
+    burst: int = 0
+    error: float = 0.0
 
 
 def ranks_in_node(hosts: list[str]) -> int:
@@ -60,31 +69,50 @@ def _fitted(
                 all_to_alls[far > 0].append((far or near, seconds))
     # Attention travels by all-to-alls, so those count alone unless they are all much smaller.
     inside, across = (
-        _line(own if 16 * max(own, default=(0,))[0] >= max(both)[0] else both, latency)
+        _link(own if 16 * max(own, default=(0,))[0] >= max(both)[0] else both, latency)
         if any(size for size, _ in both)
         else None
         for own, both, latency in zip(
             all_to_alls, everything, (base.latency, base.cross_latency), strict=True
         )
     )
-    error, crosses = sum(line[2] for line in (inside, across) if line), across is not None
+    crosses = across is not None
     if inside is None:
         assert across is not None
-        inside = min(base.latency, across[0]), max(base.bandwidth, across[1]), 0
+        inside = Link(min(base.latency, across.latency), max(base.bandwidth, across.bandwidth))
     if across is None:
-        across = max(base.cross_latency, inside[0]), min(base.cross_bandwidth, inside[1]), 0
-    fitted = replace(base, latency=inside[0], bandwidth=inside[1])
-    return replace(fitted, cross_latency=across[0], cross_bandwidth=across[1]), error, crosses
+        slower = min(base.cross_bandwidth, inside.bandwidth)
+        across = Link(max(base.cross_latency, inside.latency), slower)
+    fitted = replace(
+        base,
+        latency=inside.latency,
+        bandwidth=inside.bandwidth,
+        burst=inside.burst,
+        cross_latency=across.latency,
+        cross_bandwidth=across.bandwidth,
+        cross_burst=across.burst,
+    )
+    return fitted, inside.error + across.error, crosses
 
 
-def _line(points: list[Point], usual_latency: float) -> tuple[float, float, float]:
-    """Latency, bandwidth and error. Small messages settle the first, and large ones the second."""
+def _link(points: list[Point], usual_latency: float) -> Link:
+    """A burst counts only if enough sizes show it, and it explains them clearly better."""
+    sizes, plain = {size for size, _ in points}, _line(points, 0, usual_latency)
+    bursts = [burst for burst in _BURSTS if len(sizes) >= 4 and 4 * burst <= max(sizes)]
+    lines = (_line(points, burst, usual_latency) for burst in bursts)
+    best = min(lines, key=lambda line: line.error, default=plain)
+    return best if best.error < 0.8 * plain.error - 1e-9 else plain
+
+
+def _line(points: list[Point], burst: int, usual_latency: float) -> Link:
+    """Small messages settle the latency, and large ones the bandwidth."""
+    points = [(max(size - burst, 0), seconds) for size, seconds in points]
     sizes, times = zip(*points, strict=True)
     (latency, each), error = fit_costs([(1, size) for size in sizes], times, power=0.5)
-    if not (latency and each) or max(sizes) < 2 * min(sizes):
+    if not (latency and each) or max(sizes) < 2 * min(sizes) or latency >= max(points)[1]:
         latency = min(usual_latency, min(times) / 2)
-        each = sum(seconds - latency for seconds in times) / sum(sizes)
-    return latency, 1 / each, error
+    each = sum(size * max(t - latency, 0) for size, t in points) / sum(n * n for n in sizes)
+    return Link(latency, 1 / each, burst, error)
 
 
 def _link_bytes(plan: Plan, stage: int, step: Step, profile: Profile) -> tuple[float, float]:

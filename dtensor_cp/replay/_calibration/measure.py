@@ -20,7 +20,7 @@ from dtensor_cp.replay._splits import Splits
 from dtensor_cp.replay._workload import Workload
 
 PARTS = ("timing the links", "timing matrix products", "timing attention")
-_ROUNDS = 9
+_ROUNDS, _KERNEL_ROUNDS = 9, 3
 _MESSAGE_S, _GEMM_S = 0.08, 0.01
 _LARGEST_MESSAGE = {"cpu": 2**23, "cuda": 2**28}
 _WIDTH = {"cpu": 1024, "cuda": 4096}  # of a GEMM's weights
@@ -40,7 +40,7 @@ def measure(result: Result | None, begin: Callable[[str], None] = lambda part: N
         begin(PARTS[1])
         profile = _with_products(profile, len(hosts), device)
         begin(PARTS[2])
-        profile = fit_kernel(time_cases(device, dtype, _ROUNDS), dtype.itemsize, profile)
+        profile = fit_kernel(time_cases(device, dtype, _KERNEL_ROUNDS), dtype.itemsize, profile)
     # Unlike processors may round a fit differently, and ranks must choose alike.
     return Profile(**_world.gather(vars(profile), device)[0])
 

@@ -1,7 +1,7 @@
 """The time and memory that the cost model predicts for a training step."""
 
 from dtensor_cp._planning.cost import Estimate
-from dtensor_cp._planning.links import all_reduce_seconds, transport_seconds
+from dtensor_cp._planning.links import all_reduce_seconds
 from dtensor_cp._tensor import buckets
 from dtensor_cp.replay._tracing.setup import BACKWARD, Setup
 
@@ -30,7 +30,7 @@ def _exposed_sums(setup: Setup, hiding: float) -> float:
     handled = 4 * wide * early * (setup.ranks - 1) / setup.ranks
     return (
         wide * model.parameters / profile.memory_bandwidth
-        + max(on_wire - hiding, transport_seconds(handled, profile))
+        + max(on_wire - hiding, handled * profile.transport_time)
         + all_reduce_seconds(wide * last, setup.ranks, profile)
     )
 
