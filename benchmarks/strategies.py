@@ -4,10 +4,12 @@
     bash benchmarks/throttled.sh 2 200mbit python benchmarks/strategies.py ...
 
 Forward plus backward in fp32. Each result is checked before it is timed. Rivals take turns within
-each repeat, a time is that of the slowest rank, and the tables give medians.
+each repeat, a time is that of the slowest rank, and the tables give medians. Short
+sequences get three times the repeats.
 """
 
 import argparse
+import random
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -64,7 +66,9 @@ def prepared(job: Job, case: tuple, length: int, profile: Profile) -> tuple[Any,
 
 
 def medians(job: Job, rivals: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    runs = [{name: seconds(job, f) for name, f in rivals.items()} for _ in range(repeats)]
+    # In a new order each time, the same on all ranks: a rival inherits its forerunner's heap.
+    orders = (random.Random(i).sample(list(rivals), len(rivals)) for i in range(repeats))
+    runs = [{name: seconds(job, rivals[name]) for name in order} for order in orders]
     return {name: median(run[name] for run in runs) for name in rivals}
 
 
@@ -73,12 +77,14 @@ def choice(job: Job, args: argparse.Namespace, profile: Profile) -> str:
     for length in args.lengths or [1024, 4096]:
         for name, case in cases(length).items():
             made, steps = prepared(job, case, length, profile)
-            times = medians(job, steps, args.repeats)
-            best = min(times[strategy] for strategy in STRATEGIES[1:])
+            if job.size == 2:  # where these two are the same as "sparse" and "ulysses"
+                del steps["ring"], steps["hybrid"]
+            times = medians(job, steps, args.repeats * (3 if length <= 1024 else 1))
+            best = min(list(times.values())[1:])
             figures = [made.estimates["auto"].seconds, *times.values()]
             ratio = f"{times['auto'] / best:.2f}"
             rows.append([name, length, made.chosen, *(f"{s * 1e3:.0f}" for s in figures), ratio])
-    headers = ["case", "length", "chosen", "predicted, ms", *STRATEGIES, "auto / best"]
+    headers = ["case", "length", "chosen", "predicted, ms", *times, "auto / best"]
     return tabulate(rows, headers, disable_numparse=True)
 
 

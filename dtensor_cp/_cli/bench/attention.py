@@ -35,10 +35,15 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
     )
     plans = [case.plan(job.size, strategy, profile) for strategy in settings.strategies]
     ours = {_name(plan): _checked(rivals.ours(plan, job), case, probe, job) for plan in plans}
-    together = ours | _others(case, probe, settings.peers, job, table.notes)
+    together, dense = dict(ours), Case(case.text._replace(mask="full"), case.device)
+    if settings.peers or dense.flops / profile.attention_flops < _LONGEST_STEP_S:
+        together |= _others(case, probe, settings.peers, job, table.notes)
+    else:
+        table.notes.append("Left out: the baseline, which would take long. --peers runs it.")
     if (control := ideal.split_by_heads(case, job.rank, job.size)) is not None:
         together[_CONTROL] = control
-    alone = job.alone(partial(_one_device, case, probe, table.notes)) or {}
+    is_long = case.flops / profile.attention_flops > _LONGEST_STEP_S / 4
+    alone = job.alone(partial(_one_device, case, probe, table.notes, not is_long)) or {}
 
     runs: Runs = {name: [] for name in (*together, *alone)}
     for _ in range(settings.repeats):
@@ -60,7 +65,7 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
         table.rows.append(row)
     for row, plan in zip(table.rows, plans, strict=False):
         row.imbalance = _imbalance(plan)
-    for name in dict.fromkeys((best, ideal.OURS_ALONE)):
+    for name in (name for name in alone if name in (best, ideal.OURS_ALONE)):
         row = _row(name, runs[name], yardstick, None, case)
         table.rows.append(replace(row, peak_bytes=_peak(alone[name]) or None))
     return table
@@ -80,9 +85,7 @@ def emulate(case: Case, settings: Settings, profile: Profile) -> Table:
     small = case
     while small.flops / profile.attention_flops > _LONGEST_STEP_S and _can_shorten(small):
         small = Case(small.text._replace(seq_len=small.text.seq_len // 2), case.device)
-    alone = _one_device(small, Probe(small, torch.arange(small.text.seq_len)), table.notes)
-    if small.documents is not None:
-        del alone[ideal.OURS_ALONE]
+    alone = _one_device(small, Probe(small, torch.arange(small.text.seq_len)), table.notes, False)
 
     runs: Runs = {name: [] for name in alone}
     by_rank: list[list[list[Times]]] = [[[] for _ in own] for own in steps]
@@ -164,11 +167,14 @@ def _others(
     return {label: step for _, label, step in best.values()}
 
 
-def _one_device(case: Case, probe: Probe, notes: list[str]) -> dict[str, Step]:
-    steps = {ideal.OURS_ALONE: ideal.checked_step(ideal.ours_alone(case), case, probe)}
+def _one_device(case: Case, probe: Probe, notes: list[str], with_ours: bool) -> dict[str, Step]:
+    """The candidates for the ideal. Our own tiles stand in if none of them runs."""
+    steps: dict[str, Step] = {}
     for name, pieces in ideal.candidates(case):
         with _optional(name, notes):
-            steps[name] = steps.get(name) or ideal.checked_step(pieces(), case, probe)
+            steps[name] = ideal.checked_step(pieces(), case, probe)
+    if not steps or (with_ours and ideal.OURS_ALONE not in steps):
+        steps[ideal.OURS_ALONE] = ideal.checked_step(ideal.ours_alone(case), case, probe)
     return steps
 
 
