@@ -13,6 +13,7 @@ from dtensor_cp._planning.balance import WORK_SLACK
 from dtensor_cp._planning.cost import Estimate, Shape
 from dtensor_cp._planning.demand import Layers, batch_size_of, checked_sizes, layers_of, work_above
 from dtensor_cp._planning.forecast import Forecast
+from dtensor_cp._planning.picture import draw_plan
 from dtensor_cp._planning.profile import GivenProfile, Profile, as_profile
 from dtensor_cp._planning.schedules import SPARSE, STRATEGIES, Schedule, check_strategy
 from dtensor_cp._planning.teams import pooled
@@ -33,7 +34,7 @@ class Plan:
     """A placement, and each rank's work and traffic under it. `plan` makes one.
 
     The figures are for one forward pass, with one entry for each rank. For a list of masks, they
-    are the sum over the list.
+    are the sum over the list. In a notebook, a plan draws itself.
 
     Attributes:
         mask: The mask as it was given; a list becomes a tuple.
@@ -124,6 +125,9 @@ class Plan:
         batch, _, kv_heads, key, value, itemsize = self._shape
         own = batch * kv_heads * (key + value) * itemsize
         return tuple(n * size // own for n in self._forecast.estimate(self.strategy).bytes_received)
+
+    def _repr_svg_(self) -> str:
+        return draw_plan(self)
 
     def __repr__(self) -> str:
         # A table, a tensor or a long list of documents would bury the figures.
