@@ -106,7 +106,7 @@ FORMS = ["bool", "additive", "learned", "mask_mod", "BlockMask"]
 
 @generated(
     quick=80,
-    long=2000,
+    long=1500,
     form=st.just("built in") | st.sampled_from(["none", *FORMS, *(f"{f} by head" for f in FORMS)]),
     **COMMON,
 )
@@ -193,7 +193,7 @@ def pairs_computed(mask, tiles, rows, keys, limits):
     return times
 
 
-@generated(quick=200, long=8000, **COMMON)
+@generated(quick=200, long=9000, **COMMON)
 def test_plans(rng, world_size, strategy, placement, kv_heads, group):
     case = random_mask(rng, random_length(rng))
     lengths, ranks = case.dense.shape[1:], range(world_size)

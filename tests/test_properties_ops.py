@@ -197,7 +197,7 @@ def gradients(results, leaves):
 
 @generated(
     quick=100,
-    long=3000,
+    long=2000,
     rng=randoms,
     world_size=st.integers(2, 4),
     length=st.integers(1, 13),

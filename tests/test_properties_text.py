@@ -47,7 +47,7 @@ def damaged(text, rng, junk):
     return rng.choice([*[data] * 8, data[:cut], data[:cut] + rng.randbytes(1) + data[cut + 1 :]])
 
 
-@generated(quick=200, long=4000, rng=randoms, junk=st.text(max_size=6))
+@generated(quick=200, long=4500, rng=randoms, junk=st.text(max_size=6))
 def test_a_damaged_workload_is_refused_by_name_or_survives_saving(rng, junk):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "w.csv")
