@@ -1,7 +1,7 @@
 """Generated masks, placements, schedules and heads, against the dense definition."""
 
 import math
-from itertools import product
+from itertools import accumulate, product
 from unittest import mock
 
 import mask_cases as cases
@@ -20,7 +20,7 @@ from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import QUERIES, STRATEGIES, schedule_for
 from dtensor_cp._planning.teams import members, slots, split_heads
 from dtensor_cp._runs import as_index
-from dtensor_cp.masks._base import Kind, batch_slice
+from dtensor_cp.masks._base import Kind, Tile, batch_slice
 from dtensor_cp.placements import _layout_of
 
 PLACEMENTS = ["zigzag", "contiguous", "shuffled", "planned"]
@@ -241,3 +241,14 @@ def test_plans(rng, world_size, strategy, placement, kv_heads, group):
             assert len(query) % len(kv) == 0
             taken += [(head, kv[i * len(kv) // len(query)]) for i, head in enumerate(query)]
     assert taken == [(head, head // group) for head in range(kv_heads * group)]
+
+
+def test_joining_keeps_each_documents_kind():
+    squares = product([1, 2], [Kind.FULL, Kind.CAUSAL])
+    for documents in product(squares, repeat=3):
+        *starts, length = accumulate((side for side, _ in documents), initial=0)
+        runs = [(start, start + side) for start, (side, _) in zip(starts, documents, strict=True)]
+        tiles = tuple(Tile(run, run, kind) for run, (_, kind) in zip(runs, documents, strict=True))
+        blocks = (torch.ones(n, n).tril(n * (kind is Kind.FULL)) for n, kind in documents)
+        times = pairs_computed(None, tiles, range(length), range(length), Limits(9, 9))
+        assert torch.equal(times[0], torch.block_diag(*blocks).long()), documents

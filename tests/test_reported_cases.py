@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp import ContextParallel, ZigZagShard, attention, masks
+from dtensor_cp import ContextParallel, ZigZagShard, attention, distribute_tensor, masks
 from dtensor_cp._kernels.interface import with_empty_rows
 
 IGNORED, RANKS = -100, 4
@@ -115,6 +115,14 @@ class TestOnProcesses(ProcessTest):
         mesh = self.mesh
         for name in CASES:
             check(mesh, name, Shard(1))
+
+    def test_ranks_with_one_seed_drop_different_attention_weights(self):
+        # Threads would hide a repeat: they draw from one generator in turn.
+        torch.manual_seed(0)
+        identity = distribute_tensor(torch.eye(32)[None, None], self.mesh, [Shard(2)])
+        weights = F.scaled_dot_product_attention(0 * identity, identity, identity, dropout_p=0.5)
+        blocks = weights.full_tensor().view(4, 8, 4, 8).transpose(1, 2).reshape(16, 64)
+        assert len(blocks.unique(dim=0)) == 16
 
 
 @pytest.mark.parametrize("reported", [math.inf, 0.0, -math.inf])

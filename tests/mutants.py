@@ -1,0 +1,220 @@
+"""Breaks the library on purpose, one place at a time, and checks that the default suite notices.
+
+    python tests/mutants.py [part of a name ...]
+
+It works on a copy. Each mutant runs against the tests that are likeliest to catch it.
+"""
+
+import multiprocessing
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+# Loaded once for all the children, which would otherwise spend most of their time on that.
+import pytest
+import torch._dynamo
+import torch.distributed.tensor.parallel
+import torch.testing._internal.distributed.multi_threaded_pg  # noqa: F401
+
+ROOT = Path(__file__).parents[1]
+# name: the file, its text, the broken text, and the tests
+MUTANTS = {
+    "index map: a position's offset": (
+        "_layout.py",
+        "rows.append((start, rank, offset - start))",
+        "rows.append((start, rank, -own[0][0]))",
+        "test_ops.py -k positions",
+    ),
+    "index map: a slice's offsets": (
+        "_layout.py",
+        "offset += end - first",
+        "offset += max(high - low, 0)",
+        "test_ops.py -k slices",
+    ),
+    "index map: received keys stay unsorted": (
+        "_executor/exchange.py",
+        "if len(arrival) > 1:",
+        "if len(arrival) > 2:",
+        "test_properties_attention.py -k test_attention",
+    ),
+    "index map: gradients return unsorted": (
+        "_executor/exchange.py",
+        "message = select(message, 0, stage.arrival)",
+        "pass",
+        "test_properties_attention.py -k test_attention",
+    ),
+    "merge: two empty states": (
+        "_states.py",
+        ".masked_fill_(other_lse == -math.inf, 0)",
+        "",
+        "test_properties_attention.py -k test_attention",
+    ),
+    "merge: a returned state's lse": (
+        "_executor/stages.py",
+        "put_at(lse, 2, offsets, own_lse)",
+        "pass",
+        "test_strategies.py -k queries",
+    ),
+    "merge: partial results in half precision": (
+        "_states.py",
+        "    dtype = wide(q.dtype)\n",
+        "    dtype = q.dtype\n",
+        "test_strategies.py -k bf16",
+    ),
+    "merge: an lse in base 2": (
+        "_decode/merge.py",
+        "total.log() / to_natural",
+        "total.log()",
+        "test_states.py",
+    ),
+    "gradient scale: a bucket's mean": (
+        "_tensor/buckets.py",
+        "dist.all_reduce(flat, ",
+        "dist.all_reduce(flat.div_(self._ranks.size), ",
+        "test_reported_cases.py",
+    ),
+    "gradient scale: a whole tensor's part": (
+        "_collectives.py",
+        "return total(grad, ctx.ranks), None",
+        "return grad * ctx.ranks.size, None",
+        "test_ops.py -k arithmetic",
+    ),
+    "gradient scale: ignored labels count": (
+        "_tensor/rules/losses.py",
+        "return counted.sum()",
+        "return counted.numel()",
+        "test_reported_cases.py",
+    ),
+    "gradient scale: sinks miss that of the lse": (
+        "_executor/autograd.py",
+        "(0 if grad_lse is None else grad_lse)",
+        "0",
+        "test_strategies.py -k given_by_head",
+    ),
+    "tile kind: a cut triangle's corner": (
+        "_planning/clipping.py",
+        "(left, corner), Kind.FULL, batch=batch)]",
+        "(left, corner), Kind.CAUSAL, batch=batch)]",
+        "test_attention.py",
+    ),
+    "tile kind: causal and full documents join": (
+        "_planning/joining.py",
+        "if tile.kind is not first.kind and tile.area > 1 and not is_any_kind:",
+        "if False:",
+        "test_properties_attention.py -k joining",
+    ),
+    "tile kind: the last visible key stays home": (
+        "_planning/traffic.py",
+        "min(stop, bottom + tile.diagonal)",
+        "min(stop, bottom + tile.diagonal - 1)",
+        "test_properties_attention.py -k test_plans",
+    ),
+    "head split: a shared KV head is lost": (
+        "_planning/teams.py",
+        "(start // group, -(-stop // group))",
+        "(start // group, stop // group)",
+        "test_properties_attention.py -k test_plans",
+    ),
+    "head split: a shared head's gradient is overwritten": (
+        "_executor/teams.py",
+        "(Tensor.add_ if overlap else Tensor.copy_)",
+        "Tensor.copy_",
+        "test_strategies.py -k any_heads",
+    ),
+    "cache slot: a new token's owner": (
+        "_decode/layer.py",
+        "(ranks.rank - self.length) % ranks.size",
+        "ranks.rank",
+        "test_tree_decode.py",
+    ),
+    "cache slot: a window keeps a key too many": (
+        "_decode/layer.py",
+        "max(position - window + 1, 0)",
+        "max(position - window, 0)",
+        "test_tree_decode.py",
+    ),
+    "agreement: values are not compared": (
+        "_tensor/agreement.py",
+        "{checksum(tensor)}",
+        "",
+        "test_agreement.py",
+    ),
+    "agreement: a difference is not looked into": (
+        "_tensor/agreement.py",
+        "if any(other != digest for other, *_ in everyone):",
+        "if all(other != digest for other, *_ in everyone):",
+        "test_agreement.py",
+    ),
+    "dropout: the same on every rank": (
+        "_tensor/attention.py",
+        "draw_seed(rank)",
+        "draw_seed(0)",
+        "test_reported_cases.py -k drop",
+    ),
+    "Transformers: sinks are forgotten": (
+        "_integrations/transformers/attention.py",
+        'sinks=options.get("s_aux"),',
+        "",
+        "test_transformers.py -k gpt_oss",
+    ),
+    "cache bound: one has none": (
+        "_planning/rank_plan.py",
+        "@lru_cache(maxsize=64)",
+        "@lru_cache(maxsize=None)",
+        "test_endurance.py -k has_a_bound",
+    ),
+}
+
+
+def run_tests(copy, tests, log):
+    os.dup2(log.fileno(), 1)
+    os.dup2(log.fileno(), 2)
+    os.chdir(copy / "tests")
+    os.environ["PYTHONPATH"] = str(copy)
+    sys.path[:1] = [str(copy)]
+    sys.exit(pytest.main(["-xq", "--tb=no", *tests.split()]))
+
+
+def first_failure(copy, tests):
+    """None if the tests pass."""
+    with tempfile.TemporaryFile("w+") as log:
+        child = multiprocessing.get_context("fork").Process(
+            target=run_tests, args=(copy, tests, log)
+        )
+        child.start()
+        child.join()
+        log.seek(0)
+        output = log.read()
+    failed = re.search(r"^FAILED (.*?)( - .*)?$", output, re.MULTILINE)
+    if child.exitcode and not failed:
+        raise RuntimeError(f"The tests did not run:\n{output}")
+    return failed and failed[1]
+
+
+def main(parts):
+    survivors = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        for name in ("dtensor_cp", "tests"):
+            shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        for name, (file, right, wrong, tests) in MUTANTS.items():
+            if parts and not any(part in name for part in parts):
+                continue
+            path = copy / "dtensor_cp" / file
+            source = path.read_text(encoding="utf-8")
+            if source.count(right) != 1:
+                raise RuntimeError(f"{file} has changed. Update the mutant {name!r}.")
+            path.write_text(source.replace(right, wrong), encoding="utf-8")
+            failure = first_failure(copy, tests)
+            path.write_text(source, encoding="utf-8")
+            print(f"{name}: {f'caught by {failure}' if failure else 'SURVIVED'}", flush=True)
+            survivors += failure is None
+    return bool(survivors)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
