@@ -163,7 +163,8 @@ class ShardedKVCache:
 
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
         """Batch row i becomes what row ``rows[i]`` was, as for beams. The batch may change size."""
-        index: Any = integers("rows", rows, torch.device("cpu"), (len(rows),))
+        index: Any = integers("rows", rows, (len(rows),))
+        index = index.cpu()
         filled = [own.pages for own in self._layers.values() if own.pages is not None]
         for batch in {len(pages.sample[0]) for pages in filled}:
             if not ((index >= 0) & (index < batch)).all():

@@ -63,13 +63,11 @@ def check_options(
         )
 
 
-def integers(
-    name: str, values: Any, device: torch.device, *shapes: tuple[int, ...]
-) -> Tensor | None:
-    """``values`` as an int64 tensor of one of these shapes."""
+def integers(name: str, values: Any, *shapes: tuple[int, ...]) -> Tensor | None:
+    """``values`` as an int64 tensor of one of these shapes: where it lies, or on the host."""
     if values is None:
         return None
-    tensor = torch.as_tensor(values, device=device)
+    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
     is_whole = not (tensor.is_floating_point() or tensor.dtype == torch.bool) or not tensor.numel()
     if not is_whole or tensor.shape not in shapes:
         raise ValueError(
@@ -77,3 +75,11 @@ def integers(
             f"{tensor.dtype} in {tuple(tensor.shape)}."
         )
     return tensor.long()
+
+
+def sent_to(device: torch.device, tensor: Tensor | None) -> Any:
+    """From the host, a plain `to` would wait for all that the device has queued."""
+    if tensor is None or tensor.device == device:
+        return tensor
+    # A copy, since the caller may change a pinned tensor before it has been read.
+    return tensor.clone().to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)

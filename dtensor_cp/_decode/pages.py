@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dtensor_cp._decode.checks import sent_to
+
 _SPARE_SHARE, _MIN_SPARE = 16, 8
 _COPIED_SHARE, _ALWAYS_COPIED = 8, 256
 
@@ -28,7 +30,8 @@ class Page:
         with torch.inference_mode(False):  # it may be written to outside that mode
             k, v = (t.new_empty((*t.shape[:2], slots, t.size(3))) for t in (k, v))
             on_host = torch.empty(slots, dtype=torch.int64, device="cpu")
-            return cls(k, v, on_host.to(k.device), on_host)
+            positions = on_host if k.is_cpu else torch.empty_like(on_host, device=k.device)
+            return cls(k, v, positions, on_host)
 
     def __len__(self) -> int:
         return self.stop - self.first
@@ -111,6 +114,7 @@ class Pages:
         ]
 
     def reorder(self, rows: Tensor) -> None:
+        rows = sent_to(self.sample[0].device, rows)
         with torch.inference_mode(False):
             for page in self._pages:
-                page.k, page.v = (t.index_select(0, rows.to(t.device)) for t in (page.k, page.v))
+                page.k, page.v = (t.index_select(0, rows) for t in (page.k, page.v))

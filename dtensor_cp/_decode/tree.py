@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Ranks
-from dtensor_cp._decode.checks import check_attention, check_options, integers
+from dtensor_cp._decode.checks import check_attention, check_options, integers, sent_to
 from dtensor_cp._decode.local import Scores, State, local_state
 from dtensor_cp._decode.merge import check_plain, refuse_grad
 from dtensor_cp._decode.reduce import mesh_ranks, reduced
@@ -75,14 +75,14 @@ def tree_decode(
         raise ValueError("A window looks back from its query, so it needs causal=True.")
     ranks = None if mesh is None else mesh_ranks(mesh, q)
     batch, queries, keys = q.size(0), q.size(2), k.size(2)
-    lengths = integers("lengths", lengths, q.device, (batch,))
-    positions = integers("positions", positions, q.device, (keys,), (batch, keys))
-    start = integers("query_start", query_start, q.device, (), (batch,))
+    lengths = integers("lengths", lengths, (batch,))
+    positions = sent_to(q.device, integers("positions", positions, (keys,), (batch, keys)))
+    start = sent_to(q.device, integers("query_start", query_start, (), (batch,)))
 
     filled = None
     if lengths is not None:
         _check_lengths(lengths, keys)
-        filled = torch.arange(keys, device=q.device) < lengths[:, None]
+        filled = torch.arange(keys, device=q.device) < sent_to(q.device, lengths)[:, None]
     if positions is not None:
         positions = positions.expand(batch, keys)
         filled = positions >= 0 if filled is None else filled & (positions >= 0)
