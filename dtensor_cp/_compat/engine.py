@@ -27,6 +27,11 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
+def will_reach(leaf: Tensor) -> bool:
+    """Whether this backward adds to its ``.grad``."""
+    return leaf.requires_grad and will_accumulate(torch.autograd.graph.get_gradient_edge(leaf).node)
+
+
 def will_accumulate(node: Any) -> bool:
     """Whether this backward adds to ``.grad`` of the leaf that a chain of nodes starts from."""
     while node.next_functions:

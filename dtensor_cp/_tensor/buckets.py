@@ -172,7 +172,8 @@ class _Submit(torch.autograd.Function):
         if ctx.handover is not None and (part := ctx.handover(ctx, grad)) is not None:
             return part, None, None, None
         ctx.slot.ticket = ctx.queue, *ctx.queue.submit(grad)
-        return grad.new_empty(()).expand(grad.shape), None, None, None
+        # Nobody uses it, but anomaly detection would raise if it happened to be NaN.
+        return grad.new_zeros(()).expand(grad.shape), None, None, None
 
 
 class _Wait(torch.autograd.Function):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, share
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._tensor.buckets import GradientBuckets, local_part
@@ -47,6 +48,8 @@ class Context:
     def share(self, whole: Tensor) -> Tensor:
         """`share`, through a bucket or a wrapper for a parameter. Of a DTensor, the local part."""
         if not (whole.requires_grad and torch.is_grad_enabled()):
+            if whole.requires_grad and self.gradients is not None and _compat.in_function_forward():
+                self.gradients.note_hidden_use()
             return local_part(whole)
         shared = None
         if self.gradients is not None and isinstance(whole, nn.Parameter):

@@ -4,7 +4,8 @@ Note [Leaving the sum to a wrapper]
 DDP or FSDP2 over a group that includes our W ranks adds up their gradients in any case. W copies
 of the true gradient have the same sum as each rank's part times W. So we pass that on, and send
 nothing, whatever the wrapper divides by. Only backward can tell whether the wrapper alone will see
-it: for `autograd.grad`, or if a parameter has a hook, the sum is ours as ever.
+it: for `autograd.grad`, if a parameter has a hook, or if DDP will not get all the gradients that it
+waits for, the sum is ours as ever.
 """
 
 from collections.abc import Hashable
@@ -51,6 +52,11 @@ class ParameterGradients:
                 return shared
         return _HandOver.apply(local_part(parameter), handover, self._ranks)
 
+    def note_hidden_use(self) -> None:
+        """A parameter is being used by a custom function, as in a reentrant checkpoint."""
+        if self._ddp is not None:
+            self._ddp.has_hidden_uses = True
+
     def _scope(
         self, fsdp: Fsdp | None, in_styled_module: bool
     ) -> GradientBuckets | RecomputedBuckets | None:
@@ -84,7 +90,9 @@ class _Referee:
             return None
         if wrapper.key not in self._hooked:
             # One rank alone may have a hook, as for logging.
-            own = any(map(engine.has_gradient_hooks, wrapper.watched()))
+            own = (
+                any(map(engine.has_gradient_hooks, wrapper.watched())) or not wrapper.will_finish()
+            )
             everyone = gather_integers([own], self._ranks, grad.device)
             self._hooked[wrapper.key] = any(flag for (flag,) in everyone)
         wrapper.was_hooked = self._hooked[wrapper.key]

@@ -23,6 +23,9 @@ class Wrapper(Protocol):
     def watched(self) -> list[Tensor]:
         """The parameters whose hooks would see a gradient before it is reduced."""
 
+    def will_finish(self) -> bool:
+        """In backward: False if this one is seen to leave the wrapper waiting for a gradient."""
+
     def claim(self, parameter_id: int) -> bool:
         """In backward: whether it will add up the ranks' gradients of this parameter."""
 
@@ -30,7 +33,10 @@ class Wrapper(Protocol):
 class Ddp:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._parameters = {id(p): p for p in data_parallel.reduced_parameters(ddp)}
-        self._reduced_in: dict[int, int] | None = None  # by backward; None under `no_sync`
+        self._reduced_in: dict[int | None, int] | None = None  # by backward; None under `no_sync`
+        self._finds_unused = ddp.find_unused_parameters and not ddp.static_graph
+        self._needs_all = not (ddp.find_unused_parameters or ddp.static_graph)
+        self.has_hidden_uses = False  # in a reentrant checkpoint, which the graph does not show
         self.key: Hashable = id(self)
         self.members = frozenset(dist.get_process_group_ranks(ddp.process_group))
         self.was_hooked = False
@@ -40,16 +46,22 @@ class Ddp:
 
     def note_forward(self, syncs: bool) -> None:
         self._reduced_in = {} if syncs else None
+        self.has_hidden_uses = False
 
     def watched(self) -> list[Tensor]:
         return list(self._parameters.values())
 
+    def will_finish(self) -> bool:
+        # Short of one gradient, DDP leaves all as they are, and raises only in the next forward.
+        if self._reduced_in is None or self.has_hidden_uses or not self._needs_all:
+            return True
+        return all(map(engine.will_reach, self._parameters.values()))
+
     def claim(self, parameter_id: int) -> bool:
         # DDP reduces the first backward after a forward, with all that `no_sync` left before it.
-        backward = engine.backward_id()
-        return self._reduced_in is None or (
-            self._reduced_in.setdefault(parameter_id, backward) == backward
-        )
+        # If it looks for unused parameters, that backward ends the step for those too.
+        backward, key = engine.backward_id(), None if self._finds_unused else parameter_id
+        return self._reduced_in is None or self._reduced_in.setdefault(key, backward) == backward
 
 
 class Fsdp:
@@ -61,6 +73,9 @@ class Fsdp:
 
     def watched(self) -> list[Tensor]:
         return self.group.parameters_of_root()
+
+    def will_finish(self) -> bool:
+        return True
 
     def claim(self, parameter_id: int) -> bool:
         return not self.group.has_custom_reduction
