@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from dtensor_cp._style.hints import leaves
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.randomness import global_generators
 from dtensor_cp._tensor.agreement import Facts
@@ -31,27 +34,35 @@ def check_call(
     options: Options,
     mesh: DeviceMesh,
     scopes: ExitStack,
-) -> None:
-    """Raises on every rank if they differ. ``scopes`` must stay open for the forward pass."""
+) -> bool:
+    """Raises on every rank if they differ, and returns False if only Python numbers do.
+
+    ``scopes`` must stay open for the forward pass.
+    """
     if mesh.size() == 1 or not options.check_ranks:
-        return
+        return True
     device = torch.device(mesh.device_type)
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     facts = Facts({**options.as_facts, "training mode": module.training, "autocast": autocast})
     for name, value in arguments.items():
         facts.add(name, value, whole=options.input_layouts is None)
+    for name, value in leaves("", arguments):
+        if "mask" in name and isinstance(value, FunctionType | partial):
+            facts.add_mask(name, value)
     generators = global_generators(device)
     states = [generator.digest() if generator else 0 for generator in generators]
     everyone = facts.check(ranks_of(mesh), device, _SAME_CALL, states)
     for generator, digests in zip(generators, zip(*everyone, strict=True), strict=True):
         if generator and len(set(digests)) > 1:  # see Note [Common randomness]
             scopes.enter_context(generator.seeded(digests[0]))
+    return not facts.numbers_differ
 
 
-def check_whole_inputs(arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh) -> None:
-    """What `check_call` left out under ``input_layouts``, now that the shards are known."""
+def check_whole_inputs(arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh) -> bool:
+    """As `check_call`, for what it left out under ``input_layouts``, once the shards are known."""
+    facts = Facts()
     if options.check_ranks and options.input_layouts is not None and mesh.size() > 1:
-        facts = Facts()
         for name, value in arguments.items():
             facts.add(name, value)
         facts.check(ranks_of(mesh), torch.device(mesh.device_type), _SAME_WHOLE_INPUTS)
+    return not facts.numbers_differ

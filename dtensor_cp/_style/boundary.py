@@ -16,6 +16,7 @@ from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._style.agreement import check_call
 from dtensor_cp._style.callers import warn_if_peft_bypasses
+from dtensor_cp._style.calls import Calls
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
@@ -32,8 +33,7 @@ _MAX_TOKENS_IN_STEP = 32
 class Boundary:
     def __init__(self, options: Options, mesh: DeviceMesh) -> None:
         self._options, self._mesh = options, mesh
-        self._entries: list[Entry | None] = []  # of the calls in progress
-        self._scopes: list[ExitStack] = []  # each is open until its call ends
+        self._calls = Calls()
         self._warned: set[tuple[str, str, int]] = set()
         self._is_generating = False
         self.enabled = True
@@ -70,7 +70,7 @@ class Boundary:
 
     @property
     def is_idle(self) -> bool:
-        return self.enabled and not self._entries
+        return self.enabled and not self._calls
 
     def _hook(self, module: nn.Module) -> list[Any]:
         return [
@@ -98,8 +98,7 @@ class Boundary:
 
     @torch.compiler.disable
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._entries.append(None)
-        self._scopes.append(scopes := ExitStack())
+        call = self._calls.begin()
         alone = self._mesh.size() == 1
         if not self.enabled or (alone and self._is_generating):
             return None
@@ -107,9 +106,10 @@ class Boundary:
         model = TransformersModel.within(module)
         if model is not None:
             inputs.values = {key: model.adapted(value) for key, value in inputs.values.items()}
+        agreed = True
         # Generation keeps its ranks in step by itself, once they have agreed on the prompt.
         if not (self._is_generating and self._is_decoding_step(inputs, model)):
-            check_call(module, inputs.by_name(), self._options, self._mesh, scopes)
+            agreed = check_call(module, inputs.by_name(), self._options, self._mesh, call.scopes)
         if self._is_decoding_step(inputs, model):
             return map_tensors(whole_of, inputs.as_call())
         if self._options.use_local_output and not alone:
@@ -118,15 +118,16 @@ class Boundary:
         main, arrival, hints = shard_inputs(inputs, self._options, self._mesh, model)
         context = main._context
         context.warned = self._warned
+        context.unchecked |= not agreed  # the module may build its mask from those numbers
         if alone:
             inputs.values = map_tensors(_once_each(whole_of), inputs.values)
         else:
             bridge_tensor_parallel(module)
             context.buckets = buckets_for(module, context)
-        self._entries[-1] = Entry(context, main._split, arrival, scale)
+        call.entry = Entry(context, main._split, arrival, scale)
         if model is not None:
             scope = model.forward(hints.named, context.length, hints.document_start())
-            scopes.enter_context(scope)
+            call.scopes.enter_context(scope)
         return inputs.as_call()
 
     def _is_decoding_step(self, inputs: Inputs, model: TransformersModel | None) -> bool:
@@ -141,10 +142,7 @@ class Boundary:
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if not self._entries:
-            return None
-        self._scopes.pop().close()
-        if (entry := self._entries.pop()) is None:
+        if (entry := self._calls.end()) is None:
             return None
         entry.context.buckets = None
         if output is None:

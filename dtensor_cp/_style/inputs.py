@@ -121,7 +121,7 @@ def shard_inputs(
     key, given = inputs.main(options.seq_dim)
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
     takes_shards = _wrap_local_shards(inputs, given, options, mesh)
-    check_whole_inputs(inputs.by_name(), options, mesh)
+    agreed = check_whole_inputs(inputs.by_name(), options, mesh)
     if takes_shards and given.requires_grad and not options.use_local_output and mesh.size() > 1:
         refuse_if_pipeline_stage(mesh.size())
     given = tensors_in(inputs.values[key])[place]
@@ -133,7 +133,7 @@ def shard_inputs(
     planned = options.strategy == "auto" and hints.plan
     context.strategy = planned.strategy if planned else options.strategy
     context.profile = options.profile or (hints.plan.profile if hints.plan else None)
-    context.strict = options.strict
+    context.strict, context.unchecked = options.strict, not agreed
     inputs.drop_undeclared_plans()
     sharded = resplit(main, split, context)
 

@@ -10,11 +10,12 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from dtensor_cp._random import default_generator
+from dtensor_cp._random import default_generator, derive_seed
 from dtensor_cp._tensor.agreement import checksum
 
 
@@ -34,13 +35,11 @@ class Generator(NamedTuple):
         own = self.get_state()
         self.seed(seed)
         start = self.digest()
-        try:
-            yield
-        finally:
-            was_used = self.digest() != start
-            self.set_state(own)
-            if was_used:
-                self.draw()
+        yield  # with no `finally`: see Note [Interrupted calls]
+        was_used = self.digest() != start
+        self.set_state(own)
+        if was_used:
+            self.draw()
 
 
 def global_generators(device: torch.device) -> list[Generator | None]:
@@ -59,10 +58,11 @@ def _of_torch(own: torch.Generator) -> Generator:
 
 def _of_numpy(module: Any) -> Generator:
     def digest_of(state: Any) -> int:
-        return hash((*state[1][:8].tolist(), state[2]))
+        words = (x if isinstance(x, int) else x[:8].tolist() for x in state["state"].values())
+        return derive_seed(*words, state["has_gauss"])
 
     return Generator(
-        module.get_state,
+        partial(module.get_state, legacy=False),  # for any bit generator
         module.set_state,
         digest_of,
         lambda n: module.seed(n % 2**32),

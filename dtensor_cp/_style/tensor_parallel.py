@@ -25,19 +25,28 @@ _WAY_OUT = (
 
 def bridge_tensor_parallel(root: nn.Module) -> None:
     """Cheap to repeat, so that the two styles can be applied in either order."""
-    for module, name, style in _unbridged(root):
+    hooked = _hooked(root)
+    for hook in (hook for hooks in hooked.values() for hook in hooks if _is_bridge(hook)):
+        hook.__self__.reset()
+    for module, name, style in _unbridged(root, hooked):
         _Bridge(name, style).install(module)
 
 
 def check_tensor_parallel(root: nn.Module) -> None:
     """Raises for the styles that can be seen not to work before any tensor arrives."""
-    _unbridged(root)
+    _unbridged(root, _hooked(root))
 
 
-def _unbridged(root: nn.Module) -> list[tuple[nn.Module, str, AppliedStyle]]:
+def _hooked(root: nn.Module) -> dict[nn.Module, list[Any]]:
+    modules = filter(_compat.has_forward_hooks, _compat.modules_within(root))
+    return {module: _compat.forward_hooks(module) for module in modules}
+
+
+def _unbridged(
+    root: nn.Module, hooked: dict[nn.Module, list[Any]]
+) -> list[tuple[nn.Module, str, AppliedStyle]]:
     found = {}
-    for module in filter(_compat.has_forward_hooks, _compat.modules_within(root)):
-        hooks = _compat.forward_hooks(module)
+    for module, hooks in hooked.items():
         if not any(map(_is_bridge, hooks)) and any(map(is_tensor_parallel, hooks)):
             found[module] = applied_style(hooks)
     if not found:
@@ -85,8 +94,20 @@ class _Bridge:
         module.register_forward_hook(self._restore_parameters, prepend=True, always_call=True)
         module.register_forward_hook(self._wrap, always_call=True)
 
+    def reset(self) -> None:
+        """Undoes what a call left behind. See Note [Interrupted calls]."""
+        self._input = None
+        self._put_back()
+
+    def _put_back(self) -> None:
+        for slots, name, parameter in self._swapped:
+            if not isinstance(slots.get(name), nn.Parameter):  # or FSDP has put a newer one there
+                slots[name] = parameter
+        self._swapped = []
+
     @torch.compiler.disable
     def _unwrap(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.reset()
         if not any(isinstance(tensor, Sharded) for tensor in tensors_in((args, kwargs))):
             return None
         if not isinstance(module, (nn.Linear, nn.Embedding)) or len(args) != 1 or kwargs:
@@ -134,9 +155,7 @@ class _Bridge:
 
     @torch.compiler.disable
     def _restore_parameters(self, module: nn.Module, args: Any, output: Any) -> None:
-        for slots, name, parameter in self._swapped:
-            slots[name] = parameter
-        self._swapped = []
+        self._put_back()
 
     @torch.compiler.disable
     def _wrap(self, module: nn.Module, args: Any, output: Any) -> Any:

@@ -5,10 +5,12 @@ the digests differ do the facts themselves travel.
 """
 
 import json
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -28,9 +30,15 @@ from dtensor_cp._trees import tensors_in
 from dtensor_cp.masks._builtin import Builtin
 
 _CHUNK = 2**18  # words
+_PIECE = 2**26  # bytes that are copied at once: an expanded mask may not fit in memory
 _GOLDEN = 0x1E3779B97F4A7C15
 _ROUNDING = 64  # in units of the last place of the largest value
 _VALUES = "values "  # starts the text of a checksum, which means nothing to a reader
+_NUMBER = "the Python value of "  # starts the subject of a difference that is only warned of
+_MAY_BE_MEANT = (
+    "If the module computes with it, its results are wrong: pass the same on every rank. Otherwise "
+    "you can ignore this."
+)
 
 
 class Facts:
@@ -39,11 +47,15 @@ class Facts:
     def __init__(self, texts: Mapping[str, object] = {}) -> None:
         self._texts = {subject: str(text) for subject, text in texts.items()}
         self._floats: dict[str, Tensor] = {}
+        self.numbers_differ = False  # as `check` found
 
     def add(self, name: str, value: Any, whole: bool = True) -> None:
-        """Notes the tensors, masks and plans in ``value``. Unless ``whole``, sizes may differ."""
+        """Notes tensors, masks, plans and numbers. Unless ``whole``, sizes may differ."""
         if isinstance(value, Tensor):
             self._add_tensor(name, value, whole)
+        elif _is_numbers(value):
+            if whole:
+                self._texts[f"{_NUMBER}{name}"] = str(value)
         elif isinstance(value, Mapping):
             for key, item in value.items():
                 self.add(f"{name}[{key!r}]", item, whole)
@@ -65,7 +77,8 @@ class Facts:
             self._texts[name] = repr(mask)
         elif isinstance(mask, BlockMask):
             self._texts[f"the size of {name}"] = str((mask.seq_lengths, mask.BLOCK_SIZE))
-            self._add_tensor(name, mask.to_dense(), whole=True)
+            with _compat.outside_selective_checkpoint():  # a recomputation does not check again
+                self._add_tensor(name, mask.to_dense(), whole=True)
             self.add_mask(f"the mask_mod of {name}", mask.mask_mod, depth)
         elif isinstance(mask, list | tuple):
             for i, item in enumerate(mask):
@@ -92,7 +105,11 @@ class Facts:
             self._texts[f"the placement of {name}"] = f"{_VALUES}{dim} {hash(layout)}"
         elif isinstance(tensor, DTensor):
             self._texts[f"the placement of {name}"] = str(tensor.placements)
-        elif tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized):
+        elif (
+            tensor.layout == torch.strided
+            and _compat.has_values(tensor)
+            and not tensor.is_quantized
+        ):
             self._texts[name] = f"{_VALUES}{checksum(tensor)}"
             if tensor.is_floating_point():
                 self._floats[name] = tensor
@@ -111,11 +128,14 @@ class Facts:
         return [own[1:] for own in everyone]
 
     def _raise_difference(self, ranks: Ranks, device: torch.device, cure: str) -> None:
-        """Returns only if the ranks differ by rounding alone."""
+        """Returns only if the ranks differ by rounding or in Python numbers alone."""
         everyone = _gather_texts(self._texts, ranks, device)
         subjects = dict.fromkeys(subject for texts in everyone for subject in texts)
         by_subject = {subject: [texts.get(subject) for texts in everyone] for subject in subjects}
         differing = [subject for subject, texts in by_subject.items() if len(set(texts)) > 1]
+        # A number may well be the rank's own, as for logging.
+        numbers = [subject for subject in differing if subject.startswith(_NUMBER)]
+        differing = [subject for subject in differing if subject not in numbers]
         # A shape or a dtype says more than the values, and values can be compared only without one.
         differing.sort(
             key=lambda name: any((t or "").startswith(_VALUES) for t in by_subject[name])
@@ -128,6 +148,16 @@ class Facts:
                 odd = _beyond_rounding(self._floats[subject], usual, ranks, device)
             if odd:
                 raise ValueError(f"{_difference(subject, texts, usual, odd, ranks)} {cure}")
+        self.numbers_differ = bool(numbers)
+        for subject in numbers:
+            # Without the values, so that Python shows it once and not in every step.
+            message = f"Ranks disagree: {subject} differs between them. {_MAY_BE_MEANT}"
+            warnings.warn(message, stacklevel=1)
+
+
+def _is_numbers(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return bool(items) and all(isinstance(item, Real) for item in items)
 
 
 def _difference(
@@ -175,6 +205,13 @@ def _beyond_rounding(tensor: Tensor, source: int, ranks: Ranks, device: torch.de
 @_compat.bookkeeping
 def checksum(tensor: Tensor) -> int:
     """Of its bytes. Each word has a scrambled odd weight, so that moving words about shows."""
+    if tensor.nbytes > _PIECE:
+        dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
+        pieces = tensor.detach().split(max(tensor.size(dim) * _PIECE // tensor.nbytes, 1), dim)
+        places = [(piece.storage_offset(), piece.shape) for piece in pieces]
+        distinct = dict(zip(places, pieces, strict=True))
+        known = {place: checksum(piece) for place, piece in distinct.items()}
+        return derive_seed([known[place] for place in places])
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     if flat.stride(0) != 1 or flat.storage_offset():
         flat = flat.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,71 @@
+"""The calls of a styled module that are in progress.
+
+Note [Interrupted calls]
+torch runs a module's last hooks after an Exception, but not after a KeyboardInterrupt or any other
+BaseException. So each call remembers its frame, and the next hook ends those whose frame is gone.
+Their scopes get a GeneratorExit, and must not put back state that the user may have set since.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from dtensor_cp._style.outputs import Entry
+
+_CALL = nn.Module.__call__.__code__
+
+
+class Call:
+    def __init__(self) -> None:
+        self.entry: Entry | None = None  # None if the module runs on what it was given
+        self.scopes = ExitStack()  # open until the call ends
+        self._thread = threading.get_ident()
+        self._frame = _frame_where(lambda frame: frame.f_code is _CALL)
+
+    def is_running(self) -> bool:
+        if self._frame is None or self._thread != threading.get_ident():
+            return True  # there is no telling, as when compiled code called the hook
+        return _frame_where(lambda frame: frame is self._frame) is not None
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._calls: list[Call] = []
+
+    def __reduce__(self) -> Any:
+        return Calls, ()  # a copy of the module is not being called
+
+    def __bool__(self) -> bool:
+        return any(call.is_running() for call in self._calls)
+
+    def begin(self) -> Call:
+        self._end_interrupted()
+        self._calls.append(Call())
+        return self._calls[-1]
+
+    def end(self) -> Entry | None:
+        self._end_interrupted()
+        if not self._calls:  # an earlier hook raised, so the call never began
+            return None
+        call = self._calls.pop()
+        call.scopes.close()
+        return call.entry
+
+    def _end_interrupted(self) -> None:
+        while self._calls and not self._calls[-1].is_running():
+            # A context variable refuses a reset from another context, as a notebook's next cell.
+            with suppress(ValueError):
+                self._calls.pop().scopes.__exit__(GeneratorExit, GeneratorExit(), None)
+
+
+def _frame_where(is_wanted: Callable[[FrameType], bool]) -> FrameType | None:
+    # Not this frame: held by its own variable, it would keep all its callers' tensors alive.
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_wanted(frame):
+        frame = frame.f_back
+    return frame
