@@ -74,7 +74,11 @@ def packed_rows(files, tokenizer, seq_len):
         from pydoc_data.topics import topics  # Python's language reference
 
         texts = topics.values()
-    documents = [tokenizer.encode(text) if tokenizer else list(text.encode()) for text in texts]
+    if tokenizer:  # not verbose: it would warn of documents that are longer than a row may be
+        end = tokenizer.eos_token or ""
+        documents = [tokenizer.encode(text + end, verbose=False) for text in texts]
+    else:
+        documents = [list(text.encode()) for text in texts]
     ids = torch.cat([torch.tensor(tokens, dtype=torch.int64) for tokens in documents])
     positions = torch.cat([torch.arange(len(tokens)) for tokens in documents])
     rows = len(ids) // seq_len
