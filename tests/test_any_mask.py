@@ -50,7 +50,9 @@ def dense_by_position(scores):
     return by_position(scores, None, heads, Q, K)
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize(
+    "world_size", [1, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4, 8))]
+)
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("modified", [False, True])
 def test_outputs_lse_and_gradients(world_size, pattern, modified):

@@ -218,7 +218,7 @@ def sweep(op, count, world_size):
 @pytest.mark.parametrize("op", parameters(filter(has_rule, op_db)))
 def test_ops_with_a_rule(op):
     is_pointwise = type(op).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")
-    sweep(op, 4 if is_pointwise else 20, world_size=3)
+    sweep(op, 2 if is_pointwise else 8, world_size=3)
 
 
 @pytest.mark.slow

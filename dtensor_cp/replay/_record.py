@@ -13,7 +13,16 @@ if TYPE_CHECKING:
 
 
 class Recording:
-    """What `record` yields. See there for an example."""
+    """What `record` yields. Its ``workload`` is ready when the block has ended.
+
+    Example::
+
+        with record(mesh) as recording:
+            for _ in range(2):
+                dist.all_reduce(torch.ones(1000), group=mesh.get_group())
+                recording.end_iteration()
+        print(recording.workload)
+    """
 
     def __init__(self, end_iteration: Callable[[], None]) -> None:
         self._end_iteration = end_iteration
