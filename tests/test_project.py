@@ -31,7 +31,7 @@ LAYERS = [
     "_drawing",
     "_layout",
     "_runs",
-    "_compat _failures _files _graphs _random _states _trees",
+    "_caching _compat _failures _files _graphs _random _states _trees",
 ]
 DEPTHS = {part: depth for depth, row in enumerate(LAYERS) for part in row.split()}
 UPWARDS = {("placements", "_planning")}  # `for_mask` loads the planner when it is called
