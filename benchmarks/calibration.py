@@ -1,11 +1,12 @@
 """How close predicted attention time comes to measured, for shapes that the fit did not see.
 
-    OMP_NUM_THREADS=1 python benchmarks/calibration.py [attention | step] [--profile FILE]
+    OMP_NUM_THREADS=1 python benchmarks/calibration.py [attention | step]
     bash benchmarks/throttled.sh 2 400mbit python benchmarks/calibration.py
 
-Each trial calibrates, unless a profile is given, and then runs each case once to warm up and three
-times to be timed. A time is that of the slowest rank. The table gives medians over the trials, and
-the range of their errors. Forward plus backward in fp32, or in bf16 on GPUs.
+A shared machine's speed drifts by more than the error in question. So after one calibration, its
+kernel shapes and the unseen ones take turns for several rounds, and the kernel's costs are fitted
+again to the medians of the former. The table shows the errors of both fits. A time is that of the
+slowest rank, forward plus backward, in fp32 or on GPUs in bf16.
 "step" times whole Transformers Llamas instead, against `dtensor-cp plan`.
 """
 
@@ -16,7 +17,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
-from statistics import median, mode
+from statistics import median
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from dtensor_cp._cli.job import Job
 from dtensor_cp._cli.launcher import launch
 from dtensor_cp._cli.main import main
 from dtensor_cp.replay import calibrate
+from dtensor_cp.replay._calibration import kernel
 
 # A mask, a placement (None for the planner's), a strategy, then length, batch, heads, KV heads and
 # head size. No shape is among those of the calibration.
@@ -102,36 +104,32 @@ def model_step(job: Job, case: tuple, profile: Profile) -> Ready:
 
 def run(args: argparse.Namespace, job: Job) -> str:
     prepare, cases = (model_step, MODELS) if args.table == "step" else (attention_call, CASES)
-    trials: dict[str, list[tuple[str, float, float]]] = {name: [] for name in cases}
-    for _ in range(args.trials):
-        profile = Profile.load(args.profile) if args.profile else calibrate()
-        for name, case in cases.items():
-            chosen, predicted, work = prepare(job, case, profile)
-            measured = median([seconds(job, work) for _ in range(4)][1:])
-            trials[name].append((chosen, predicted, measured))
-    rows, errors = [], []
-    for name, results in trials.items():
-        chosen, *times = zip(*results, strict=True)
-        each = [predicted / measured - 1 for _, predicted, measured in results]
-        errors.append(abs(median(each)))
-        figures = [f"{median(some) * 1e3:.1f}" for some in times]
-        figures += [f"{summary(each):+.0%}" for summary in (median, min, max)]
-        rows.append([name, mode(chosen), *figures])
-    headers = ["case", "schedule", "predicted, ms", "measured", "error", "from", "to"]
-    return (
-        f"torch {torch.__version__}, {job.size} ranks on {job.device.type}\n"
-        f"The last trial's {profile}\n\n"
-        f"{tabulate(rows, headers, disable_numparse=True)}\n\n"
-        f"Median error {median(errors):.0%}, largest {max(errors):.0%}"
-    )
+    dtype = torch.bfloat16 if job.device.type == "cuda" else torch.float32
+    first = calibrate()
+    works = {name: prepare(job, case, first) for name, case in cases.items()}
+    known = [case for case, _ in kernel.time_cases(job.device, dtype, 1)]
+    known_rounds, rounds = [], []
+    for _ in range(args.rounds):
+        known_rounds.append(kernel.timed(known, job.device, dtype, 1))
+        rounds.append([[seconds(job, work) for _ in range(2)][1] for *_, work in works.values()])
+    medians = zip(known, map(median, zip(*known_rounds, strict=True)), strict=True)
+    refitted = kernel.fit_kernel(list(medians), dtype.itemsize, first)
+
+    rows = []
+    for (name, case), times in zip(cases.items(), zip(*rounds, strict=True), strict=True):
+        predicted = works[name][1], prepare(job, case, refitted)[1]
+        errors = [f"{one / median(times) - 1:+.0%}" for one in predicted]
+        rows.append([name, works[name][0], f"{median(times) * 1e3:.1f}", *errors])
+    headers = ["case", "schedule", "measured, ms", "error, fit before", "fit in turns"]
+    table = tabulate(rows, headers, disable_numparse=True)
+    return f"torch {torch.__version__}, {job.size} ranks on {job.device.type}\n{first}\n\n{table}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table", nargs="?", choices=["attention", "step"], default="attention")
-    parser.add_argument("--profile")
     parser.add_argument("--nproc", type=int)
-    parser.add_argument("--trials", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     if report := launch(partial(run, args), args.nproc):
         print(report)

@@ -12,7 +12,6 @@ recomputation on some ranks only.
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._failures import doing
+from dtensor_cp._caching import sized_cache
 from dtensor_cp._layout import Layout
 from dtensor_cp._runs import as_index
 from dtensor_cp._states import wide
@@ -156,7 +156,7 @@ def _moved(part: Tensor, source: Split | None, target: Split | None, ranks: Rank
     return result
 
 
-@lru_cache(maxsize=64)
+@sized_cache(64, lambda routes: sum(index.nbytes for side in routes for index in side))
 @_compat.bookkeeping
 def _routes(
     source: Layout, target: Layout, rank: int, device: torch.device

@@ -74,9 +74,7 @@ def test_each_cache_has_a_bound():
 
 def test_caches_of_long_tensors_are_bounded_in_bytes(monkeypatch):
     def step(mesh, length):
-        x = distribute_tensor(
-            torch.ones(1, 1, length, 1), mesh, [ZigZagShard(2)], src_data_rank=None
-        )
+        x = distribute_tensor(torch.ones(1, 1, length, 1), mesh, [ZigZagShard(2)])
         x.expand(1, 1, length, 8).flatten().full_tensor()
         table = torch.ones(40, length, dtype=torch.bool)
         attention(torch.ones(1, 1, 1, 1), x, x, lambda b, h, q, k: table[q, k])

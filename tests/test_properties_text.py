@@ -19,6 +19,7 @@ SAMPLES = [path.read_text() for path in sorted(Path(__file__).parents[1].glob("s
 NUMBERS = ["0", "1", "-1", "7", "1.5", "1e3", "1e-999", "nan", "9" * 19, "9" * 5000, "٣", "²"]
 CELLS = [
     *NUMBERS,
+    "1e999",
     *sorted({cell for text in SAMPLES for cell in re.split("[,\n]", text)}),
     *["m9", "m1: 1 / 2", "0*0", "1*99999999999", "(() ())", "((0 1) (1 0))", "block:0", "stride:3"],
     *['"', '"a\nb"', '" a "', '"None"', "'=1", "=1", "#", "\0", "\x1a", "\ufeff", "\r", "' 1"],

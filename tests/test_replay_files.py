@@ -242,3 +242,8 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 def test_a_row_in_memory_keeps_the_same_rules(arguments, field):
     with pytest.raises(ValueError, match=f"^{field}: "):
         Row(**arguments)
+
+
+def test_a_number_that_could_not_be_saved_is_refused(load):
+    with pytest.raises(ValueError, match="line 2, column msg_size: is too large"):
+        load(CLEAN.replace("4096", "1e999"))

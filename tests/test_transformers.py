@@ -34,8 +34,8 @@ FAMILIES = {
     "qwen2": {**GROUPED, "tie_word_embeddings": True},
     "qwen3": GROUPED,
     "mistral": {**GROUPED, "sliding_window": 9},
-    "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
-    "bert": {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
 LAYERED = {**GROUPED, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 # Large weights, so that the cap is felt.

@@ -138,13 +138,15 @@ def _refuse(field: str, problem: str) -> NoReturn:
 def _from_zero(value: int) -> int:
     if operator.index(value) < 0:
         raise ValueError("cannot be negative")
+    if value >= 2**64:  # a file could not hold every such number
+        raise ValueError("is too large")
     return operator.index(value)
 
 
 def _from_one(value: int) -> int:
     if operator.index(value) < 1:
         raise ValueError("must be at least 1")
-    return operator.index(value)
+    return _from_zero(value)
 
 
 def _shapes(shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:

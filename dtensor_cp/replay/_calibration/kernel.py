@@ -67,9 +67,9 @@ def cases(long: int) -> list[Case]:
 def time_cases(device: torch.device, dtype: torch.dtype, rounds: int) -> list[tuple[Case, float]]:
     """Forward plus backward: the median of the slowest rank's time."""
     long = 512
-    while long < _LONGEST and _timed(cases(long)[:1], device, dtype, 1)[0] < _LONG_S:
+    while long < _LONGEST and timed(cases(long)[:1], device, dtype, 1)[0] < _LONG_S:
         long *= 2
-    return list(zip(cases(long), _timed(cases(long), device, dtype, rounds), strict=True))
+    return list(zip(cases(long), timed(cases(long), device, dtype, rounds), strict=True))
 
 
 def fit_kernel(times: Sequence[tuple[Case, float]], itemsize: int, base: Profile) -> Profile:
@@ -91,7 +91,7 @@ def _with(profile: Profile, changes: dict[str, Any]) -> Profile:
     return replace(profile, **changes)
 
 
-def _timed(
+def timed(
     cases: Sequence[Case], device: torch.device, dtype: torch.dtype, rounds: int
 ) -> list[float]:
     calls = [_Call(case, device, dtype) for case in cases]
