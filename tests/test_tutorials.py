@@ -14,6 +14,11 @@ from manual import ROOT
 
 NOTEBOOKS = sorted((ROOT / "tutorials").glob("*.ipynb"))
 LOCAL_PATH = r"(?<![\w<.:/])/(home|Users|root|tmp|var|opt|usr|mnt|work)\b|\b[A-Z]:\\|site-packages"
+# Text that is replaced before a run, to save time.
+SMALLER = {
+    "1_one_line": ("SEQ_LEN = 4095", "SEQ_LEN = 255"),
+    "6_cluster_sizing": ("sizes = [16, 32, 64]", "sizes = [16, 64]"),
+}
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -42,7 +47,10 @@ def test_it_runs(path, tmp_path):
     from jupyter_client import AsyncKernelManager
     from jupyter_client.kernelspec import KernelSpecManager
 
-    notebook = nbformat.read(path, as_version=4)
+    text = path.read_text(encoding="utf-8")
+    full, small = SMALLER.get(path.stem, ("", ""))
+    assert full in text, "Update SMALLER."
+    notebook = nbformat.reads(text.replace(full, small), as_version=4)
     nbformat.validate(notebook)
     settings = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "IPYTHONDIR": str(tmp_path)}
     with tempfile.TemporaryDirectory() as sockets:  # a socket's path must be short
