@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._failures import doing
 from dtensor_cp._caching import sized_cache
+from dtensor_cp._failures import doing
 from dtensor_cp._layout import Layout
 from dtensor_cp._runs import as_index
 from dtensor_cp._states import wide

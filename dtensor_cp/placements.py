@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import Placement, Shard
 
+from dtensor_cp._drawing import draw_placement
 from dtensor_cp._layout import Layout, chunked, zigzag
 from dtensor_cp._runs import Runs, as_index
 
@@ -83,6 +84,9 @@ class ZigZagShard(_OrderedShard):
     def _layout(self, length: int, world_size: int) -> Layout:
         return zigzag(length, world_size)
 
+    def _repr_svg_(self) -> str:
+        return draw_placement(f"{self!r}, for example on 4 ranks", zigzag(8, 4), "chunks")
+
     def __repr__(self) -> str:
         return f"ZigZagShard(dim={self.dim})"
 
@@ -148,6 +152,11 @@ class LoadBalancedShard(_OrderedShard):
 
     def _arguments(self) -> tuple[Any, ...]:
         return self.dim, self.assignment, self.block_size
+
+    def _repr_svg_(self) -> str:
+        title = f"LoadBalancedShard(dim={self.dim}, block_size={self.block_size})"
+        blocks = Layout([(block, block + 1) for block in row] for row in self.assignment)
+        return draw_placement(title, blocks, "blocks")
 
     def __repr__(self) -> str:
         table = [list(row) for row in self.assignment]

@@ -162,8 +162,6 @@ def test_the_commands_parse(page):
 @pytest.mark.parametrize("page", ALL_PAGES, ids=relative)
 def test_the_links_resolve(page):
     broken = manual.broken_links(page.read_text(encoding="utf-8"), page)
-    if broken == ["performance.md#strategies"]:
-        pytest.xfail("performance.md lacks this section")
     assert not broken, f"{relative(page)} links to files or headings that do not exist: {broken}"
 
 
