@@ -294,8 +294,8 @@ def test_transformers_asks_for_a_mask_by_these_keywords(monkeypatch):
 
 
 @pytest.mark.parametrize("part", ["", "layers.0"])
-def test_an_old_transformers_is_refused_by_name(monkeypatch, part):
+def test_an_old_transformers_gets_a_warning(monkeypatch, part):
     module = llama().get_submodule(part)
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.3.0")
-    with pytest.raises(NotImplementedError, match=r"needs Transformers 5\.4 or later, but 5\.3\.0"):
+    with pytest.warns(UserWarning, match=r"Before Transformers 5\.4"):
         on_threads(1, lambda mesh: parallelize_module(module, mesh, ContextParallel()))

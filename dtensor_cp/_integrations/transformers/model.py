@@ -1,6 +1,7 @@
 """What a Transformers model and a call to it say about its attention."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,22 +13,16 @@ from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._window import Window
 
-_OLDEST = 5, 4
+_UPGRADE = "Run `pip install -U transformers`."
 
 
-def _check_version() -> None:
-    version = sys.modules["transformers"].__version__
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
-        oldest = ".".join(map(str, _OLDEST))
-        raise NotImplementedError(
-            f"dtensor_cp needs Transformers {oldest} or later, but {version} is installed. Earlier "
-            "releases build their masks in another way. Run `pip install -U transformers`."
-        )
+def _is_old() -> bool:
+    """Before 5.4, masks are asked for in another way. Such a model runs as any other module."""
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) < (5, 4)
 
 
 class TransformersModel:
     def __init__(self, model: Any) -> None:
-        _check_version()
         self._model = model
         self._config = model.config.get_text_config()
 
@@ -57,7 +52,13 @@ class TransformersModel:
         kinds = (kind for part in module.modules() for kind in type(part).__mro__)
         is_theirs = any(kind.__module__.startswith("transformers.") for kind in kinds)
         if is_theirs and "transformers.modeling_utils" in sys.modules:
-            _check_version()
+            if _is_old():
+                warnings.warn(
+                    "Before Transformers 5.4, a context-parallel model builds dense masks, may "
+                    f"gather the sequence, and generates slowly. {_UPGRADE}",
+                    stacklevel=2,
+                )
+                return
             from dtensor_cp._integrations.transformers import generation, hooks
 
             hooks.install()
@@ -67,12 +68,16 @@ class TransformersModel:
         """The argument, or for a `ShardedKVCache` one of Transformers' caches around it."""
         if not isinstance(argument, ShardedKVCache):
             return argument
+        if _is_old():
+            raise NotImplementedError(f"ShardedKVCache needs Transformers 5.4 or later. {_UPGRADE}")
         from dtensor_cp._integrations.transformers import cache
 
         return cache.adapted(argument, self._model.config)
 
     def continues_sharded_cache(self, named: Mapping[str, Any]) -> bool:
         """Whether the call adds to a sharded cache, and asks for nothing that needs all of it."""
+        if _is_old():
+            return False
         from dtensor_cp._integrations.transformers import cache
 
         wants_weights = self._option(named, "output_attentions")
@@ -103,6 +108,9 @@ class TransformersModel:
     def forward(
         self, named: Mapping[str, Any], length: int, document_start: tuple[int, int] | None
     ) -> Iterator[None]:
+        if _is_old():
+            yield
+            return
         from dtensor_cp._integrations.transformers import hooks
 
         hooks.install()

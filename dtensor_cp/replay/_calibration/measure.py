@@ -68,7 +68,7 @@ def _link_rows(ranks: int, node: int, device: torch.device) -> list[list[Row]]:
         if seconds < _MESSAGE_S / 100:  # mostly latency
             largest *= 16
         largest = min(max(largest, 2 * LARGE_ENOUGH), _LARGEST_MESSAGE[device.type])
-        for size in (1024, largest // 8, largest // 2, largest):
+        for size in (1024, largest // 32, largest // 8, largest // 2, largest):
             probes += [[_all_to_all(size, ranks, subgroup, one_way)] for one_way in (False, True)]
     return probes
 
