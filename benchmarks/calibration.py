@@ -21,15 +21,16 @@ from statistics import median
 from typing import Any
 
 import torch
-from attention import PACKED, seconds, step
+from measuring import seconds, step
 from tabulate import tabulate
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, Profile, attention, distribute_tensor, masks, plan
-from dtensor_cp._cli.job import Job
+from dtensor_cp._cli.bench.settings import PACKED
 from dtensor_cp._cli.launcher import launch
 from dtensor_cp._cli.main import main
+from dtensor_cp._launch.job import Job
 from dtensor_cp.replay import calibrate
 from dtensor_cp.replay._calibration import kernel
 

@@ -18,13 +18,14 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from attention import PACKED, check, seconds, step
+from measuring import seconds, step
 from tabulate import tabulate
 from torch.distributed.tensor import Shard
 
 from dtensor_cp import Profile, attention, distribute_tensor, masks, plan
-from dtensor_cp._cli.job import Job
+from dtensor_cp._cli.bench.settings import PACKED
 from dtensor_cp._cli.launcher import launch
+from dtensor_cp._launch.job import Job
 from dtensor_cp._planning.schedules import STRATEGIES
 
 HEAD_DIM = 64
@@ -61,7 +62,8 @@ def prepared(job: Job, case: tuple, length: int, profile: Profile) -> tuple[Any,
     for name in STRATEGIES:
         steps[name] = partial(step, partial(attention, mask=made, strategy=name), *sharded)
         for actual, wanted in zip(steps[name](), expected, strict=True):
-            check(actual, wanted, 1e-5)
+            limit = 1e-5 * float(wanted.detach().abs().max())
+            torch.testing.assert_close(actual.full_tensor(), wanted, rtol=0, atol=limit)
     return made, steps
 
 

@@ -11,7 +11,7 @@ from dtensor_cp._cli.progress import Progress
 from dtensor_cp._files import shown
 
 if TYPE_CHECKING:
-    from dtensor_cp._cli.job import Job
+    from dtensor_cp._launch.job import Job
     from dtensor_cp._planning.profile import Profile
     from dtensor_cp.replay import Result
 

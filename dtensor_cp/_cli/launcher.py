@@ -27,7 +27,7 @@ from dtensor_cp._launch.errors import SETTLE_S, death, failure, late, naming_the
 from dtensor_cp._launch.server import exit_with_parent
 
 if TYPE_CHECKING:
-    from dtensor_cp._cli.job import Job
+    from dtensor_cp._launch.job import Job
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def launch(
     rank, size = joined
     if nproc not in (None, size):
         raise UserError(f"--nproc is {nproc}, but this job has {size} ranks. Leave --nproc out.")
-    from dtensor_cp._cli.job import Job
+    from dtensor_cp._launch.job import Job
 
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     job = Job(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)), timeout)
@@ -148,7 +148,7 @@ def _rank_main(rank: int, size: int, timeout: timedelta, folder: str, pipe: Conn
     watcher.start()
     ignore_missing_numpy()
     try:
-        from dtensor_cp._cli.job import Job
+        from dtensor_cp._launch.job import Job
 
         job = Job(rank, size, rank, size, timeout, store_file=os.path.join(folder, "store"))
         with stdout_to_stderr(), _naming_the_phase(job):

@@ -17,7 +17,7 @@ from dtensor_cp.replay._steps import COMPUTE_MODES, Options
 from dtensor_cp.replay._topology import Topology
 
 if TYPE_CHECKING:
-    from dtensor_cp._cli.job import Job
+    from dtensor_cp._launch.job import Job
     from dtensor_cp._planning.profile import Profile
 
 SUMMARY = "replay a training job's communication from a workload file, and measure it"

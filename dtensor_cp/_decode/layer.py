@@ -19,7 +19,7 @@ from dtensor_cp._decode.tree import finished
 from dtensor_cp._layout import Layout, window, zigzag
 from dtensor_cp._runs import as_index, runs_of
 from dtensor_cp._tensor import factories
-from dtensor_cp._tensor.attention import _adopted, _autocast
+from dtensor_cp._tensor.attention import adopted, autocasted
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.sharded import Sharded, part_of, wrap
 from dtensor_cp.placements import ZigZagShard
@@ -72,7 +72,7 @@ class Layer:
         """As `attention` would take it. Under autocast, rotated keys come wider than values."""
         if isinstance(tensor, DTensor) and tensor.device_mesh != self.mesh:
             raise factories.mixed_meshes(self.mesh, tensor.device_mesh)
-        return _autocast(_adopted(tensor))
+        return autocasted(adopted(tensor))
 
     def _check_new(self, k: Tensor, v: Tensor) -> None:
         check_keys(k, v)

@@ -13,7 +13,7 @@ from dtensor_cp._decode.local import Scores, State, local_state
 from dtensor_cp._decode.merge import check_plain, refuse_grad
 from dtensor_cp._decode.reduce import mesh_ranks, reduced
 from dtensor_cp._failures import doing
-from dtensor_cp._tensor.attention import _autocast
+from dtensor_cp._tensor.attention import autocasted
 
 
 @torch.compiler.disable
@@ -67,7 +67,7 @@ def tree_decode(
         torch.Size([1, 8, 1, 16])
     """
     check_plain(q=q, k=k, v=v)
-    q, k, v = map(_autocast, (q, k, v))
+    q, k, v = map(autocasted, (q, k, v))
     check_attention(q, k, v)
     check_options(q, window, softcap, sinks)
     refuse_grad("tree_decode", q, k, v, sinks)

@@ -91,8 +91,8 @@ def sharded_attention(
     return_lse: bool = False,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    q, k, v = (_autocast(_adopted(tensor)) for tensor in (q, k, v))
-    mask = _autocast(mask) if isinstance(mask, Tensor) else mask
+    q, k, v = (autocasted(adopted(tensor)) for tensor in (q, k, v))
+    mask = autocasted(mask) if isinstance(mask, Tensor) else mask
     context = _common_context(q, k, v)
     if context is not None and context.unchecked:
         settings = {"strategy": strategy, "scale": scale, "dropout": dropout_p}
@@ -115,7 +115,7 @@ def sharded_attention(
     rank = context.ranks.rank if context else 0
 
     def shared(tensor: Tensor) -> Tensor:
-        whole = whole_of(_adopted(tensor))
+        whole = whole_of(adopted(tensor))
         return context.share(whole) if context else whole
 
     problem = Problem(
@@ -161,12 +161,12 @@ def sharded_attention(
     return out, lse if shift is None else lse + shift.squeeze(-1)
 
 
-def _adopted(tensor: Tensor) -> Tensor:
+def adopted(tensor: Tensor) -> Tensor:
     is_stock = isinstance(tensor, DTensor) and not isinstance(tensor, Sharded)
     return factories.adopt(tensor) if is_stock else tensor  # type: ignore[arg-type]
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocasted(tensor: Tensor) -> Tensor:
     device = tensor.device.type
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     if enabled and tensor.is_floating_point() and tensor.dtype != torch.float64:

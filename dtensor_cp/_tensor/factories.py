@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, Split, gather_integers, move
+from dtensor_cp._compat import patches
 from dtensor_cp._layout import consecutive
 from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import Context, ranks_of
@@ -280,7 +280,7 @@ def _install_patches() -> None:
     from dtensor_cp._tensor.compiled import SHARD_AWARE, attention_example, compile_graph
     from dtensor_cp._tensor.flex import flex_attention
 
-    _compat.restore_subclass_dispatch(ShardedDTensor)
-    _compat.trace_as_plain([Sharded, ShardedDTensor], compile_graph, SHARD_AWARE)
+    patches.restore_subclass_dispatch(ShardedDTensor)
+    patches.trace_as_plain([Sharded, ShardedDTensor], compile_graph, SHARD_AWARE)
     trace_as_one_node(attention, attention_example, {"q", "k", "v", "return_lse"})
-    _compat.route_flex_attention(Sharded, flex_attention)
+    patches.route_flex_attention(Sharded, flex_attention)

@@ -10,7 +10,7 @@ Note [Gradients are not DTensors]
 torch 2.11 runs stock DTensor code for any subclass inside autograd, as when it adds two gradients,
 and stock code refuses our placements. So the wrappers that are made in backward are `Sharded`, and
 all others are `ShardedDTensor`, which adds nothing but the base class. Those that autograd saves
-are brought back to us by `_compat.restore_subclass_dispatch`.
+are brought back to us by `patches.restore_subclass_dispatch`.
 
 Note [Strides]
 The wrapper's strides decide whether `reshape` and `contiguous` copy, so ranks must agree on them. A

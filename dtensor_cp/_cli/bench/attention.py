@@ -17,8 +17,8 @@ from dtensor_cp._cli.bench.report import Row, Table
 from dtensor_cp._cli.bench.settings import Settings
 from dtensor_cp._cli.bench.timing import Step, Times, peak_memory, ratio
 from dtensor_cp._cli.bench.traffic import bytes_received
-from dtensor_cp._cli.job import Job
 from dtensor_cp._cli.plan_report import over_mean
+from dtensor_cp._launch.job import Job
 from dtensor_cp._planning.profile import Profile
 
 Runs = dict[str, list[Times]]

@@ -15,8 +15,8 @@ from dtensor_cp._cli.bench.report import Row, Table
 from dtensor_cp._cli.bench.settings import CaseText, Settings
 from dtensor_cp._cli.bench.timing import peak_memory, ratio, seconds
 from dtensor_cp._cli.bench.traffic import bytes_received
-from dtensor_cp._cli.job import Job
 from dtensor_cp._decode.local import Scores, local_state
+from dtensor_cp._launch.job import Job
 
 _OURS, _READ = "dtensor_cp, tree_decode", "summing K and V"
 

@@ -7,8 +7,8 @@ from dtensor_cp._cli.bench.case import Case, WrongResult
 from dtensor_cp._cli.bench.report import Report, Table
 from dtensor_cp._cli.bench.settings import CaseText, Settings
 from dtensor_cp._cli.errors import RankError, UserError
-from dtensor_cp._cli.job import Job, usable_cores
 from dtensor_cp._cli.progress import Progress
+from dtensor_cp._launch.job import Job, usable_cores
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import check_strategy
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from dtensor_cp._cli.job import Job
 from dtensor_cp._compat.watching import watching
+from dtensor_cp._launch.job import Job
 from dtensor_cp._trees import tensors_in
 
 

@@ -18,8 +18,8 @@ from dtensor_cp._cli.demo.report import Generation, Report, Step
 from dtensor_cp._cli.demo.task import Task
 from dtensor_cp._cli.demo.trainer import Trainer
 from dtensor_cp._cli.demo.transformer import Transformer
-from dtensor_cp._cli.job import Job, usable_cores
 from dtensor_cp._cli.progress import Progress
+from dtensor_cp._launch.job import Job, usable_cores
 
 
 def compare(task: Task, job: Job) -> Report | None:

@@ -14,7 +14,7 @@ from dtensor_cp._decode.layer import SEQ, Layer
 from dtensor_cp._decode.local import Scores
 from dtensor_cp._integrations.transformers.attention import heeded_options
 from dtensor_cp._integrations.transformers.lazy import LazyMask
-from dtensor_cp._tensor.attention import _autocast
+from dtensor_cp._tensor.attention import autocasted
 from dtensor_cp._tensor.context import GatherWarning
 from dtensor_cp._tensor.sharded import whole_of
 from dtensor_cp._trees import map_tensors
@@ -90,7 +90,7 @@ def decode(
         return original(module, q, _real(k), _real(v), mask, **options)
 
     assert isinstance(k, CachedTensor)
-    start, sinks, dtype = k.start, options.get("s_aux"), _autocast(q).dtype
+    start, sinks, dtype = k.start, options.get("s_aux"), autocasted(q).dtype
     q = whole_of(q).to(k.dtype)
     if kind != torch.bool and sinks is None:
         q, mask = _without_swamped_rows(q, mask)

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from dtensor_cp import _compat
+from dtensor_cp._compat import patches
 from dtensor_cp._compat.modules import with_tensors
 from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded, part_of, wrap
 
-_tracing_shards = torch.compiler.assume_constant_result(_compat.tracing_shards)
+_tracing_shards = torch.compiler.assume_constant_result(patches.tracing_shards)
 
 
 def install() -> None:
