@@ -130,7 +130,8 @@ def test_hidden_tiles_are_skipped_in_each_batch_row(monkeypatch, form):
     }[form]
 
     def counting(q, k, v, scoring):
-        pairs.append(q.shape[:3].numel() * k.size(2))
+        area = sum(n * n for n in scoring.documents) or q.size(2) * k.size(2)
+        pairs.append(q.size(0) * q.size(1) * area)
         return choose(q, k, v, scoring)
 
     monkeypatch.setattr(tiles, "choose_kernel", counting)

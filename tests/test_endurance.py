@@ -57,7 +57,9 @@ def empty_caches():
 
 def live_tensor_bytes():
     gc.collect()
-    storages = (x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor)
+    tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
+    # Other tests may have left some of vmap's behind, which have none.
+    storages = (x.untyped_storage() for x in tensors if torch._C._has_storage(x))
     return sum({id(storage): storage.nbytes() for storage in list(storages)}.values())
 
 

@@ -129,7 +129,7 @@ UNEVEN = Row("all_to_all", "cp", splits=[[0, 2], [4, 0]])
         ([[Row("barrier", "cp", subgroup="stride:3")]], dict(cp=4), "3 does not divide"),
         ([[Row("computation", shapes=[[1, 1], [1, 1]])]], dict(compute="sleep"), "no time"),
         ([[Row("all_reduce", "dp", 2**40)]], {}, "need 1 TiB, and the limit is 64 GiB. Pass --sc"),
-        ([[Row("all_reduce", "dp", 10**400)]], {}, "the limit is 64 GiB"),
+        ([[Row("all_reduce", "dp", 10**19)]], {}, "the limit is 64 GiB"),
         ([[Row("computation", shapes=[[2**20] * 2] * 2)]], {}, "Pass --compute skip"),
         ([[PP]], dict(scale=float("nan")), "scale needs"),
         ([[PP]], dict(iterations=0), "iterations needs"),

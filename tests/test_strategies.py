@@ -206,10 +206,10 @@ def received(monkeypatch):
     """For each rank, the bytes from each peer in each of attention's messages."""
     log, start = {}, exchange.InFlight.__init__
 
-    def logged(self, message, send, receive, group):
+    def logged(self, message, send, receive, *rest):
         width = math.prod(message.shape[1:]) * message.element_size()
         log.setdefault(dist.get_rank(), []).append([n * width for n in receive])
-        start(self, message, send, receive, group)
+        start(self, message, send, receive, *rest)
 
     monkeypatch.setattr(exchange.InFlight, "__init__", logged)
     return log

@@ -1,6 +1,7 @@
 """What DDP and FSDP2 will do with a gradient. Neither has a public way to ask."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -32,10 +33,12 @@ class FsdpGroup:
         self._state, self._group = weakref.proxy(state), weakref.proxy(group)
 
     @staticmethod
-    def all() -> list["FsdpGroup"]:
+    def all() -> Iterator["FsdpGroup"]:
+        """They stay alive during the iteration: a discarded model may be collected at any time."""
         held = (_module_state_mapping.data.copy()).values()  # type: ignore[attr-defined]
         states = {id(state): state for ref in held if (state := ref()) is not None}
-        return [FsdpGroup(state, group) for state in states.values() for group in _groups(state)]
+        for state in states.values():
+            yield from (FsdpGroup(state, group) for group in _groups(state))
 
     @property
     def mesh(self) -> DeviceMesh:

@@ -1,5 +1,7 @@
 """Attention over one tile, on one device. Needs no process group."""
 
+import math
+
 from torch import Tensor
 
 from dtensor_cp._kernels import cuda
@@ -10,6 +12,7 @@ from dtensor_cp._kernels.interface import Kernel, Scoring
 
 # A longer document repays a call of its own, which may go to a faster kernel.
 _LONGEST_VARLEN_DOCUMENT = 4096
+_CPU_CALL = 2_600_000  # what a call costs, in pairs times batch, heads and head size
 
 
 def choose_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
@@ -21,7 +24,11 @@ def joining_limits(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
     """The longest document that should share a call with its neighbours, and their most tokens."""
     if q.device.type == "cuda" and cuda.VARLEN.accepts(q, k, v, Scoring(1.0)):
         return _LONGEST_VARLEN_DOCUMENT, q.size(2)
-    return (LARGEST_TRIANGLE, LARGEST_TRIANGLE) if q.device.type == "cpu" else (0, 0)
+    if q.device.type != "cpu":
+        return 0, 0
+    # The hidden pairs between the documents are computed too, and must cost less than a call.
+    side = min(math.isqrt(_CPU_CALL // max(q[:, :, :1].numel(), 1)), LARGEST_TRIANGLE)
+    return side, side
 
 
 def _candidates(q: Tensor, scoring: Scoring) -> list[Kernel]:

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from dtensor_cp import ContextParallel, ZigZagShard
+from dtensor_cp._compat.data_parallel import FsdpGroup
 from stacks import (
     IDS,
     gradient_sums,
@@ -218,6 +219,14 @@ class DataParallelCases:
             for over in (mesh["dp"], self.mesh):
                 model = styled(fresh(rotary=False).float(), mesh)
                 assert error(sharded(model, over, mp_policy=policy)) <= 2 * usual
+
+    def test_a_discarded_model_may_be_collected_while_we_look_for_fsdp(self):
+        models = [sharded(fresh(), self.mesh) for _ in range(2)]
+        groups = FsdpGroup.all()
+        next(groups)
+        del models
+        gc.collect()
+        assert [group.parameters() for group in groups]
 
     def test_tensor_parallel_gradients_share_buckets(self):
         mesh, reference = grid("cp", "tp"), trained()
