@@ -1,6 +1,6 @@
 """How close "auto" comes to the best fixed strategy, and how much transfer the executor hides.
 
-    OMP_NUM_THREADS=1 python benchmarks/strategies.py [choice | overlap] [--profile FILE]
+    OMP_NUM_THREADS=1 python benchmarks/strategies.py [choice | overlap] [--calibrate]
     bash benchmarks/throttled.sh 2 200mbit python benchmarks/strategies.py ...
 
 Forward plus backward in fp32. Each result is checked before it is timed. Rivals take turns within
@@ -27,6 +27,7 @@ from dtensor_cp._cli.bench.settings import PACKED
 from dtensor_cp._cli.launcher import launch
 from dtensor_cp._launch.job import Job
 from dtensor_cp._planning.schedules import STRATEGIES
+from dtensor_cp.replay import calibrate
 
 HEAD_DIM = 64
 
@@ -119,7 +120,7 @@ def overlap(job: Job, args: argparse.Namespace, profile: Profile) -> str:
 
 
 def run(args: argparse.Namespace, job: Job) -> str:
-    profile = Profile.load(args.profile) if args.profile else Profile.typical(job.device.type)
+    profile = calibrate() if args.calibrate else Profile.typical(job.device.type)
     table = (choice if args.table == "choice" else overlap)(job, args, profile)
     return f"torch {torch.__version__}, {job.size} ranks on {job.device.type}\n\n{table}"
 
@@ -128,7 +129,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table", nargs="?", choices=["choice", "overlap"], default="choice")
     parser.add_argument("--lengths", type=int, nargs="+")
-    parser.add_argument("--profile")
+    parser.add_argument("--calibrate", action="store_true", help="or else assume typical speeds")
     parser.add_argument("--nproc", type=int)
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()

@@ -34,6 +34,8 @@ def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
         times = batch if tile.batch is None else 1
         if tile.kind is Kind.CAUSAL:
             pairs += times * height * (width + min(width, _DIAGONAL)) / 2
+            if height > _JOINED.total:  # the CPU's kernel makes a call for each size of square
+                calls += (height // _DIAGONAL).bit_length()
         else:
             pairs += times * height * width * (_PARTIAL_COST if tile.kind is Kind.PARTIAL else 1)
         rows, keys, calls = rows + times * height, keys + times * width, calls + 1
