@@ -243,7 +243,7 @@ Plan(
   keys_received=(1671, 224, 2541, 2688),
   keys_sent=(1696, 4992, 295, 141),
   chosen='sparse',
-  reason='sparse in 1 stage (4.2 ms, 176 MiB) is predicted to be the fastest, ahead of hybrid:2 (5.4 ms, 42 MiB).',
+  reason='sparse in 1 stage (2.3 ms, 176 MiB) is predicted to be the fastest, ahead of ulysses (2.7 ms, 58 MiB).',
 )""",
     )
     table = LoadBalancedShard.for_mask(1, masks.causal(), 8, 2)

@@ -62,10 +62,11 @@ def forward_seconds(load: Load, shape: Shape, profile: Profile, parts: int = 1) 
     """A kernel call also reads its tokens, and adds its results to running sums."""
     width = shape.head_dim + shape.value_dim
     touched = (shape.heads * load.rows + shape.kv_heads * load.keys / 2) * width
+    calls = load.calls + (load.cpu_calls if profile.device_type == "cpu" else 0)
     return (
         shape.heads * load.pairs * (2 * width / profile.attention_flops + profile.score_time)
         + touched * shape.wide_itemsize / profile.memory_bandwidth
-        + parts * load.calls * profile.call_time
+        + parts * calls * profile.call_time
     )
 
 

@@ -24,22 +24,22 @@ class Load(NamedTuple):
     rows: int
     keys: int
     calls: int
+    cpu_calls: int = 0  # further ones: a large triangle takes one for each size of square
 
 
 def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
     """Of clipped tiles."""
-    pairs, rows, keys, calls = 0.0, 0, 0, 0
+    pairs, rows, keys, calls, cpu_calls = 0.0, 0, 0, 0, 0
     for tile, _ in with_documents_joined(tiles, _JOINED):
         height, width = (stop - start for start, stop in (tile.rows, tile.keys))
         times = batch if tile.batch is None else 1
         if tile.kind is Kind.CAUSAL:
             pairs += times * height * (width + min(width, _DIAGONAL)) / 2
-            if height > _JOINED.total:  # the CPU's kernel makes a call for each size of square
-                calls += (height // _DIAGONAL).bit_length()
+            cpu_calls += (height // _DIAGONAL).bit_length() if height > _JOINED.total else 0
         else:
             pairs += times * height * width * (_PARTIAL_COST if tile.kind is Kind.PARTIAL else 1)
         rows, keys, calls = rows + times * height, keys + times * width, calls + 1
-    return Load(pairs, rows, keys, calls)
+    return Load(pairs, rows, keys, calls, cpu_calls)
 
 
 @lru_cache(maxsize=16)
