@@ -12,6 +12,7 @@ from dtensor_cp import _compat
 from dtensor_cp._decode import fused
 from dtensor_cp._decode.merge import merge_stacks
 from dtensor_cp._kernels.interface import additive
+from dtensor_cp._kernels.native import decode as native
 from dtensor_cp._states import empty_state, wide
 
 State = tuple[Tensor, Tensor]
@@ -39,6 +40,10 @@ def local_state(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scores: Sc
         bias = None if mask is None else additive(mask, torch.float32)
         outs, lses = fused.split_states(q, k, v, bias, scale, scores.softcap)
         return merge_stacks([outs], [lses])
+    if scores.softcap is None and native.accepts(q, k, v):
+        bias = None if mask is None else additive(mask, torch.float32)
+        outs, lses = native.split_states(q, k, v, bias, scale)
+        return (outs[0], lses[0]) if len(outs) == 1 else merge_stacks([outs], [lses])
     with torch.autocast(q.device.type, enabled=False):
         q = q.to(wide(q.dtype)) * scale
         if len(q) == 1 or k[0].numel() < _LONG_ROW:

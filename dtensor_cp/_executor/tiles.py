@@ -1,6 +1,6 @@
 """The work on tiles, forward and backward. It knows nothing of where the tokens came from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,12 +11,16 @@ from dtensor_cp._compat.profiling import in_phase
 from dtensor_cp._kernels import choose_kernel, joining_limits
 from dtensor_cp._kernels.chunked import CHUNKED
 from dtensor_cp._kernels.interface import Kernel, Modifier, Scoring, Upstream
+from dtensor_cp._kernels.native import attention as native
+from dtensor_cp._kernels.native import library
+from dtensor_cp._kernels.native.table import table_of
 from dtensor_cp._planning.joining import Limits, with_documents_joined
 from dtensor_cp._planning.teams import Heads
 from dtensor_cp._random import derive_seed
 from dtensor_cp._runs import Ascending, Run, add_at, as_index, count
 from dtensor_cp._states import wide
 from dtensor_cp.masks._base import Kind, Mask, Piece, Tile, batch_run, batch_slice
+from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._recorded import RecordedMod
 
 
@@ -27,6 +31,7 @@ class Trace:
     # For each stage, tile and run of heads: the kernel, and what it wants back.
     kernels: dict[tuple[int, Tile, Run], tuple[Kernel, Any]] = field(default_factory=dict)
     limits: dict[int, Limits] = field(default_factory=dict)  # for each stage
+    native: set[int] = field(default_factory=set)  # the stages that our own kernel ran
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,11 @@ class Problem:
         bias = self.mask.learned_bias
         captured = self.score_mod.captured if self.score_mod else []
         return ([] if bias is None else [bias]) + [t for t in captured if t.requires_grad]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a tile that needs no mask is attention and nothing more."""
+        return not (self.score_mod or self.dropout_p) and self.mask.learned_bias is None
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,9 @@ class TileWork:
 
     @in_phase("tiles")
     def forward(self, tiles: tuple[Tile, ...], given: Operands, out: Tensor, lse: Tensor) -> None:
+        if tiles and self._problem.is_plain and library.reads(given.q, given.k, given.v):
+            self.trace.native.add(given.stage)
+            tiles = self._natively(native.forward, tiles, given, (out, lse), ())
         for call in self._calls(tiles, given):
             kernel = choose_kernel(*call.inputs)
             saved = kernel.add_state(*call.inputs, out[call.rows], lse[call.rows])
@@ -94,6 +107,8 @@ class TileWork:
     ) -> None:
         """``totals`` are the gradients of the operands' q, k and v."""
         dq, dk, dv = totals
+        if tiles and given.stage in self.trace.native:
+            tiles = self._natively(native.backward, tiles, given, (*upstream, dq), (dk, dv))
         d_captured = self.d_learned[self._problem.mask.learned_bias is not None :]
         for call in self._calls(tiles, given):
             kernel, saved = self.trace.kernels[given.stage, call.tile, call.heads]
@@ -107,6 +122,25 @@ class TileWork:
                 self._add_to_bias(call, given, grads.bias)
             for total, part in zip(d_captured, grads.learned, strict=True):
                 total += part
+
+    def _natively(
+        self,
+        kernel: Callable[..., None],
+        tiles: tuple[Tile, ...],
+        given: Operands,
+        of_rows: Sequence[Tensor | None],
+        of_keys: Sequence[Tensor],
+    ) -> tuple[Tile, ...]:
+        """Runs in one call the tiles that the kernel takes, and returns the others."""
+        mask = self._problem.mask
+        table = table_of(tiles, given.rows, given.keys, mask if isinstance(mask, Builtin) else None)
+        if len(table.others) == len(tiles):
+            return tiles
+        for q_heads, kv_heads in self._parts:
+            q, *rows = (t if t is None else _part(t, q_heads) for t in (given.q, *of_rows))
+            k, v, *keys = (_part(t, kv_heads) for t in (given.k, given.v, *of_keys))
+            kernel(table.tiles, table.spans, self._problem.scale, q, k, v, *rows, *keys)
+        return table.others
 
     def _calls(self, tiles: tuple[Tile, ...], given: Operands) -> Iterator[_Call]:
         problem, first = self._problem, self._problem.heads.query[0]
@@ -137,7 +171,7 @@ class TileWork:
     def _limits(self, given: Operands) -> Limits:
         """Only fused kernels gain, and one that is given a gradient of the lse is none."""
         problem = self._problem
-        if problem.score_mod or problem.dropout_p or problem.returns_lse or problem.learned:
+        if problem.returns_lse or not problem.is_plain:
             return Limits(0, 0)
         q_heads, kv_heads = (slice(*run) for run in self._parts[0])
         if given.stage not in self.trace.limits:
@@ -172,6 +206,10 @@ class TileWork:
 
 def _of_heads(tensor: Tensor, heads: Run) -> Tensor:
     return tensor if tensor.size(1) == 1 else tensor[:, slice(*heads)]
+
+
+def _part(tensor: Tensor, heads: Run) -> Tensor:
+    return tensor if heads == (0, tensor.size(1)) else tensor[:, slice(*heads)]
 
 
 def zeros_to_accumulate(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from dtensor_cp._runs import Ascending
-from dtensor_cp.masks._base import Kind, Tile
+from dtensor_cp.masks._base import Kind, Tile, Tiles
 
 _WORTH_CUTTING = 256 * 256  # pairs; a smaller tile hides no transfer
 
@@ -26,7 +26,7 @@ def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile,
                 clipped += step.tiles(left, tile.batch)
         else:
             clipped.append(Tile((top, bottom), (left, right), tile.kind, batch=tile.batch))
-    return tuple(tile for tile in clipped if tile.area)
+    return Tiles(tile for tile in clipped if tile.area)
 
 
 def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
@@ -38,7 +38,7 @@ def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
     )
     sums = list(accumulate(map(_pairs, tiles), initial=0))
     middle = min(reversed(range(len(sums))), key=lambda i: abs(2 * sums[i] - total))
-    return tiles[:middle], tiles[middle:]
+    return Tiles(tiles[:middle]), Tiles(tiles[middle:])
 
 
 def _pairs(tile: Tile) -> int:

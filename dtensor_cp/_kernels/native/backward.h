@@ -1,0 +1,151 @@
+// Adds the tiles' gradients to running totals.
+#pragma once
+
+#include "tiles.h"
+
+struct Gradients {
+    Attention attention;  // its lse is finite
+    Tensor grad_out, grad_lse, dq, dk, dv;
+};
+
+class Backward : public Walker {
+   public:
+    explicit Backward(const Gradients& grads)
+        : Walker(grads.attention),
+          grads(grads),
+          block_rows(call.block_rows()),
+          queries(new_lanes(size)),
+          upstream(new_lanes(value_size)),
+          dq(new_lanes(size)),
+          query_rows(new_lanes(size)),
+          upstream_rows(new_lanes(value_size)),
+          outputs(scratch.floats(PANEL * whole_panels(value_size))),
+          lses(scratch.floats(block_rows)),
+          pulls(scratch.floats(block_rows)),
+          weights(scratch.floats(call.block_keys() * ROW)),
+          d_scores(scratch.floats(call.block_keys() * ROW)),
+          dk(scratch.floats(call.block_keys() * k_row)),
+          dv(scratch.floats(call.block_keys() * v_row)) {}
+
+    // All rows of a group of heads add to the same keys, so they are one task.
+    static Index tasks(const Attention& call) { return call.k.size[0] * call.k.size[1]; }
+
+    void run(Index task) {
+        Index batch = task / call.k.size[1], first_head = task % call.k.size[1] * call.group();
+        for (Index block = 0; block < call.blocks(); block++)
+            for (Index head = first_head; head < first_head + call.group(); head++) {
+                if (!enter(batch, head, block)) continue;
+                for (Index p = 0; rows_in(p) > 0; p++) load(p);
+                for_each_block([&](Span rows, Span keys) { add_block(rows, keys); });
+                for (Index p = 0; rows_in(p) > 0; p++) store(p);
+            }
+    }
+
+   private:
+    // The keys' gradients are summed over a band of several panels at once.
+    static constexpr Index BAND = 64, ROW = BAND + PAD;
+
+    const Gradients& grads;
+    const Index block_rows;
+    float *const queries, *const upstream, *const dq;  // in lanes
+    float *const query_rows, *const upstream_rows;     // as [size / PANEL][row][PANEL]
+    float *const outputs, *const lses, *const pulls, *const weights, *const d_scores, *const dk, *const dv;
+
+    void load(Index p) {
+        memset(panel_of(dq, p, size), 0, PANEL * whole_panels(size) * sizeof(float));
+        read_panel(call.q, p, scale, panel_of(queries, p, size));
+        keep_tokens(p, size, query_rows);
+        float* grad = panel_of(upstream, p, value_size);
+        read_panel(grads.grad_out, p, 1, grad);
+        keep_tokens(p, value_size, upstream_rows);
+        read_panel(call.out, p, 1, outputs);
+        // Summed as `product` does, so that the score of a row's only key gets no gradient at all.
+        Floats pull[2] = {};
+        for (Index at = 0; at < value_size * PANEL; at += PANEL) UNROLLED for (int half = 0; half < 2; half++)
+            pull[half] += vector_at(outputs + at + half * LANES) * vector_at(grad + at + half * LANES);
+        memcpy(pulls + p * PANEL, pull, sizeof pull);
+        for (Index row = p * PANEL; row < p * PANEL + rows_in(p); row++) {
+            if (grads.grad_lse.data) pulls[row] -= *grads.grad_lse.at(b, h, top + row);
+            lses[row] = *call.lse.at(b, h, top + row);
+        }
+    }
+
+    void keep_tokens(Index p, Index width, float* rows) {
+        for (Index d = 0; d < width; d += PANEL)
+            for (Index i = 0; i < PANEL; i++)
+                memcpy(rows + d * block_rows + (p * PANEL + i) * PANEL, token(i) + d, PANEL * sizeof(float));
+    }
+
+    void store(Index p) {
+        to_tokens(panel_of(dq, p, size), size);
+        for (Index i = 0, row = top + p * PANEL; i < rows_in(p); i++, row++) {
+            if (row + AHEAD < bottom) grads.dq.prefetch(b, h, row + AHEAD);
+            multiply(token(i), size, scale);
+            grads.dq.add(b, h, row, token(i));
+        }
+    }
+
+    void add_block(Span rows, Span block) {
+        for (Index band = rows.start / PANEL * PANEL; band < rows.stop; band += BAND)
+            add_band(band, {most(band, rows.start), least(band + BAND, rows.stop)}, block);
+        for (Index key = block.start, j = 0; key < block.stop; key++, j++) {
+            if (key + AHEAD < block.stop) {
+                grads.dk.prefetch(b, kv_h, key + AHEAD);
+                grads.dv.prefetch(b, kv_h, key + AHEAD);
+            }
+            grads.dk.add(b, kv_h, key, dk + j * k_row);
+            grads.dv.add(b, kv_h, key, dv + j * v_row);
+        }
+        memset(dk, 0, (block.stop - block.start) * k_row * sizeof(float));
+        memset(dv, 0, (block.stop - block.start) * v_row * sizeof(float));
+    }
+
+    void add_band(Index band, Span rows, Span block) {
+        Span seen = {block.stop, block.start};
+        for (Index p = band / PANEL; p * PANEL < rows.stop; p++)
+            seen = {least(seen.start, sights[p].any.start), most(seen.stop, sights[p].any.stop)};
+        seen = within(seen, block);
+        if (seen.start >= seen.stop) return;
+        for (Index p = band / PANEL; p * PANEL < rows.stop; p++) add_panel(p, p * PANEL - band, seen, block);
+        add_to_keys(dv, v_row, value_size, weights + rows.start - band, upstream_rows, rows, seen);
+        add_to_keys(dk, k_row, size, d_scores + rows.start - band, query_rows, rows, seen);
+    }
+
+    // Adds to dq, and fills the panel's columns of `weights` and `d_scores` for the keys `of_band`.
+    void add_panel(Index p, Index column, Span of_band, Span block) {
+        const Sight& sight = sights[p];
+        const auto [first, stop] = within(sight.any, block);
+        float *weights = this->weights + column, *d_scores = this->d_scores + column;
+        if (first > of_band.start || stop < of_band.stop)
+            for (Index j = of_band.start; j < of_band.stop; j++)
+                if (j < first || j >= stop) {
+                    memset(weights + j * ROW, 0, PANEL * sizeof(float));
+                    memset(d_scores + j * ROW, 0, PANEL * sizeof(float));
+                }
+        if (first >= stop) return;
+
+        product(first, stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
+                [=](Index j, int half, Floats score) { vector_at(weights + j * ROW + half * LANES) = score; });
+        const Floats lse[2] = {vector_at(lses + p * PANEL), vector_at(lses + p * PANEL + LANES)};
+        for (Index j = first; j < stop; j++) UNROLLED for (int half = 0; half < 2; half++) {
+            Floats& weight = vector_at(weights + j * ROW + half * LANES);
+            weight = exponential(sight.masked(weight - lse[half], block.start + j, half));
+        }
+        const float* pull = pulls + p * PANEL;
+        product(first, stop, value_size, {values, v_row, 1}, {panel_of(upstream, p, value_size), PANEL},
+                [=](Index j, int half, Floats d_weight) {
+                    Index at = j * ROW + half * LANES;
+                    vector_at(d_scores + at) = vector_at(weights + at) * (d_weight - vector_at(pull + half * LANES));
+                });
+        float* dq = panel_of(this->dq, p, size);
+        product(0, size, stop - first, {keys + first * k_row, 1, k_row}, {d_scores + first * ROW, ROW},
+                [=](Index d, int half, Floats part) { vector_at(dq + d * PANEL + half * LANES) += part; });
+    }
+
+    void add_to_keys(float* total, Index row, Index width, const float* by_key, const float* by_row, Span rows, Span seen) {
+        for (Index d = 0; d < width; d += PANEL)
+            product(seen.start, seen.stop, rows.stop - rows.start, {by_key, ROW, 1},
+                    {by_row + d * block_rows + rows.start * PANEL, PANEL},
+                    [=](Index j, int half, Floats part) { vector_at(total + j * row + d + half * LANES) += part; });
+    }
+};

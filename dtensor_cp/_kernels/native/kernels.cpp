@@ -1,0 +1,22 @@
+// The entry points. `build.py` compiles this file on first use, with LANES defined.
+#include "backward.h"
+#include "decode.h"
+#include "forward.h"
+
+extern "C" Status attend(const Attention* call) {
+    if (!call->is_in_bounds()) return OUT_OF_BOUNDS;
+    return run_tasks<Forward>(*call, Forward::tasks(*call), call->threads);
+}
+
+extern "C" Status attend_backward(const Gradients* grads) {
+    const Attention& call = grads->attention;
+    if (!call.is_in_bounds()) return OUT_OF_BOUNDS;
+    return run_tasks<Backward>(*grads, Backward::tasks(call), call.threads);
+}
+
+extern "C" Status decode(const Decoding* call) {
+    Index tasks = call->tasks(), threads = call->threads;
+    if (call->k.dtype == BFLOAT16) return run_tasks<Decoder<Bfloat16>>(*call, tasks, threads);
+    if (call->k.dtype == FLOAT16) return run_tasks<Decoder<Float16>>(*call, tasks, threads);
+    return run_tasks<Decoder<float>>(*call, tasks, threads);
+}
