@@ -13,6 +13,7 @@ from dtensor_cp._caching import sized_cache
 Run = tuple[int, int]
 Runs = tuple[Run, ...]
 CPU = torch.device("cpu")
+_LONG_RUN = 2**14  # elements
 
 
 def joined(runs: Iterable[Run]) -> Runs:
@@ -73,20 +74,47 @@ def select(tensor: Tensor, dim: int, runs: Runs) -> Tensor:
     return tensor.narrow(dim, start, stop - start)
 
 
+def select_into(target: Tensor, tensor: Tensor, dim: int, runs: Runs) -> None:
+    """`select`, into a tensor that is at hand."""
+    if _goes_by_index(target, runs):
+        target.copy_(select(tensor, dim, runs))
+    else:
+        for place, part in _by_run(tensor, dim, runs, target):
+            part.copy_(place)
+
+
 def add_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
     """The transpose of `select`."""
-    if len(runs) > 1:
+    if _goes_by_index(values, runs):
         target.index_add_(dim, as_index(runs, target.device), values.to(target.dtype))
     else:
-        select(target, dim, runs).add_(values)
+        for place, part in _by_run(target, dim, runs, values):
+            place.add_(part)
 
 
 def put_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
     """Writes what `select` reads."""
-    if len(runs) > 1:
+    if _goes_by_index(values, runs):
         target.index_copy_(dim, as_index(runs, target.device), values)
     else:
-        select(target, dim, runs).copy_(values)
+        for place, part in _by_run(target, dim, runs, values):
+            place.copy_(part)
+
+
+def _goes_by_index(values: Tensor, runs: Runs) -> bool:
+    """A CPU copies a long run faster by itself. Autograd would keep a node for each."""
+    if len(runs) <= 1:
+        return False
+    return not values.is_cpu or values.requires_grad or values.numel() < _LONG_RUN * len(runs)
+
+
+def _by_run(
+    tensor: Tensor, dim: int, runs: Runs, values: Tensor
+) -> Iterable[tuple[Tensor, Tensor]]:
+    if len(runs) <= 1:
+        return [(select(tensor, dim, runs), values)]
+    parts = values.split([stop - start for start, stop in runs], dim)
+    return zip((select(tensor, dim, (run,)) for run in runs), parts, strict=True)
 
 
 class Ascending:

@@ -13,11 +13,12 @@ from dtensor_cp._kernels.chunked import CHUNKED
 from dtensor_cp._kernels.interface import Kernel, Modifier, Scoring, Upstream
 from dtensor_cp._kernels.native import attention as native
 from dtensor_cp._kernels.native import library
-from dtensor_cp._kernels.native.table import table_of
+from dtensor_cp._kernels.native.table import Table, slots_of, table_of
 from dtensor_cp._planning.joining import Limits, with_documents_joined
+from dtensor_cp._planning.rank_plan import Stage
 from dtensor_cp._planning.teams import Heads
 from dtensor_cp._random import derive_seed
-from dtensor_cp._runs import Ascending, Run, add_at, as_index, count
+from dtensor_cp._runs import Ascending, Run, Runs, add_at, as_index, count
 from dtensor_cp._states import wide
 from dtensor_cp.masks._base import Kind, Mask, Piece, Tile, batch_run, batch_slice
 from dtensor_cp.masks._builtin import Builtin
@@ -32,6 +33,7 @@ class Trace:
     kernels: dict[tuple[int, Tile, Run], tuple[Kernel, Any]] = field(default_factory=dict)
     limits: dict[int, Limits] = field(default_factory=dict)  # for each stage
     native: set[int] = field(default_factory=set)  # the stages that our own kernel ran
+    unsorted: bool = False  # whether visiting keys stayed as they arrived
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Operands:
     q: Tensor
     k: Tensor
     v: Tensor
+    arrival: Runs = ()  # the stage's, if k and v were left unsorted
 
 
 class _Call(NamedTuple):
@@ -93,7 +96,7 @@ class TileWork:
 
     @in_phase("tiles")
     def forward(self, tiles: tuple[Tile, ...], given: Operands, out: Tensor, lse: Tensor) -> None:
-        if tiles and self._problem.is_plain and library.reads(given.q, given.k, given.v):
+        if tiles and self._is_native(given):
             self.trace.native.add(given.stage)
             tiles = self._natively(native.forward, tiles, given, (out, lse), ())
         for call in self._calls(tiles, given):
@@ -123,6 +126,14 @@ class TileWork:
             for total, part in zip(d_captured, grads.learned, strict=True):
                 total += part
 
+    def takes_unsorted(self, own: Operands, stages: Sequence[Stage]) -> bool:
+        """Whether visiting keys may stay as they arrive, which only our own kernel allows."""
+        tables = (self._table(stage.tiles, own.rows, stage.positions) for stage in stages)
+        return self._is_native(own) and not any(table.others for table in tables)
+
+    def _is_native(self, given: Operands) -> bool:
+        return self._problem.is_plain and library.reads(given.q, given.k, given.v)
+
     def _natively(
         self,
         kernel: Callable[..., None],
@@ -132,15 +143,19 @@ class TileWork:
         of_keys: Sequence[Tensor],
     ) -> tuple[Tile, ...]:
         """Runs in one call the tiles that the kernel takes, and returns the others."""
-        mask = self._problem.mask
-        table = table_of(tiles, given.rows, given.keys, mask if isinstance(mask, Builtin) else None)
+        table = self._table(tiles, given.rows, given.keys)
         if len(table.others) == len(tiles):
             return tiles
+        settings = slots_of(given.arrival) if given.arrival else None, self._problem.scale
         for q_heads, kv_heads in self._parts:
             q, *rows = (t if t is None else _part(t, q_heads) for t in (given.q, *of_rows))
             k, v, *keys = (_part(t, kv_heads) for t in (given.k, given.v, *of_keys))
-            kernel(table.tiles, table.spans, self._problem.scale, q, k, v, *rows, *keys)
+            kernel(table.tiles, table.spans, *settings, q, k, v, *rows, *keys)
         return table.others
+
+    def _table(self, tiles: tuple[Tile, ...], rows: Ascending, keys: Ascending) -> Table:
+        mask = self._problem.mask
+        return table_of(tiles, rows, keys, mask if isinstance(mask, Builtin) else None)
 
     def _calls(self, tiles: tuple[Tile, ...], given: Operands) -> Iterator[_Call]:
         problem, first = self._problem, self._problem.heads.query[0]

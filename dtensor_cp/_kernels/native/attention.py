@@ -7,11 +7,13 @@ from torch import Tensor
 
 from dtensor_cp._kernels.native import library
 
-_SETTINGS = struct.Struct("QqQqd")
-_GIVEN = "Tensor tiles, Tensor spans, float scale, Tensor q, Tensor k, Tensor v"
+_SETTINGS = struct.Struct("QqQQqd")
+_GIVEN = "Tensor tiles, Tensor spans, Tensor? slots, float scale, Tensor q, Tensor k, Tensor v"
 
 
-def _attend(tiles: Tensor, spans: Tensor, scale: float, *tensors: Tensor) -> None:
+def _attend(
+    tiles: Tensor, spans: Tensor, slots: Tensor | None, scale: float, *tensors: Tensor
+) -> None:
     q, k, v, out, lse = tensors[:5]
     of_backward, totals = tensors[5:], tensors[7:]
     library.check_shapes(q, k, v)
@@ -19,11 +21,12 @@ def _attend(tiles: Tensor, spans: Tensor, scale: float, *tensors: Tensor) -> Non
     assert all(t.dtype == torch.float32 for t in (lse, *(totals or [out])))
     for own, like in zip(of_backward, (out, lse, q, k, v), strict=False):
         assert own is None or own.shape == like.shape
-    threads = torch.get_num_threads()
+    assert slots is None or len(slots) == k.size(2)
+    table = tiles.data_ptr(), len(tiles), spans.data_ptr(), 0 if slots is None else slots.data_ptr()
     library.call(
         "attend_backward" if of_backward else "attend",
         *map(library.described, tensors[:5]),
-        _SETTINGS.pack(tiles.data_ptr(), len(tiles), spans.data_ptr(), threads, scale),
+        _SETTINGS.pack(*table, torch.get_num_threads(), scale),
         *map(library.described, of_backward),
     )
 

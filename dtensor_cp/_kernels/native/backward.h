@@ -90,11 +90,11 @@ class Backward : public Walker {
             add_band(band, {most(band, rows.start), least(band + BAND, rows.stop)}, block);
         for (Index key = block.start, j = 0; key < block.stop; key++, j++) {
             if (key + AHEAD < block.stop) {
-                grads.dk.prefetch(b, kv_h, key + AHEAD);
-                grads.dv.prefetch(b, kv_h, key + AHEAD);
+                grads.dk.prefetch(b, kv_h, call.slot(key + AHEAD));
+                grads.dv.prefetch(b, kv_h, call.slot(key + AHEAD));
             }
-            grads.dk.add(b, kv_h, key, dk + j * k_row);
-            grads.dv.add(b, kv_h, key, dv + j * v_row);
+            grads.dk.add(b, kv_h, call.slot(key), dk + j * k_row);
+            grads.dv.add(b, kv_h, call.slot(key), dv + j * v_row);
         }
         memset(dk, 0, (block.stop - block.start) * k_row * sizeof(float));
         memset(dv, 0, (block.stop - block.start) * v_row * sizeof(float));

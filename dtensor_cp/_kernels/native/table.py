@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._caching import sized_cache
-from dtensor_cp._runs import CPU, Ascending
+from dtensor_cp._runs import CPU, Ascending, Runs, as_index
 from dtensor_cp.masks._base import Kind, Tile
 from dtensor_cp.masks._builtin import Builtin
 
@@ -40,6 +40,13 @@ def table_of(
             first_span += len(own)
     numbers = torch.tensor(taken, dtype=torch.int64, device=CPU)
     return Table(numbers, torch.cat(spans), tuple(others))
+
+
+@sized_cache(256, lambda slots: slots.nbytes)
+@_compat.bookkeeping
+def slots_of(arrival: Runs) -> Tensor:
+    """For each key in ascending order, its place among the keys as they arrived."""
+    return as_index(arrival).argsort()
 
 
 def _spans(tile: Tile, rows: Ascending, keys: Ascending, mask: Builtin) -> Tensor | None:

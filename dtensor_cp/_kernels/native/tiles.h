@@ -29,12 +29,14 @@ struct Attention {
     const Tile* tiles;
     Index tile_count;
     const Span* spans;
+    const Index* slots;  // where each key is stored; null if they are in order
     Index threads;
     double scale;
 
     Index block_rows() const { return least(q.size[3] + v.size[3] > 128 ? 256 : 512, whole_panels(q.size[2])); }
     Index block_keys() const { return least(KEYS, k.size[2]); }
     Index blocks() const { return (q.size[2] + block_rows() - 1) / block_rows(); }
+    Index slot(Index key) const { return slots ? slots[key] : key; }
     Index group() const { return q.size[1] / k.size[1]; }
 
     bool is_in_bounds() const {
@@ -129,11 +131,11 @@ class Walker {
                 Span block = {first, least(first + KEYS, seen.stop)};
                 for (Index key = first; key < block.stop; key++) {
                     if (key + AHEAD < seen.stop) {
-                        call.k.prefetch(b, kv_h, key + AHEAD);
-                        call.v.prefetch(b, kv_h, key + AHEAD);
+                        call.k.prefetch(b, kv_h, call.slot(key + AHEAD));
+                        call.v.prefetch(b, kv_h, call.slot(key + AHEAD));
                     }
-                    call.k.read(b, kv_h, key, keys + (key - first) * k_row);
-                    call.v.read(b, kv_h, key, values + (key - first) * v_row);
+                    call.k.read(b, kv_h, call.slot(key), keys + (key - first) * k_row);
+                    call.v.read(b, kv_h, call.slot(key), values + (key - first) * v_row);
                 }
                 visit(rows, block);
             }
