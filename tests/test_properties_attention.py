@@ -104,13 +104,21 @@ def in_form(form, case, heads):
 FORMS = ["bool", "additive", "learned", "mask_mod", "BlockMask"]
 
 
-@generated(
-    quick=80,
-    long=1500,
-    form=st.just("built in") | st.sampled_from(["none", *FORMS, *(f"{f} by head" for f in FORMS)]),
-    **COMMON,
-)
-def test_attention(rng, world_size, strategy, placement, kv_heads, group, form):
+ANY_FORM = st.just("built in") | st.sampled_from(["none", *FORMS, *(f"{f} by head" for f in FORMS)])
+
+
+@generated(quick=80, long=1500, form=ANY_FORM, **COMMON)
+def test_attention(**drawn):
+    check_attention(dtype=torch.float64, **drawn)
+
+
+@generated(quick=60, long=1500, form=ANY_FORM, **COMMON)
+def test_attention_in_fp32(**drawn):
+    """The compiled kernel runs here, beside torch's."""
+    check_attention(dtype=torch.float32, **drawn)
+
+
+def check_attention(rng, world_size, strategy, placement, kv_heads, group, form, dtype):
     case = random_mask(rng, random_length(rng))
     q_len, k_len = case.dense.shape[1:]
     kv_heads, group = (kv_heads, group) if k_len < 100 else (1, min(group, 2))
@@ -124,14 +132,14 @@ def test_attention(rng, world_size, strategy, placement, kv_heads, group, form):
     places[2] = places[2] if is_mixed else places[1]
     name = spelled_out(strategy, rng, world_size).replace("queries", "sparse")
 
-    def leaves():
+    def leaves(dtype=torch.float64):
         qkv = [
             torch.empty_permuted(shape, order, dtype=torch.float64).copy_(randn(*shape, seed=i))
             for i, shape in enumerate(shapes)
         ]
         bias = mask.clone() if form.startswith("learned") else randn(1)
         others = [randn(heads, seed=4), randn(heads, seed=5) / 50, bias]
-        return [tensor.requires_grad_() for tensor in qkv + others]
+        return [tensor.to(dtype).requires_grad_() for tensor in qkv + others]
 
     def results(state, inputs):
         outputs = state[: 1 + has_lse]
@@ -151,13 +159,13 @@ def test_attention(rng, world_size, strategy, placement, kv_heads, group, form):
     expected = results((out, lse), inputs)
 
     def run(mesh):
-        *qkv, sinks, slopes, bias = leaves()
+        *qkv, sinks, slopes, bias = leaves(dtype)
         qkv = [
             distribute_tensor(t, mesh, [p]) if p else t for t, p in zip(qkv, places, strict=True)
         ]
         state = attention(
             *qkv,
-            bias if form.startswith("learned") else mask,
+            bias if form.startswith("learned") else mask.to(dtype) if "additive" in form else mask,
             score_mod=(lambda s, b, h, i, j: s + slopes[h] * (i - j)) if has_slopes else None,
             scale=scale,
             strategy=name,
@@ -166,7 +174,11 @@ def test_attention(rng, world_size, strategy, placement, kv_heads, group, form):
         )
         actual = results(state if has_lse else [state], [*qkv, sinks, slopes, bias])
         for got, wanted in zip(actual, expected, strict=True):
-            assert_matches(got, wanted)
+            if dtype == torch.float64 or wanted is None:
+                assert_matches(got, wanted)
+            else:  # terms of about 1 may cancel
+                largest = max(float(wanted.detach().nan_to_num(0, 0, 0).abs().max()), 1)
+                assert_matches(got, wanted.float(), 1e-5 * largest)
 
     # Only "auto" moves the queries, so here "sparse" is made to.
     choose = (lambda *_: QUERIES) if strategy == "queries" else schedule_for

@@ -49,7 +49,8 @@ class Backward : public Walker {
     const Index block_rows;
     float *const queries, *const upstream, *const dq;  // in lanes
     float *const query_rows, *const upstream_rows;     // as [size / PANEL][row][PANEL]
-    float *const outputs, *const lses, *const pulls, *const weights, *const d_scores, *const dk, *const dv;
+    float *const outputs, *const lses, *const pulls, *const weights, *const d_scores, *const dk,
+                                                                                          *const dv;
 
     void load(Index p) {
         memset(panel_of(dq, p, size), 0, PANEL * whole_panels(size) * sizeof(float));
@@ -61,8 +62,10 @@ class Backward : public Walker {
         read_panel(call.out, p, 1, outputs);
         // Summed as `product` does, so that the score of a row's only key gets no gradient at all.
         Floats pull[2] = {};
-        for (Index at = 0; at < value_size * PANEL; at += PANEL) UNROLLED for (int half = 0; half < 2; half++)
-            pull[half] += vector_at(outputs + at + half * LANES) * vector_at(grad + at + half * LANES);
+        for (Index at = 0; at < value_size * PANEL; at += PANEL) UNROLLED
+        for (int half = 0; half < 2; half++)
+            pull[half] +=
+                vector_at(outputs + at + half * LANES) * vector_at(grad + at + half * LANES);
         memcpy(pulls + p * PANEL, pull, sizeof pull);
         for (Index row = p * PANEL; row < p * PANEL + rows_in(p); row++) {
             if (grads.grad_lse.data) pulls[row] -= *grads.grad_lse.at(b, h, top + row);
@@ -73,7 +76,8 @@ class Backward : public Walker {
     void keep_tokens(Index p, Index width, float* rows) {
         for (Index d = 0; d < width; d += PANEL)
             for (Index i = 0; i < PANEL; i++)
-                memcpy(rows + d * block_rows + (p * PANEL + i) * PANEL, token(i) + d, PANEL * sizeof(float));
+                memcpy(rows + d * block_rows + (p * PANEL + i) * PANEL, token(i) + d,
+                       PANEL * sizeof(float));
     }
 
     void store(Index p) {
@@ -106,7 +110,8 @@ class Backward : public Walker {
             seen = {least(seen.start, sights[p].any.start), most(seen.stop, sights[p].any.stop)};
         seen = within(seen, block);
         if (seen.start >= seen.stop) return;
-        for (Index p = band / PANEL; p * PANEL < rows.stop; p++) add_panel(p, p * PANEL - band, seen, block);
+        for (Index p = band / PANEL; p * PANEL < rows.stop; p++)
+            add_panel(p, p * PANEL - band, seen, block);
         add_to_keys(dv, v_row, value_size, weights + rows.start - band, upstream_rows, rows, seen);
         add_to_keys(dk, k_row, size, d_scores + rows.start - band, query_rows, rows, seen);
     }
@@ -125,27 +130,37 @@ class Backward : public Walker {
         if (first >= stop) return;
 
         product(first, stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
-                [=](Index j, int half, Floats score) { vector_at(weights + j * ROW + half * LANES) = score; });
+                [=](Index j, int half, Floats score) {
+                    vector_at(weights + j * ROW + half * LANES) = score;
+                });
         const Floats lse[2] = {vector_at(lses + p * PANEL), vector_at(lses + p * PANEL + LANES)};
-        for (Index j = first; j < stop; j++) UNROLLED for (int half = 0; half < 2; half++) {
+        for (Index j = first; j < stop; j++) UNROLLED
+        for (int half = 0; half < 2; half++) {
             Floats& weight = vector_at(weights + j * ROW + half * LANES);
             weight = exponential(sight.masked(weight - lse[half], block.start + j, half));
         }
         const float* pull = pulls + p * PANEL;
-        product(first, stop, value_size, {values, v_row, 1}, {panel_of(upstream, p, value_size), PANEL},
+        product(first, stop, value_size, {values, v_row, 1},
+                {panel_of(upstream, p, value_size), PANEL},
                 [=](Index j, int half, Floats d_weight) {
                     Index at = j * ROW + half * LANES;
-                    vector_at(d_scores + at) = vector_at(weights + at) * (d_weight - vector_at(pull + half * LANES));
+                    vector_at(d_scores + at) =
+                        vector_at(weights + at) * (d_weight - vector_at(pull + half * LANES));
                 });
         float* dq = panel_of(this->dq, p, size);
-        product(0, size, stop - first, {keys + first * k_row, 1, k_row}, {d_scores + first * ROW, ROW},
-                [=](Index d, int half, Floats part) { vector_at(dq + d * PANEL + half * LANES) += part; });
+        product(0, size, stop - first, {keys + first * k_row, 1, k_row},
+                {d_scores + first * ROW, ROW}, [=](Index d, int half, Floats part) {
+                    vector_at(dq + d * PANEL + half * LANES) += part;
+                });
     }
 
-    void add_to_keys(float* total, Index row, Index width, const float* by_key, const float* by_row, Span rows, Span seen) {
+    void add_to_keys(float* total, Index row, Index width, const float* by_key, const float* by_row,
+                     Span rows, Span seen) {
         for (Index d = 0; d < width; d += PANEL)
             product(seen.start, seen.stop, rows.stop - rows.start, {by_key, ROW, 1},
                     {by_row + d * block_rows + rows.start * PANEL, PANEL},
-                    [=](Index j, int half, Floats part) { vector_at(total + j * row + d + half * LANES) += part; });
+                    [=](Index j, int half, Floats part) {
+                        vector_at(total + j * row + d + half * LANES) += part;
+                    });
     }
 };

@@ -46,16 +46,19 @@ def kernels() -> ctypes.CDLL | None:
 
 def built(compiler: str, target: str) -> ctypes.CDLL:
     """From the user's cache, or from a temporary folder if that cannot be used."""
-    command = [compiler, *_FLAGS.split(), *target.split()]
-    sources = sorted(path for path in _SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
-    digest = hashlib.sha256(b"".join([repr(command).encode(), *map(Path.read_bytes, sources)]))
-    name = f"kernels-{digest.hexdigest()[:20]}.so"
+    command, name = [compiler, *_FLAGS.split(), *target.split()], file_name(compiler, target)
     try:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         return _loaded(caches / "dtensor_cp" / name, command)
     except (OSError, RuntimeError):
         with tempfile.TemporaryDirectory() as folder:
             return _loaded(Path(folder, name), command)
+
+
+def file_name(compiler: str, target: str) -> str:
+    sources = sorted(path for path in _SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
+    parts = repr((compiler, _FLAGS, target)).encode(), *map(Path.read_bytes, sources)
+    return f"kernels-{hashlib.sha256(b''.join(parts)).hexdigest()[:20]}.so"
 
 
 def _loaded(path: Path, command: list[str]) -> ctypes.CDLL:

@@ -36,7 +36,8 @@ class Decoder {
           bias_rows((const float**)scratch.floats(2 * rows)) {}
 
     void run(Index task) {
-        Index state = task / call.k.size[1], batches = call.q.size[0], splits = call.out.size[0] / batches;
+        Index state = task / call.k.size[1], batches = call.q.size[0],
+              splits = call.out.size[0] / batches;
         Index split = state / batches, length = call.k.size[2];
         b = state % batches, kv_h = task % call.k.size[1], stop = length * (split + 1) / splits;
         memset(sums, 0, rows * value_size * sizeof(float));
@@ -44,7 +45,8 @@ class Decoder {
             call.q.read(b, head_of(row), query_of(row), queries + row * size);
             multiply(queries + row * size, size, call.scale);
             peaks[row] = -INFINITY, totals[row] = Eight{};
-            bias_rows[row] = call.bias.data ? call.bias.at(b, head_of(row), query_of(row)) : nullptr;
+            bias_rows[row] =
+                call.bias.data ? call.bias.at(b, head_of(row), query_of(row)) : nullptr;
         }
         for (Index start = length * split / splits; start < stop; start += gap * BLOCK) {
             // An odd gap spreads a block over the sets of the cache.
@@ -81,7 +83,8 @@ class Decoder {
         if (!seen) return;
         // A key that no row sees may hold anything, so zeros stand in for it.
         const Element *keys[BLOCK], *values[BLOCK];
-        UNROLLED for (int j = 0; j < BLOCK; j++) {
+        UNROLLED
+        for (int j = 0; j < BLOCK; j++) {
             keys[j] = seen >> j & 1 ? call.k.at<Element>(b, kv_h, key_of(j)) : zeros;
             values[j] = seen >> j & 1 ? call.v.at<Element>(b, kv_h, key_of(j)) : zeros;
         }
@@ -90,7 +93,8 @@ class Decoder {
             Eight scores = weights[row];
             if (has_bias) scores = biases[row] == -INFINITY ? biases[row] : scores + biases[row];
             if (lanes_where(scores > peaks[row])) raise_peak(row, scores);
-            totals[row] += weights[row] = exponential(scores - (peaks[row] == -INFINITY ? 0 : peaks[row]));
+            totals[row] += weights[row] =
+                exponential(scores - (peaks[row] == -INFINITY ? 0 : peaks[row]));
         }
         add_values(values);
     }
@@ -110,7 +114,9 @@ class Decoder {
                 continue;
             }
             Eight own = {};
-            UNROLLED for (int j = 0; j < BLOCK; j++) own[j] = key_of(j) >= stop ? -INFINITY : given ? given[key_of(j)] : 0;
+            UNROLLED
+            for (int j = 0; j < BLOCK; j++)
+                own[j] = key_of(j) >= stop ? -INFINITY : given ? given[key_of(j)] : 0;
             biases[row] = own;
             seen |= lanes_where(own != -INFINITY);
         }
@@ -124,13 +130,17 @@ class Decoder {
         // The rows take turns at asking for the next keys, so that memory is never idle.
         for (Index d = 0, due = row * LINE; d < size; d += 8) {
             if (d == due) {
-                UNROLLED for (int j = 0; j < BLOCK; j++) __builtin_prefetch(keys[j] + next + d, 0, 2);
+                UNROLLED
+                for (int j = 0; j < BLOCK; j++) __builtin_prefetch(keys[j] + next + d, 0, 2);
                 due += turn;
             }
-            UNROLLED for (int j = 0; j < BLOCK; j++) dots[j] += eight_at(query + d) * eight_at(keys[j] + d);
+            UNROLLED
+            for (int j = 0; j < BLOCK; j++) dots[j] += eight_at(query + d) * eight_at(keys[j] + d);
         }
-        __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(dots[0], dots[1]), _mm256_hadd_ps(dots[2], dots[3]));
-        __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(dots[4], dots[5]), _mm256_hadd_ps(dots[6], dots[7]));
+        __m256 low =
+            _mm256_hadd_ps(_mm256_hadd_ps(dots[0], dots[1]), _mm256_hadd_ps(dots[2], dots[3]));
+        __m256 high =
+            _mm256_hadd_ps(_mm256_hadd_ps(dots[4], dots[5]), _mm256_hadd_ps(dots[6], dots[7]));
         return _mm256_permute2f128_ps(low, high, 0x21) + _mm256_blend_ps(low, high, 0xf0);
     }
 
@@ -145,13 +155,17 @@ class Decoder {
     INLINE void add_values(const Element* const* values) {
         const Index next = call.v.stride[2], rows = this->rows, width = value_size;
         for (Index d = 0; d < width; d += 8) {
-            if (d % LINE == 0) UNROLLED for (int j = 0; j < BLOCK; j++) __builtin_prefetch(values[j] + next + d, 0, 2);
+            if (d % LINE == 0) UNROLLED
+            for (int j = 0; j < BLOCK; j++) __builtin_prefetch(values[j] + next + d, 0, 2);
             Eight own[BLOCK];
-            UNROLLED for (int j = 0; j < BLOCK; j++) own[j] = eight_at(values[j] + d);
+            UNROLLED
+            for (int j = 0; j < BLOCK; j++) own[j] = eight_at(values[j] + d);
             const float* weight = (float*)weights;
-            for (float *sum = sums + d, *end = sum + rows * width; sum < end; sum += width, weight += BLOCK) {
+            for (float *sum = sums + d, *end = sum + rows * width; sum < end;
+                 sum += width, weight += BLOCK) {
                 Eight part = weight[0] * own[0];
-                UNROLLED for (int j = 1; j < BLOCK; j++) part += weight[j] * own[j];
+                UNROLLED
+                for (int j = 1; j < BLOCK; j++) part += weight[j] * own[j];
                 _mm256_storeu_ps(sum, eight_at(sum) + part);
             }
         }

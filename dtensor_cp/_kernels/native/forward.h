@@ -13,7 +13,9 @@ class Forward : public Walker {
           totals(scratch.floats(call.block_rows())),
           weights(scratch.floats(call.block_keys() * PANEL)) {}
 
-    static Index tasks(const Attention& call) { return call.q.size[0] * call.q.size[1] * call.blocks(); }
+    static Index tasks(const Attention& call) {
+        return call.q.size[0] * call.q.size[1] * call.blocks();
+    }
 
     void run(Index task) {
         // Late rows see the most keys, so they start first.
@@ -55,31 +57,39 @@ class Forward : public Walker {
         if (first >= stop) return;
         float *weights = this->weights, *sums = panel_of(this->sums, p, value_size);
         product(first, stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
-                [=](Index j, int half, Floats score) { vector_at(weights + j * PANEL + half * LANES) = score; });
+                [=](Index j, int half, Floats score) {
+                    vector_at(weights + j * PANEL + half * LANES) = score;
+                });
 
         Floats peak[2], base[2], decay[2], total[2] = {};
-        UNROLLED for (int half = 0; half < 2; half++) peak[half] = vector_at(peaks + p * PANEL + half * LANES);
-        for (Index j = first; j < stop; j++) UNROLLED for (int half = 0; half < 2; half++) {
+        UNROLLED
+        for (int half = 0; half < 2; half++)
+            peak[half] = vector_at(peaks + p * PANEL + half * LANES);
+        for (Index j = first; j < stop; j++) UNROLLED
+        for (int half = 0; half < 2; half++) {
             Floats& score = vector_at(weights + j * PANEL + half * LANES);
             score = sight.masked(score, block.start + j, half);
             peak[half] = larger(score, peak[half]);
         }
-        UNROLLED for (int half = 0; half < 2; half++) {
+        UNROLLED
+        for (int half = 0; half < 2; half++) {
             Floats& running = vector_at(peaks + p * PANEL + half * LANES);
             base[half] = peak[half] == -INFINITY ? Floats{} : peak[half];
             decay[half] = exponential(running - base[half]);
             running = peak[half];
         }
-        for (Index j = first; j < stop; j++) UNROLLED for (int half = 0; half < 2; half++) {
+        for (Index j = first; j < stop; j++) UNROLLED
+        for (int half = 0; half < 2; half++) {
             Floats& weight = vector_at(weights + j * PANEL + half * LANES);
             total[half] += weight = exponential(weight - base[half]);
         }
-        UNROLLED for (int half = 0; half < 2; half++) {
+        UNROLLED
+        for (int half = 0; half < 2; half++) {
             Floats& running = vector_at(totals + p * PANEL + half * LANES);
             running = running * decay[half] + total[half];
         }
-        product(0, value_size, stop - first, {values + first * v_row, 1, v_row}, {weights + first * PANEL, PANEL},
-                [=](Index d, int half, Floats part) {
+        product(0, value_size, stop - first, {values + first * v_row, 1, v_row},
+                {weights + first * PANEL, PANEL}, [=](Index d, int half, Floats part) {
                     Floats& sum = vector_at(sums + d * PANEL + half * LANES);
                     sum = sum * decay[half] + part;
                 });

@@ -25,7 +25,9 @@ INLINE float widened(Bfloat16 x) {
 }
 
 INLINE __m256 eight_at(const float* p) { return _mm256_loadu_ps(p); }
-INLINE __m256 eight_at(const Float16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
+INLINE __m256 eight_at(const Float16* p) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p));
+}
 INLINE __m256 eight_at(const Bfloat16* p) {
     __m256i bits = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p));
     return _mm256_castsi256_ps(_mm256_slli_epi32(bits, 16));
@@ -56,11 +58,14 @@ struct Tensor {
         Index d = 0, n = size[3];
         if (stride[3] == 1)
             for (; d + LANES <= n; d += LANES)
-                vector_at(to + d) = ADDS ? vector_at(to + d) + vector_at(from + d) : vector_at(from + d);
+                vector_at(to + d) =
+                    ADDS ? vector_at(to + d) + vector_at(from + d) : vector_at(from + d);
         for (; d < n; d++) to[d * stride[3]] = ADDS ? to[d * stride[3]] + from[d] : from[d];
     }
 
-    INLINE void add(Index b, Index h, Index token, const float* from) const { write<true>(b, h, token, from); }
+    INLINE void add(Index b, Index h, Index token, const float* from) const {
+        write<true>(b, h, token, from);
+    }
 
     // Asks for a token that will be read soon. Heads side by side defeat the hardware's guesses.
     INLINE void prefetch(Index b, Index h, Index token) const {

@@ -9,7 +9,7 @@
 #include "tensors.h"
 
 constexpr Index KEYS = 128;  // in a block of keys
-constexpr Index PAD = 16;    // between rows, so that a column does not fall into one set of the cache
+constexpr Index PAD = 16;  // between rows, so that a column does not fall into one set of the cache
 
 enum Kind : Index { FULL, CAUSAL, RAGGED };
 
@@ -33,7 +33,9 @@ struct Attention {
     Index threads;
     double scale;
 
-    Index block_rows() const { return least(q.size[3] + v.size[3] > 128 ? 256 : 512, whole_panels(q.size[2])); }
+    Index block_rows() const {
+        return least(q.size[3] + v.size[3] > 128 ? 256 : 512, whole_panels(q.size[2]));
+    }
     Index block_keys() const { return least(KEYS, k.size[2]); }
     Index blocks() const { return (q.size[2] + block_rows() - 1) / block_rows(); }
     Index slot(Index key) const { return slots ? slots[key] : key; }
@@ -63,21 +65,24 @@ struct Sight {
                 seen = spans[tile.first_span + row];
             start[i] = seen.start, stop[i] = seen.stop;
             every = {most(every.start, seen.start), least(every.stop, seen.stop)};
-            if (seen.start < seen.stop) any = {least(any.start, seen.start), most(any.stop, seen.stop)};
+            if (seen.start < seen.stop)
+                any = {least(any.start, seen.start), most(any.stop, seen.stop)};
         }
     }
 
     // The score, or -inf where the key is hidden.
     INLINE Floats masked(Floats score, Index key, int half) const {
         if (key >= every.start && key < every.stop) return score;
-        Ints first = *(const Ints*)(start + half * LANES), end = *(const Ints*)(stop + half * LANES);
+        Ints first = *(const Ints*)(start + half * LANES),
+             end = *(const Ints*)(stop + half * LANES);
         return ((int32_t(key) >= first) & (int32_t(key) < end)) ? score : all(-INFINITY);
     }
 };
 
 // The part of a span within a block of keys, counted from the block's start.
 INLINE Span within(Span span, Span block) {
-    return {most(span.start, block.start) - block.start, least(span.stop, block.stop) - block.start};
+    return {most(span.start, block.start) - block.start,
+            least(span.stop, block.stop) - block.start};
 }
 
 // Walks over one block of rows of one head, with a copy of the keys and values at hand.
@@ -112,20 +117,24 @@ class Walker {
         top = block * call.block_rows(), bottom = top + call.block_rows();
         Span covered = {bottom, top};
         for (const Tile* tile = call.tiles; tile < call.tiles + call.tile_count; tile++)
-            if (meets(*tile)) covered = {least(covered.start, tile->top), most(covered.stop, tile->bottom)};
+            if (meets(*tile))
+                covered = {least(covered.start, tile->top), most(covered.stop, tile->bottom)};
         top = most(top, covered.start), bottom = least(bottom, covered.stop);
         return top < bottom;
     }
 
-    // Calls visit(rows, block of keys) with `keys`, `values` and `sights` set. Rows count from `top`.
+    // Calls visit(rows, block of keys) with `keys`, `values` and `sights` set. Rows count from
+    // `top`.
     template <class Visit>
     INLINE void for_each_block(Visit visit) {
         for (const Tile* tile = call.tiles; tile < call.tiles + call.tile_count; tile++) {
             if (!meets(*tile)) continue;
-            Span rows = within({tile->top, tile->bottom}, {top, bottom}), seen = {tile->right, tile->left};
+            Span rows = within({tile->top, tile->bottom}, {top, bottom}),
+                 seen = {tile->right, tile->left};
             for (Index p = rows.start / PANEL; p * PANEL < rows.stop; p++) {
                 sights[p].set(*tile, call.spans, top + p * PANEL);
-                seen = {least(seen.start, sights[p].any.start), most(seen.stop, sights[p].any.stop)};
+                seen = {least(seen.start, sights[p].any.start),
+                        most(seen.stop, sights[p].any.stop)};
             }
             for (Index first = seen.start; first < seen.stop; first += KEYS) {
                 Span block = {first, least(first + KEYS, seen.stop)};
@@ -143,8 +152,12 @@ class Walker {
     }
 
     // A tensor's rows lie in lanes as [panel][padded width][PANEL].
-    float* new_lanes(Index width) { return scratch.floats(call.block_rows() * whole_panels(width)); }
-    static INLINE float* panel_of(float* lanes, Index p, Index width) { return lanes + p * PANEL * whole_panels(width); }
+    float* new_lanes(Index width) {
+        return scratch.floats(call.block_rows() * whole_panels(width));
+    }
+    static INLINE float* panel_of(float* lanes, Index p, Index width) {
+        return lanes + p * PANEL * whole_panels(width);
+    }
     Index rows_in(Index p) const { return least(PANEL, bottom - top - p * PANEL); }
     float* token(Index i) const { return tokens + i * token_row; }
 
@@ -159,7 +172,9 @@ class Walker {
         transpose(tokens, token_row, PANEL, width, lanes, PANEL);
     }
 
-    void to_tokens(const float* lanes, Index width) { transpose(lanes, PANEL, whole_panels(width), PANEL, tokens, token_row); }
+    void to_tokens(const float* lanes, Index width) {
+        transpose(lanes, PANEL, whole_panels(width), PANEL, tokens, token_row);
+    }
 
     static constexpr Index AHEAD = 8;
 

@@ -27,7 +27,8 @@ INLINE Floats vector_at(const float* p) { return *(const Floats*)p; }
 INLINE Floats all(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// Within 2 ulp. It keeps a NaN, and gives 0 long before products of it could be denormal.
+// Good to fp32's rounding. It keeps a NaN, and gives 0 long before products of it could be
+// denormal.
 template <class Vector>
 INLINE Vector exponential(Vector x) {
     const float rounder = 0x1.8p23f + 127;  // leaves the biased exponent in the lowest bits
@@ -40,26 +41,32 @@ INLINE Vector exponential(Vector x) {
 }
 
 // Height and width are multiples of 8.
-inline void transpose(const float* from, Index from_row, Index height, Index width, float* to, Index to_row) {
+inline void transpose(const float* from, Index from_row, Index height, Index width, float* to,
+                      Index to_row) {
     for (Index i = 0; i < height; i += 8)
         for (Index j = 0; j < width; j += 4) {
             __m256 x[4];
-            UNROLLED for (int n = 0; n < 4; n++) {
+            UNROLLED
+            for (int n = 0; n < 4; n++) {
                 const float* row = from + (i + n) * from_row + j;
                 x[n] = _mm256_set_m128(_mm_loadu_ps(row + 4 * from_row), _mm_loadu_ps(row));
             }
             __m256 y[4] = {_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpacklo_ps(x[2], x[3]),
                            _mm256_unpackhi_ps(x[0], x[1]), _mm256_unpackhi_ps(x[2], x[3])};
-            UNROLLED for (int n = 0; n < 4; n += 2) {
-                _mm256_storeu_ps(to + (j + n) * to_row + i, _mm256_shuffle_ps(y[n], y[n + 1], 0x44));
-                _mm256_storeu_ps(to + (j + n + 1) * to_row + i, _mm256_shuffle_ps(y[n], y[n + 1], 0xee));
+            UNROLLED
+            for (int n = 0; n < 4; n += 2) {
+                _mm256_storeu_ps(to + (j + n) * to_row + i,
+                                 _mm256_shuffle_ps(y[n], y[n + 1], 0x44));
+                _mm256_storeu_ps(to + (j + n + 1) * to_row + i,
+                                 _mm256_shuffle_ps(y[n], y[n + 1], 0xee));
             }
         }
 }
 
 // The count is rounded up to a multiple of 8.
 INLINE void multiply(float* floats, Index count, float factor) {
-    for (Index i = 0; i < count; i += 8) _mm256_storeu_ps(floats + i, _mm256_loadu_ps(floats + i) * factor);
+    for (Index i = 0; i < count; i += 8)
+        _mm256_storeu_ps(floats + i, _mm256_loadu_ps(floats + i) * factor);
 }
 
 // Entry (i, k) is at data[i * row + k * step].
@@ -80,12 +87,14 @@ INLINE void sliver_product(Index first, Index depth, Left a, Right b, Take take)
     const float *left = a.data + first * a.row, *right = b.data;
     _Pragma("GCC unroll 4") for (Index k = 0; k < depth; k++, left += a.step, right += b.step) {
         Floats low = vector_at(right), high = vector_at(right + LANES);
-        UNROLLED for (int i = 0; i < ROWS; i++) {
+        UNROLLED
+        for (int i = 0; i < ROWS; i++) {
             sums[i][0] += left[i * a.row] * low;
             sums[i][1] += left[i * a.row] * high;
         }
     }
-    UNROLLED for (int i = 0; i < ROWS; i++) {
+    UNROLLED
+    for (int i = 0; i < ROWS; i++) {
         take(first + i, 0, sums[i][0]);
         take(first + i, 1, sums[i][1]);
     }
@@ -93,9 +102,11 @@ INLINE void sliver_product(Index first, Index depth, Left a, Right b, Take take)
 
 // Calls take(row, half, vector) with both halves of each of these rows of a @ b.
 template <class Take>
-__attribute__((noinline)) void product(Index i, Index stop, Index depth, Left a, Right b, Take take) {
+__attribute__((noinline)) void product(Index i, Index stop, Index depth, Left a, Right b,
+                                       Take take) {
     // Too few sums would wait for one another, so eight rows go as four and four.
-    for (; stop - i >= SLIVER && stop - i != 8; i += SLIVER) sliver_product<SLIVER>(i, depth, a, b, take);
+    for (; stop - i >= SLIVER && stop - i != 8; i += SLIVER)
+        sliver_product<SLIVER>(i, depth, a, b, take);
     for (; stop - i >= 4; i += 4) sliver_product<4>(i, depth, a, b, take);
     for (; stop - i >= 2; i += 2) sliver_product<2>(i, depth, a, b, take);
     if (i < stop) sliver_product<1>(i, depth, a, b, take);

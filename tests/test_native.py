@@ -1,0 +1,234 @@
+"""The compiled CPU kernels, against the definition in fp64. They do not take fp64 themselves."""
+
+import math
+import os
+import shutil
+from functools import cache
+
+import decode_cases
+import mask_cases as cases
+import pytest
+import torch
+from harness import on_threads, randn, shuffled, whole
+from models import dense_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dtensor_cp import attention, distribute_tensor, masks
+from dtensor_cp._decode.local import Scores, local_state
+from dtensor_cp._kernels.native import build
+
+COMPILER = shutil.which(os.environ.get("CXX", "g++"))
+HAS_TARGET = torch.backends.cpu.get_cpu_capability() in build._TARGETS
+pytestmark = pytest.mark.skipif(not (COMPILER and HAS_TARGET), reason="needs g++ and AVX2")
+find_kernels = build.kernels.__wrapped__
+
+N = 600  # more than a block of rows, and no multiple of a panel
+MASKS = {
+    "causal": lambda: cases.causal(N),
+    "window": lambda: cases.window(N, 150),
+    "two-sided": lambda: cases.two_sided(N, 5, 140),
+    "window and sinks": lambda: cases.window(N, 40) | (cases.prefix(N, 3) & cases.causal(N)),
+    "documents": lambda: cases.documents([[1, 7, 0, 300, 17, 275], [530, 70]], True),
+    "holes": lambda: cases.padding(cases.holes(N, 0.5, 0)) & cases.causal(N),
+}
+
+
+@cache
+def wide_kernels():
+    """AVX-512's vectors, split in two by the compiler, so that any machine checks their logic."""
+    return build.built(COMPILER, "-mavx2 -DLANES=16")
+
+
+@pytest.fixture(params=["native", "16 lanes", "torch's"])
+def kernels(request, monkeypatch):
+    if request.param != "native":
+        found = wide_kernels() if request.param == "16 lanes" else None
+        monkeypatch.setattr(build, "kernels", lambda: found)
+    return request.param
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.name())
+        return func(*args, **(kwargs or {}))
+
+    def count(self, part):
+        return sum(part in name for name in self.names)
+
+
+def inputs(length=N, size=24, value_size=40, dtype=torch.float32):
+    shapes = (4, size), (2, size), (2, value_size)
+    made = (randn(2, length, *shape, seed=i, dtype=dtype) for i, shape in enumerate(shapes))
+    return [tensor.transpose(1, 2) for tensor in made]
+
+
+def results(attend, tensors):
+    """``out``, ``lse``, and gradients that come through both."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    state = attend(*leaves)
+    weights = (randn(*part.shape, seed=9).bfloat16() for part in state)
+    loss = sum((p.where(p.isfinite(), 0) * w).sum() for p, w in zip(state, weights, strict=True))
+    return [whole(tensor).detach() for tensor in (*state, *torch.autograd.grad(loss, leaves))]
+
+
+def ours(tensors, mask, **options):
+    return results(lambda *t: attention(*t, mask, return_lse=True, **options), tensors)
+
+
+def reference(tensors, dense):
+    return results(lambda *t: dense_attention(*t, dense), [t.double() for t in tensors])
+
+
+def assert_near(actual, expected, share=1e-5):
+    for got, wanted in zip(actual, expected, strict=True):
+        largest = float(wanted.nan_to_num(0, 0, 0).abs().max())
+        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=share * largest)
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks(kernels, name):
+    case, tensors = MASKS[name](), inputs()
+    assert_near(ours(tensors, case.mask), reference(tensors, case.dense[:, None]))
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(1, 1), (7, 33), (64, 64), (130, 8)])
+def test_head_sizes(kernels, size, value_size):
+    case, tensors = cases.causal(270), inputs(270, size, value_size)
+    assert_near(ours(tensors, case.mask), reference(tensors, case.dense[:, None]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_rounded_once(kernels, dtype):
+    case, tensors = cases.window(200, 90), inputs(200, 20, 20, dtype)
+    actual, expected = ours(tensors, case.mask), reference(tensors, case.dense[:, None])
+    eps = torch.finfo(dtype).eps
+    torch.testing.assert_close(actual[0].double(), expected[0], rtol=eps / 2, atol=1e-6)
+    assert_near(actual, expected, eps)
+
+
+@pytest.mark.parametrize("name", ["causal", "window", "holes"])
+def test_keys_that_arrive_out_of_order(name):
+    case, tensors = MASKS[name](), inputs()
+    expected = reference(tensors, case.dense[:, None])
+
+    def run(mesh):
+        spread = [distribute_tensor(t, mesh, [shuffled(2, N, 3, 37, 1)]) for t in tensors]
+        assert_near(ours(spread, case.mask, strategy="all_gather"), expected)
+
+    on_threads(3, run)
+
+
+@pytest.mark.parametrize("name", ["causal", "window", "documents"])
+def test_a_pass_is_one_call_that_dispatch_modes_see(name):
+    with Operators() as operators:
+        ours(inputs(), MASKS[name]().mask)
+    assert operators.count("dtensor_cp::attend_tiles") == 2
+    assert not operators.count("flash") + operators.count("mm")
+
+
+def test_threads_change_no_bit():
+    mask, tensors = MASKS["documents"]().mask, inputs()
+    alone = ours(tensors, mask)
+    torch.set_num_threads(3)
+    try:
+        assert all(map(torch.equal, ours(tensors, mask), alone))
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_huge_scores_pick_one_key():
+    case, (q, k, v) = cases.causal(150), inputs(150)
+    tensors = [1e4 * q, 1e4 * k, v]
+    out, _, _, _, dv = ours(tensors, case.mask)
+    expected = reference(tensors, case.dense[:, None])
+    assert_near([out, dv], [expected[0], expected[4]])
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_key_that_is_no_number_shows_in_the_rows_that_see_it(poison):
+    q, k, v = inputs(200)
+    k[:, :, 150] = poison
+    out = attention(q, k, v, masks.causal())
+    assert out[:, :, 150:].isnan().all() and out[:, :, :150].isfinite().all()
+
+
+def decoded(q, k, v, mask):
+    return local_state(q, k, v, mask, Scores())[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("keys", "queries"), [(1, 1), (13, 3), (2100, 1), (8300, 2)])
+def test_decoding(kernels, dtype, keys, queries):
+    q, k, v = inputs(keys, dtype=dtype)
+    q = 3 * q[:, :, :queries]
+    with Operators() as operators:
+        out = decoded(q, k, v, None)
+    assert operators.count("dtensor_cp::split_states") == (kernels != "torch's")
+    assert_near([out], [decode_cases.attended(q, k, v)])
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_decoding_ignores_whatever_hidden_keys_hold(kernels, heads):
+    q, k, v = inputs(2300)
+    q, seen = q[:, :, :3], randn(2, heads, 3, 2300, seed=5) > 0
+    unused = (randn(2300, seed=6) > 1) | (torch.arange(2300) < 2100)
+    seen[..., unused], seen[0, :, 1] = False, False
+    expected = decode_cases.attended(q, k, v, seen)
+    k[:, :, unused], v[:, :, unused] = math.nan, math.nan
+    out, lse = local_state(q, k, v, seen, Scores())
+    assert_near([out], [expected])
+    assert torch.equal(lse.isneginf(), ~seen.any(3).expand_as(lse))
+
+
+def test_decoding_adds_a_bias_and_splits_keys_among_threads():
+    (q, k, v), bias = inputs(3100), randn(1, 4, 2, 3100, seed=5, dtype=torch.float32)
+    q = q[:, :, :2]
+    torch.set_num_threads(9)
+    try:
+        state = local_state(q, k, v, bias, Scores(0.4))
+    finally:
+        torch.set_num_threads(1)
+    assert_near(state, dense_attention(q.double(), k.double(), v.double(), bias, 0.4))
+
+
+def test_each_target_compiles_and_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build.ctypes, "CDLL", lambda path: (path, os.stat(path).st_ino))
+    first, second = (build.built(COMPILER, build._TARGETS["AVX512"]) for _ in range(2))
+    assert first == second and [str(path) for path in tmp_path.glob("*/*")] == [first[0]]
+
+
+@pytest.mark.parametrize("fault", ["open to others", "a file", "damaged"])
+def test_a_cache_that_cannot_be_used_is_passed_over(tmp_path, monkeypatch, fault):
+    compiler = tmp_path / "copy"  # in place of a real one, which takes seconds
+    compiler.write_text(f'#!/bin/sh\nfor last; do :; done\ncp "{wide_kernels()._name}" "$last"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = tmp_path / "dtensor_cp"
+    if fault == "a file":
+        folder.touch()
+    else:
+        folder.mkdir()
+        folder.chmod(0o777 if fault == "open to others" else 0o700)
+        (folder / build.file_name(str(compiler), "")).write_text("no library")
+    found = build.built(str(compiler), "")
+    assert found.attend and not found._name.startswith(str(folder))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("compiler", ["", "no-such-compiler"])
+def test_no_compiler_is_no_fault(monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    assert find_kernels() is None
+
+
+def test_a_failed_build_warns_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", "false")
+    with pytest.warns(UserWarning, match="could not build its CPU kernels.*Set CXX"):
+        assert find_kernels() is None
+    assert not list(tmp_path.glob("*/*"))
