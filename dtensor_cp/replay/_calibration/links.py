@@ -1,11 +1,11 @@
 """Fits the latency and bandwidth of the links to a replay's blocking collectives."""
 
-import math
 from dataclasses import replace
-from itertools import groupby, permutations
+from itertools import permutations
 from statistics import median
 from typing import NamedTuple
 
+from dtensor_cp._nodes import neighbours_per_host
 from dtensor_cp._planning.links import Traffic
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.replay._calibration.fitting import fit_costs
@@ -25,16 +25,14 @@ class Link(NamedTuple):
     error: float = 0.0
 
 
-def ranks_in_node(hosts: list[str]) -> int:
-    """As attention finds it."""
-    return math.gcd(*(len(list(block)) for _, block in groupby(hosts)))
-
-
 def fit_links(result: Result, base: Profile) -> Profile:
     """A link that no row used keeps the speed of ``base``, as far as the other link allows."""
     plan, hosts = result._plan, result._run.hosts
     check_usable(plan)
-    base, times = replace(base, ranks_per_node=ranks_in_node(hosts)), median_times(result)
+    base, times = (
+        replace(base, ranks_per_node=neighbours_per_host(tuple(hosts))),
+        median_times(result),
+    )
     usual, usual_error, crosses = _fitted(plan, times, base)
     other, other_error, _ = _fitted(plan, times, replace(base, full_duplex=not base.full_duplex))
     # Only uneven all-to-alls tell the two apart.

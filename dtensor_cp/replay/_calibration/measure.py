@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import torch
 
+from dtensor_cp._nodes import neighbours_per_host
 from dtensor_cp._planning.links import Traffic
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.replay import _world
 from dtensor_cp.replay._calibration.kernel import fit_kernel, time_cases
-from dtensor_cp.replay._calibration.links import fit_links, median_times, ranks_in_node
+from dtensor_cp.replay._calibration.links import fit_links, median_times
 from dtensor_cp.replay._calibration.usable import LARGE_ENOUGH
 from dtensor_cp.replay._replay import replay
 from dtensor_cp.replay._result import Result
@@ -35,7 +36,8 @@ def measure(result: Result | None, begin: Callable[[str], None] = lambda part: N
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         begin(PARTS[0])
         if result is None:
-            result = _replayed(_link_rows(len(hosts), ranks_in_node(hosts), device), _ROUNDS)
+            in_node = neighbours_per_host(tuple(hosts))
+            result = _replayed(_link_rows(len(hosts), in_node, device), _ROUNDS)
         profile = fit_links(result, Profile.typical(device.type))
         begin(PARTS[1])
         profile = _with_products(profile, len(hosts), device)
