@@ -242,8 +242,8 @@ Plan(
   tokens=(2176, 1664, 2144, 2208),
   keys_received=(1671, 224, 2541, 2688),
   keys_sent=(1696, 4992, 295, 141),
-  chosen='sparse',
-  reason='sparse in 1 stage (2.3 ms, 176 MiB) is predicted to be the fastest, ahead of ulysses (2.7 ms, 58 MiB).',
+  chosen='ulysses',
+  reason='ulysses (1.4 ms, 58 MiB) is predicted to be the fastest, ahead of sparse in 1 stage (2.0 ms, 176 MiB).',
 )""",
     )
     table = LoadBalancedShard.for_mask(1, masks.causal(), 8, 2)

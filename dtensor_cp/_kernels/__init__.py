@@ -9,9 +9,8 @@ from dtensor_cp._kernels.chunked import CHUNKED
 from dtensor_cp._kernels.cpu import CPU_FLASH, LARGEST_TRIANGLE
 from dtensor_cp._kernels.flex import FLEX
 from dtensor_cp._kernels.interface import Kernel, Scoring
+from dtensor_cp.masks._base import LONGEST_JOINED_DOCUMENT
 
-# A longer document repays a call of its own, which may go to a faster kernel.
-_LONGEST_VARLEN_DOCUMENT = 4096
 _CPU_CALL = 2_600_000  # what a call costs, in pairs times batch, heads and head size
 
 
@@ -23,7 +22,7 @@ def choose_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
 def joining_limits(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int]:
     """The longest document that should share a call with its neighbours, and their most tokens."""
     if q.device.type == "cuda" and cuda.VARLEN.accepts(q, k, v, Scoring(1.0)):
-        return _LONGEST_VARLEN_DOCUMENT, q.size(2)
+        return LONGEST_JOINED_DOCUMENT, q.size(2)
     if q.device.type != "cpu":
         return 0, 0
     # The hidden pairs between the documents are computed too, and must cost less than a call.

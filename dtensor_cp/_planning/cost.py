@@ -62,7 +62,8 @@ def forward_seconds(load: Load, shape: Shape, profile: Profile, parts: int = 1) 
     """A kernel call also reads its tokens, and adds its results to running sums."""
     width = shape.head_dim + shape.value_dim
     touched = (shape.heads * load.rows + shape.kv_heads * load.keys / 2) * width
-    calls = load.calls + (load.cpu_calls if profile.device_type == "cpu" else 0)
+    # Our CPU kernel takes all tiles of a stage at once.
+    calls = min(load.calls, 1) if profile.device_type == "cpu" else load.calls
     return (
         shape.heads * load.pairs * (2 * width / profile.attention_flops + profile.score_time)
         + touched * shape.wide_itemsize / profile.memory_bandwidth

@@ -1,5 +1,6 @@
 """How much kernel work falls to each rank, on its own tokens and on those that it receives."""
 
+import sys
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
@@ -10,11 +11,11 @@ from dtensor_cp._planning.joining import Limits, with_documents_joined
 from dtensor_cp._planning.schedules import QUERIES, SPARSE
 from dtensor_cp._planning.traffic import Owners, messages
 from dtensor_cp._runs import Ascending, Runs, union
-from dtensor_cp.masks._base import Kind, Tile
+from dtensor_cp.masks._base import LONGEST_JOINED_DOCUMENT, Kind, Tile
 
-_DIAGONAL = 128  # kernels compute whole blocks of about this side on the diagonal
+_DIAGONAL = 64  # kernels compute whole blocks of about this side on the diagonal
 _PARTIAL_COST = 1.5  # building and reading the mask included
-_JOINED = Limits(192, 192)  # as on the CPU; a GPU joins more
+_JOINED = Limits(LONGEST_JOINED_DOCUMENT, sys.maxsize)
 
 
 class Load(NamedTuple):
@@ -23,23 +24,21 @@ class Load(NamedTuple):
     pairs: float
     rows: int
     keys: int
-    calls: int
-    cpu_calls: int = 0  # further ones: a large triangle takes one for each size of square
+    calls: int  # on a GPU
 
 
 def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
     """Of clipped tiles."""
-    pairs, rows, keys, calls, cpu_calls = 0.0, 0, 0, 0, 0
-    for tile, _ in with_documents_joined(tiles, _JOINED):
+    pairs, rows, keys = 0.0, 0, 0
+    for tile in tiles:
         height, width = (stop - start for start, stop in (tile.rows, tile.keys))
         times = batch if tile.batch is None else 1
         if tile.kind is Kind.CAUSAL:
             pairs += times * height * (width + min(width, _DIAGONAL)) / 2
-            cpu_calls += (height // _DIAGONAL).bit_length() if height > _JOINED.total else 0
         else:
             pairs += times * height * width * (_PARTIAL_COST if tile.kind is Kind.PARTIAL else 1)
-        rows, keys, calls = rows + times * height, keys + times * width, calls + 1
-    return Load(pairs, rows, keys, calls, cpu_calls)
+        rows, keys = rows + times * height, keys + times * width
+    return Load(pairs, rows, keys, len(with_documents_joined(tiles, _JOINED)))
 
 
 @lru_cache(maxsize=16)

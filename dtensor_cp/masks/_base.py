@@ -12,6 +12,9 @@ from torch import Tensor
 
 from dtensor_cp._runs import Run, Runs
 
+# On a GPU, a longer one repays a call of its own, which may go to a faster kernel.
+LONGEST_JOINED_DOCUMENT = 4096
+
 
 class Kind(Enum):
     FULL = "full"
