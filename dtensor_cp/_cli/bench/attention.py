@@ -1,8 +1,8 @@
 """Measures one attention case, on the job's ranks or on emulated ones."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -25,7 +25,7 @@ Runs = dict[str, list[Times]]
 
 _LONGEST_STEP_S = 20  # by the cost model; beyond it, ranks are sampled and the ideal extrapolated
 _FEWEST_RANKS = 3
-_CONTROL = "SDPA split by heads, sending nothing"
+_CONTROL = "split by heads, sending nothing"
 
 
 def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table:
@@ -36,14 +36,13 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
     plans = [case.plan(job.size, strategy, profile) for strategy in settings.strategies]
     ours = {_name(plan): _checked(rivals.ours(plan, job), case, probe, job) for plan in plans}
     together, dense = dict(ours), Case(case.text._replace(mask="full"), case.device)
+    if (control := ideal.split_by_heads(case, job.rank, job.size)) is not None:
+        together[_CONTROL] = control
     if settings.peers or dense.flops / profile.attention_flops < _LONGEST_STEP_S:
         together |= _others(case, probe, settings.peers, job, table.notes)
     else:
         table.notes.append("Left out: the baseline, which would take long. --peers runs it.")
-    if (control := ideal.split_by_heads(case, job.rank, job.size)) is not None:
-        together[_CONTROL] = control
-    is_long = case.flops / profile.attention_flops > _LONGEST_STEP_S / 4
-    alone = job.alone(partial(_one_device, case, probe, table.notes, not is_long)) or {}
+    alone = job.alone(partial(_one_device, case, probe, table.notes)) or {}
 
     runs: Runs = {name: [] for name in (*together, *alone)}
     for _ in range(settings.repeats):
@@ -56,7 +55,7 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
     if job.rank:
         return table
 
-    best, yardstick = _best(runs, list(alone), case), runs[next(iter(ours))]
+    best, yardstick = _best(runs, alone), runs[next(iter(ours))]
     table.notes.append(f"Ideal is {best} ÷ {job.size}.")
     ideal_seconds = [times.total / job.size for times in runs[best]]
     for name, step in together.items():
@@ -65,7 +64,7 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
         table.rows.append(row)
     for row, plan in zip(table.rows, plans, strict=False):
         row.imbalance = _imbalance(plan)
-    for name in (name for name in alone if name in (best, ideal.OURS_ALONE)):
+    for name in (*_of_torch(runs, alone), ideal.OURS_ALONE):
         row = _row(name, runs[name], yardstick, None, case)
         table.rows.append(replace(row, peak_bytes=_peak(alone[name]) or None))
     return table
@@ -85,7 +84,7 @@ def emulate(case: Case, settings: Settings, profile: Profile) -> Table:
     small = case
     while small.flops / profile.attention_flops > _LONGEST_STEP_S and _can_shorten(small):
         small = Case(small.text._replace(seq_len=small.text.seq_len // 2), case.device)
-    alone = _one_device(small, Probe(small, torch.arange(small.text.seq_len)), table.notes, False)
+    alone = _one_device(small, Probe(small, torch.arange(small.text.seq_len)), table.notes)
 
     runs: Runs = {name: [] for name in alone}
     by_rank: list[list[list[Times]]] = [[[] for _ in own] for own in steps]
@@ -95,9 +94,12 @@ def emulate(case: Case, settings: Settings, profile: Profile) -> Table:
             for step, each in zip(own, times, strict=True):
                 each.append(step.times())
 
-    best = _best(runs, list(alone), small)
+    best = _best(runs, alone)
     scaled = f", from its rate at {small.text.seq_len:,} tokens" * (small is not case)
     table.notes.append(f"Ideal is {best} ÷ {ranks}{scaled}. Transfers are the cost model's.")
+    for name in set(_of_torch(runs, alone)) - {best}:
+        slowdown = ratio(*([times.total for times in runs[one]] for one in (name, best)))
+        table.notes.append(f"{name} takes {slowdown:.2f} times as long as the ideal.")
     ideal_seconds = [times.total * case.flops / small.flops / ranks for times in runs[best]]
     for plan, emulation, own, times in zip(plans, emulations, steps, by_rank, strict=True):
         # By its median: the slowest of many ranks in each repeat would measure the noise.
@@ -167,14 +169,12 @@ def _others(
     return {label: step for _, label, step in best.values()}
 
 
-def _one_device(case: Case, probe: Probe, notes: list[str], with_ours: bool) -> dict[str, Step]:
-    """The candidates for the ideal. Our own tiles stand in if none of them runs."""
+def _one_device(case: Case, probe: Probe, notes: list[str]) -> dict[str, Step]:
+    """The candidates for the ideal. Ours is last, to run next to our first row."""
     steps: dict[str, Step] = {}
     for name, pieces in ideal.candidates(case):
-        with _optional(name, notes):
+        with nullcontext() if name == ideal.OURS_ALONE else _optional(name, notes):
             steps[name] = ideal.checked_step(pieces(), case, probe)
-    if not steps or (with_ours and ideal.OURS_ALONE not in steps):
-        steps[ideal.OURS_ALONE] = ideal.checked_step(ideal.ours_alone(case), case, probe)
     return steps
 
 
@@ -193,10 +193,14 @@ def _peak(step: Step) -> int:
     return peak_memory(step.times, step.device) if step.has_backward else 0
 
 
-def _best(runs: Runs, names: list[str], case: Case) -> str:
-    if case.documents is not None and names != [ideal.OURS_ALONE]:
-        names = [name for name in names if name != ideal.OURS_ALONE]
+def _best(runs: Runs, names: Iterable[str]) -> str:
     return min(names, key=lambda name: median(times.total for times in runs[name]))
+
+
+def _of_torch(runs: Runs, names: Iterable[str]) -> list[str]:
+    """The fastest of torch's own kernels, if one ran."""
+    others = [name for name in names if name != ideal.OURS_ALONE]
+    return [_best(runs, others)] if others else []
 
 
 def _row(

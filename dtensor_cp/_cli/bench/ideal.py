@@ -29,7 +29,6 @@ class Piece(NamedTuple):
 
 
 def candidates(case: Case) -> Iterator[tuple[str, Callable[[], list[Piece]]]]:
-    """Our own tiles count only for masks that torch has no exact fused kernel for."""
     documents, whole = case.documents, (0, case.text.seq_len)
     if documents is not None and case.device.type == "cuda":
         for backend in _BACKENDS:
@@ -41,10 +40,10 @@ def candidates(case: Case) -> Iterator[tuple[str, Callable[[], list[Piece]]]]:
     else:
         for height in (256, 1024):
             yield f"SDPA in strips of {height}", partial(_strips, case, height)
-        yield OURS_ALONE, partial(ours_alone, case)
     if case.device.type == "cuda":
         flex = partial(compiled_flex(), enable_gqa=True)
         yield "flex", lambda: [Piece(whole, whole, partial(flex, block_mask=block_mask(case)))]
+    yield OURS_ALONE, partial(ours_alone, case)
 
 
 def ours_alone(case: Case) -> list[Piece]:
@@ -54,12 +53,10 @@ def ours_alone(case: Case) -> list[Piece]:
 
 def split_by_heads(case: Case, rank: int, ranks: int) -> Step | None:
     """A control: what the machine gives a perfect split, with all of its ranks busy."""
-    if case.documents is None or case.text.kv_heads % ranks or ranks == 1:
+    if case.text.kv_heads % ranks or ranks == 1:
         return None
     own = Tensors._make(tensor.chunk(ranks, 1)[rank] for tensor in case.tensors)
-    attend = partial(sdpa, is_causal=True, enable_gqa=True)
-    runs = pairwise(accumulate(case.documents, initial=0))
-    return step_of([Piece(run, run, attend) for run in runs], own)
+    return step_of(ours_alone(case), own)
 
 
 def checked_step(pieces: list[Piece], case: Case, probe: Probe) -> Step:
