@@ -112,6 +112,24 @@ MUTANTS = {
         "min(stop, bottom + tile.diagonal - 1)",
         "test_properties_attention.py -k test_plans",
     ),
+    "CPU kernel: a causal row misses its own key": (
+        "_kernels/native/tiles.h",
+        "tile.left + row + 1",
+        "tile.left + row",
+        "test_native.py -k masks",
+    ),
+    "CPU kernel: gradients of unsorted keys": (
+        "_kernels/native/backward.h",
+        "grads.dv.add(b, kv_h, call.slot(key),",
+        "grads.dv.add(b, kv_h, key,",
+        "test_native.py -k out_of_order",
+    ),
+    "CPU kernel: a row with two runs of keys": (
+        "_kernels/native/table.py",
+        "run_counts.max() > 1",
+        "False",
+        "test_native.py -k masks",
+    ),
     "head split: a shared KV head is lost": (
         "_planning/teams.py",
         "(start // group, -(-stop // group))",

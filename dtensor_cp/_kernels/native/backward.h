@@ -62,10 +62,10 @@ class Backward : public Walker {
         read_panel(call.out, p, 1, outputs);
         // Summed as `product` does, so that the score of a row's only key gets no gradient at all.
         Floats pull[2] = {};
-        for (Index at = 0; at < value_size * PANEL; at += PANEL) UNROLLED
-        for (int half = 0; half < 2; half++)
-            pull[half] +=
-                vector_at(outputs + at + half * LANES) * vector_at(grad + at + half * LANES);
+        for (Index at = 0; at < value_size * PANEL; at += PANEL)
+            UNROLLED (half, 2)
+                pull[half] +=
+                    vector_at(outputs + at + half * LANES) * vector_at(grad + at + half * LANES);
         memcpy(pulls + p * PANEL, pull, sizeof pull);
         for (Index row = p * PANEL; row < p * PANEL + rows_in(p); row++) {
             if (grads.grad_lse.data) pulls[row] -= *grads.grad_lse.at(b, h, top + row);
@@ -134,11 +134,11 @@ class Backward : public Walker {
                     vector_at(weights + j * ROW + half * LANES) = score;
                 });
         const Floats lse[2] = {vector_at(lses + p * PANEL), vector_at(lses + p * PANEL + LANES)};
-        for (Index j = first; j < stop; j++) UNROLLED
-        for (int half = 0; half < 2; half++) {
-            Floats& weight = vector_at(weights + j * ROW + half * LANES);
-            weight = exponential(sight.masked(weight - lse[half], block.start + j, half));
-        }
+        for (Index j = first; j < stop; j++)
+            UNROLLED (half, 2) {
+                Floats& weight = vector_at(weights + j * ROW + half * LANES);
+                weight = exponential(sight.masked(weight - lse[half], block.start + j, half));
+            }
         const float* pull = pulls + p * PANEL;
         product(first, stop, value_size, {values, v_row, 1},
                 {panel_of(upstream, p, value_size), PANEL},

@@ -83,8 +83,7 @@ class Decoder {
         if (!seen) return;
         // A key that no row sees may hold anything, so zeros stand in for it.
         const Element *keys[BLOCK], *values[BLOCK];
-        UNROLLED
-        for (int j = 0; j < BLOCK; j++) {
+        UNROLLED (j, BLOCK) {
             keys[j] = seen >> j & 1 ? call.k.at<Element>(b, kv_h, key_of(j)) : zeros;
             values[j] = seen >> j & 1 ? call.v.at<Element>(b, kv_h, key_of(j)) : zeros;
         }
@@ -114,8 +113,7 @@ class Decoder {
                 continue;
             }
             Eight own = {};
-            UNROLLED
-            for (int j = 0; j < BLOCK; j++)
+            UNROLLED (j, BLOCK)
                 own[j] = key_of(j) >= stop ? -INFINITY : given ? given[key_of(j)] : 0;
             biases[row] = own;
             seen |= lanes_where(own != -INFINITY);
@@ -130,12 +128,10 @@ class Decoder {
         // The rows take turns at asking for the next keys, so that memory is never idle.
         for (Index d = 0, due = row * LINE; d < size; d += 8) {
             if (d == due) {
-                UNROLLED
-                for (int j = 0; j < BLOCK; j++) __builtin_prefetch(keys[j] + next + d, 0, 2);
+                UNROLLED (j, BLOCK) __builtin_prefetch(keys[j] + next + d, 0, 2);
                 due += turn;
             }
-            UNROLLED
-            for (int j = 0; j < BLOCK; j++) dots[j] += eight_at(query + d) * eight_at(keys[j] + d);
+            UNROLLED (j, BLOCK) dots[j] += eight_at(query + d) * eight_at(keys[j] + d);
         }
         __m256 low =
             _mm256_hadd_ps(_mm256_hadd_ps(dots[0], dots[1]), _mm256_hadd_ps(dots[2], dots[3]));
@@ -155,17 +151,15 @@ class Decoder {
     INLINE void add_values(const Element* const* values) {
         const Index next = call.v.stride[2], rows = this->rows, width = value_size;
         for (Index d = 0; d < width; d += 8) {
-            if (d % LINE == 0) UNROLLED
-            for (int j = 0; j < BLOCK; j++) __builtin_prefetch(values[j] + next + d, 0, 2);
+            if (d % LINE == 0)
+                UNROLLED (j, BLOCK) __builtin_prefetch(values[j] + next + d, 0, 2);
             Eight own[BLOCK];
-            UNROLLED
-            for (int j = 0; j < BLOCK; j++) own[j] = eight_at(values[j] + d);
+            UNROLLED (j, BLOCK) own[j] = eight_at(values[j] + d);
             const float* weight = (float*)weights;
             for (float *sum = sums + d, *end = sum + rows * width; sum < end;
                  sum += width, weight += BLOCK) {
                 Eight part = weight[0] * own[0];
-                UNROLLED
-                for (int j = 1; j < BLOCK; j++) part += weight[j] * own[j];
+                UNROLLED (j, BLOCK - 1) part += weight[j + 1] * own[j + 1];
                 _mm256_storeu_ps(sum, eight_at(sum) + part);
             }
         }

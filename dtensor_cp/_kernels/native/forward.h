@@ -62,29 +62,25 @@ class Forward : public Walker {
                 });
 
         Floats peak[2], base[2], decay[2], total[2] = {};
-        UNROLLED
-        for (int half = 0; half < 2; half++)
-            peak[half] = vector_at(peaks + p * PANEL + half * LANES);
-        for (Index j = first; j < stop; j++) UNROLLED
-        for (int half = 0; half < 2; half++) {
-            Floats& score = vector_at(weights + j * PANEL + half * LANES);
-            score = sight.masked(score, block.start + j, half);
-            peak[half] = larger(score, peak[half]);
-        }
-        UNROLLED
-        for (int half = 0; half < 2; half++) {
+        UNROLLED (half, 2) peak[half] = vector_at(peaks + p * PANEL + half * LANES);
+        for (Index j = first; j < stop; j++)
+            UNROLLED (half, 2) {
+                Floats& score = vector_at(weights + j * PANEL + half * LANES);
+                score = sight.masked(score, block.start + j, half);
+                peak[half] = larger(score, peak[half]);
+            }
+        UNROLLED (half, 2) {
             Floats& running = vector_at(peaks + p * PANEL + half * LANES);
             base[half] = peak[half] == -INFINITY ? Floats{} : peak[half];
             decay[half] = exponential(running - base[half]);
             running = peak[half];
         }
-        for (Index j = first; j < stop; j++) UNROLLED
-        for (int half = 0; half < 2; half++) {
-            Floats& weight = vector_at(weights + j * PANEL + half * LANES);
-            total[half] += weight = exponential(weight - base[half]);
-        }
-        UNROLLED
-        for (int half = 0; half < 2; half++) {
+        for (Index j = first; j < stop; j++)
+            UNROLLED (half, 2) {
+                Floats& weight = vector_at(weights + j * PANEL + half * LANES);
+                total[half] += weight = exponential(weight - base[half]);
+            }
+        UNROLLED (half, 2) {
             Floats& running = vector_at(totals + p * PANEL + half * LANES);
             running = running * decay[half] + total[half];
         }

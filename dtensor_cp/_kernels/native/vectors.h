@@ -7,7 +7,7 @@
 #include <string.h>
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 typedef int64_t Index;
 typedef float Floats __attribute__((vector_size(4 * LANES), may_alias, aligned(4)));
@@ -46,15 +46,14 @@ inline void transpose(const float* from, Index from_row, Index height, Index wid
     for (Index i = 0; i < height; i += 8)
         for (Index j = 0; j < width; j += 4) {
             __m256 x[4];
-            UNROLLED
-            for (int n = 0; n < 4; n++) {
+            UNROLLED (n, 4) {
                 const float* row = from + (i + n) * from_row + j;
                 x[n] = _mm256_set_m128(_mm_loadu_ps(row + 4 * from_row), _mm_loadu_ps(row));
             }
             __m256 y[4] = {_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpacklo_ps(x[2], x[3]),
                            _mm256_unpackhi_ps(x[0], x[1]), _mm256_unpackhi_ps(x[2], x[3])};
-            UNROLLED
-            for (int n = 0; n < 4; n += 2) {
+            UNROLLED (pair, 2) {
+                int n = 2 * pair;
                 _mm256_storeu_ps(to + (j + n) * to_row + i,
                                  _mm256_shuffle_ps(y[n], y[n + 1], 0x44));
                 _mm256_storeu_ps(to + (j + n + 1) * to_row + i,
@@ -85,16 +84,16 @@ template <int ROWS, class Take>
 INLINE void sliver_product(Index first, Index depth, Left a, Right b, Take take) {
     Floats sums[ROWS][2] = {};
     const float *left = a.data + first * a.row, *right = b.data;
-    _Pragma("GCC unroll 4") for (Index k = 0; k < depth; k++, left += a.step, right += b.step) {
+
+#pragma GCC unroll 4
+    for (Index k = 0; k < depth; k++, left += a.step, right += b.step) {
         Floats low = vector_at(right), high = vector_at(right + LANES);
-        UNROLLED
-        for (int i = 0; i < ROWS; i++) {
+        UNROLLED (i, ROWS) {
             sums[i][0] += left[i * a.row] * low;
             sums[i][1] += left[i * a.row] * high;
         }
     }
-    UNROLLED
-    for (int i = 0; i < ROWS; i++) {
+    UNROLLED (i, ROWS) {
         take(first + i, 0, sums[i][0]);
         take(first + i, 1, sums[i][1]);
     }
