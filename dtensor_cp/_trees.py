@@ -8,6 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+_SCALARS = {type(None), bool, int, float, str}
+_DICTS = (dict, UserDict)
+
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     """Applies ``function`` inside lists, tuples, dicts and dataclasses.
@@ -22,14 +25,10 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
         if all(new is old for new, old in zip(items, tree, strict=True)):
             return tree
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    store: Callable[[Any, Any, Any], None]
-    if isinstance(tree, (dict, UserDict)):
-        entries, store = dict(tree.items()), type(tree).__setitem__
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        entries = {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}
-        store = object.__setattr__  # the class may be frozen
-    else:
+    if type(tree) in _SCALARS or (entries := _entries(tree)) is None:
         return tree
+    # A dataclass may be frozen.
+    store: Any = type(tree).__setitem__ if isinstance(tree, _DICTS) else object.__setattr__
     result = tree
     for key, old in entries.items():
         if (new := map_tensors(function, old)) is not old:
@@ -41,10 +40,26 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 def tensors_in(tree: Any) -> list[Tensor]:
     """The tensors that `map_tensors` visits, in its order."""
     found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, tree)
+    _collect((tree,), found)
     return found
+
+
+def _collect(items: Any, found: list[Tensor]) -> None:
+    for item in items:
+        if type(item) in _SCALARS:
+            continue
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            _collect(item, found)
+        elif (entries := _entries(item)) is not None:
+            _collect(entries.values(), found)
+
+
+def _entries(tree: Any) -> dict[Any, Any] | None:
+    """Of a dict or a dataclass."""
+    if isinstance(tree, _DICTS):
+        return dict(tree.items())
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}
+    return None

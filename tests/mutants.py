@@ -36,13 +36,13 @@ MUTANTS = {
     ),
     "index map: received keys stay unsorted": (
         "_executor/exchange.py",
-        "if len(arrival) > 1:",
-        "if len(arrival) > 2:",
+        "if len(stage.arrival) > 1:\n            index",
+        "if len(stage.arrival) > 2:\n            index",
         "test_properties_attention.py -k test_attention",
     ),
     "index map: gradients return unsorted": (
         "_executor/exchange.py",
-        "message = select(message, 0, stage.arrival)",
+        "message = select(message.view(sum(stage.receive), width), 0, stage.arrival).view(-1)",
         "pass",
         "test_properties_attention.py -k test_attention",
     ),

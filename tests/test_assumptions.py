@@ -27,7 +27,9 @@ PRIVATE = {
     "torch._C": """DisableTorchFunctionSubclass _are_functorch_transforms_active
         _current_autograd_node _current_graph_task_id _disabled_torch_function_impl
         _dispatch_get_all_op_names _dispatch_has_kernel_for_dispatch_key _dispatch_keys
-        _is_alias_of _is_any_autocast_enabled _is_fwd_grad_enabled _will_engine_execute_node""",
+        _is_alias_of _is_any_autocast_enabled _is_fwd_grad_enabled _is_torch_function_enabled
+        _is_torch_function_mode_enabled _len_torch_dispatch_stack _will_engine_execute_node""",
+    "torch._C._nn": "unflatten_dense_tensors",
     "torch._C._autograd": "_profiler_enabled",
     "torch._C._distributed_c10d": "_set_thread_isolation_mode",
     "torch._C._distributed_c10d:Logger": "_get_ddp_logging_data",

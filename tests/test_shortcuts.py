@@ -60,7 +60,7 @@ def test_the_second_time_is_as_the_first(mesh, order):
         assert actual.is_contiguous() == expected.is_contiguous()
         pairs = (actual, x), (expected, plain)
         assert_matches(*(torch.autograd.grad(y.square().sum(), leaf)[0] for y, leaf in pairs))
-    assert len(x._context.shortcuts) > len(STEPS) * 0.8
+    assert len(x._context.memo.shortcuts) > len(STEPS) * 0.8
 
 
 @ranks(1)

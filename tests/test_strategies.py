@@ -267,8 +267,8 @@ def test_the_choice_does_not_depend_on_grad_mode(monkeypatch):
     )
 
     def run(mesh):
-        inputs = spread(mesh, qkv(8, 8, 1024, 1024), "contiguous")
         for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+            inputs = spread(mesh, qkv(8, 8, 1024, 1024), "contiguous")
             with mode():
                 attention(*inputs, masks.causal())
 

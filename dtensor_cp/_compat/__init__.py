@@ -30,15 +30,26 @@ is_any_true = aten._is_any_true.default
 to_copy = aten._to_copy.default
 
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+are_overrides_on = torch._C._is_torch_function_enabled
+has_function_modes = torch._C._is_torch_function_mode_enabled
+in_transform = torch._C._are_functorch_transforms_active
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+has_dispatch_modes = torch._C._len_torch_dispatch_stack
+unflatten_like = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
+_make_wrapper: Any = Tensor._make_wrapper_subclass
+_STRIDED = torch.strided
+_NOTHING = nullcontext()
 
 
 def new_wrapper(
-    cls: type, like: Tensor, shape: Sequence[int], strides: Sequence[int] | None
+    cls: type,
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Any:
     """An instance of a tensor subclass that has no storage of its own."""
-    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-        cls, shape, strides=strides, dtype=like.dtype, device=like.device
-    )
+    return _make_wrapper(cls, shape, strides, None, None, dtype, _STRIDED, device)
 
 
 def dtensor_spec(mesh: DeviceMesh, placement: Placement, tensor: Tensor) -> DTensorSpec:
@@ -54,16 +65,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def op_modes() -> tuple[bool, ...]:
-    """The settings of this thread that an op's result depends on."""
-    autocast = torch._C._is_any_autocast_enabled()
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """``function.apply`` with no Python in between. It must not be called `in_transform`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
     """``function.apply``, less the microseconds that it spends on behalf of ``torch.func``."""
-    direct = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    in_transform = torch._C._are_functorch_transforms_active
+    direct = direct_apply(function)
     return never_compiled(lambda *args: function.apply(*args) if in_transform() else direct(*args))
 
 
@@ -136,8 +145,10 @@ def bookkeeping(function: _Function) -> _Function:
 
 def outside_selective_checkpoint() -> AbstractContextManager[Any]:
     """For code that changes results in place: a selective checkpoint would keep and replay them."""
+    if not has_dispatch_modes():
+        return _NOTHING
     modes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
-    return _disable_current_modes() if "torch.utils.checkpoint" in modes else nullcontext()
+    return _disable_current_modes() if "torch.utils.checkpoint" in modes else _NOTHING
 
 
 def copy_of(function: Any, namespace: dict[str, Any]) -> Any:

@@ -20,6 +20,8 @@ def in_phase(name: str) -> Callable[[_Function], _Function]:
     def decorate(function: Any) -> Any:
         @functools.wraps(function)
         def named(*args: Any) -> Any:
+            if not _is_profiling():
+                return function(*args)
             with phase(name):
                 return function(*args)
 

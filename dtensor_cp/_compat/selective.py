@@ -27,6 +27,8 @@ def kept_or_computed(
     compute: Callable[[], tuple[Tensor, Tensor, _Extra]], device: torch.device
 ) -> tuple[Tensor, Tensor, _Extra]:
     """``compute()``, which gives ``(out, lse, extra)``, and runs unseen by the checkpoint."""
+    if not _compat.has_dispatch_modes():
+        return compute()
     stack = _get_current_dispatch_mode_stack()
     modes: list[Any] = [mode for mode in stack if type(mode).__module__ == checkpoint.__name__]
     if not modes:

@@ -1,12 +1,14 @@
 """Attention over a plan, as one differentiable op on local tensors."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dtensor_cp import _compat
 from dtensor_cp._compat.selective import kept_or_computed
 from dtensor_cp._executor import stages
 from dtensor_cp._executor.exchange import Transport
@@ -23,7 +25,7 @@ def attend(
     sinks = problem.sinks
     if sinks is not None:
         sinks = sinks[slice(*problem.heads.query)]
-    return _Attention.apply(problem, plan, transport, q, k, v, sinks, *problem.learned)
+    return _attention(problem, plan, transport, q, k, v, sinks, *problem.learned)
 
 
 class _Attention(torch.autograd.Function):
@@ -33,7 +35,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, problem: Problem, plan: RankPlan, transport: Transport, *tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        (q, k, v), sinks = (tensor.detach() for tensor in tensors[:3]), tensors[3]
+        (q, k, v), sinks = map(Tensor.detach, tensors[:3]), tensors[3]
 
         def compute() -> tuple[Tensor, Tensor, Trace]:
             work = TileWork(problem, Trace())
@@ -43,9 +45,9 @@ class _Attention(torch.autograd.Function):
             stages.forward(
                 work, Operands(0, plan.rows, plan.keys, q, k, v), plan, transport, out, lse
             )
-            return out.to(q.dtype), lse, work.trace
+            return out if out.dtype is q.dtype else out.to(q.dtype), lse, work.trace
 
-        with torch.autocast(q.device.type, enabled=False):
+        with _without_autocast(q):
             out, lse, trace = kept_or_computed(compute, q.device)
         captured = problem.score_mod.captured if problem.score_mod else []
         read = *problem.mask.tensors, *captured  # so that a change to one raises
@@ -55,23 +57,32 @@ class _Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            return once_differentiable(_Attention.backward)(ctx, grad_out, grad_lse)
         *saved, sinks = ctx.saved_tensors[:6]
-        q, k, v, out, lse = (tensor.detach() for tensor in saved)
+        q, k, v, out, lse = map(Tensor.detach, saved)
         problem, plan, transport, trace = ctx.call
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         if grad_lse is None and problem.returns_lse and plan.moves_queries:
             grad_lse = torch.zeros_like(lse)  # it travels, and another rank may have one
-        with torch.autocast(q.device.type, enabled=False):
+        with _without_autocast(q):
             # exp(-inf - 0) is 0, so an empty row gets no gradient.
-            upstream = Upstream(out, lse.masked_fill(lse == -math.inf, 0), grad_out, grad_lse)
+            upstream = Upstream(out, lse.nan_to_num(math.nan, math.inf, 0.0), grad_out, grad_lse)
             work = TileWork(problem, trace, with_gradients=True)
             own = Operands(0, plan.rows, plan.keys, q, k, v)
             grads = stages.backward(work, own, plan, transport, upstream)
             d_sinks = _sink_gradient(sinks, upstream) if ctx.needs_input_grad[6] else None
         # Autograd rounds each gradient to its input's dtype, once.
         return None, None, None, *grads, d_sinks, *work.d_learned
+
+
+_attention = _compat.quick_apply(_Attention)
+
+
+def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    is_on = _compat.is_any_autocast_enabled()
+    return torch.autocast(like.device.type, enabled=False) if is_on else nullcontext()
 
 
 def _sink_gradient(sinks: Tensor, upstream: Upstream) -> Tensor:

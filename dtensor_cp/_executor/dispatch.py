@@ -1,5 +1,6 @@
 """From a strategy's name to a schedule, this rank's plan under it, and its run."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -20,8 +21,11 @@ from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import SPARSE, Schedule, schedule_for
 from dtensor_cp.masks._base import Tile
 
+# From this rank's q, k and v to its rows of `(out, lse)`.
+Prepared = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
-def attend_across_ranks(
+
+def prepare_across_ranks(
     tensors: tuple[Tensor, Tensor, Tensor],
     problem: Problem,
     tiles: tuple[Tile, ...],
@@ -29,8 +33,8 @@ def attend_across_ranks(
     ranks: Ranks,
     strategy: str,
     profile: Profile | None,
-) -> tuple[Tensor, Tensor]:
-    """This rank's rows of ``(out, lse)``. An int for the keys' layout says that they are whole."""
+) -> Prepared:
+    """For tensors like these. An int for the keys' layout says that they are whole."""
     (q, k, v), (rows, keys), schedule = tensors, layouts, SPARSE
     if isinstance(keys, Layout) and ranks.size > 1 and tiles:
         node = ranks_per_node(ranks, q.device) if strategy in ("auto", "hybrid") else 1
@@ -41,7 +45,7 @@ def attend_across_ranks(
                 schedule = choose(tiles, rows, keys, shape, profile).schedule
         else:
             schedule = schedule_for(strategy, ranks.size, node)
-    return run_schedule(tensors, problem, tiles, layouts, ranks.rank, schedule, over(ranks.group))
+    return _prepare(problem, tiles, layouts, ranks.rank, schedule, over(ranks.group))
 
 
 def run_schedule(
@@ -54,13 +58,24 @@ def run_schedule(
     transport: Transport,
 ) -> tuple[Tensor, Tensor]:
     """It needs no process group, so one process can also run it for each rank in turn."""
-    (q, k, v), (rows, keys) = tensors, layouts
+    return _prepare(problem, tiles, layouts, rank, schedule, transport)(*tensors)
+
+
+def _prepare(
+    problem: Problem,
+    tiles: tuple[Tile, ...],
+    layouts: tuple[Layout, Layout | int],
+    rank: int,
+    schedule: Schedule,
+    transport: Transport,
+) -> Prepared:
+    rows, keys = layouts
     with phase("plan"):
         plan = plan_rank(tiles, rows, keys, rank, schedule)
     if schedule.team_size == 1:
-        return attend(q, k, v, problem, plan, transport)
+        return lambda q, k, v: attend(q, k, v, problem, plan, transport)
     assert isinstance(keys, Layout)
-    return attend_in_teams(
+    return lambda q, k, v: attend_in_teams(
         q, k, v, problem, plan, transport, (rows, keys), rank, schedule.team_size
     )
 

@@ -4,16 +4,15 @@ Each stage is one ``all_to_all_single``, which every backend has and which was g
 A message is ``[tokens, batch, heads, size]``, and holds several tensors side by side.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dtensor_cp._compat.profiling import in_phase, phase
+from dtensor_cp._compat.profiling import in_phase
 from dtensor_cp._failures import doing
 from dtensor_cp._planning.rank_plan import Stage
 from dtensor_cp._runs import Runs, as_index, count, select
@@ -24,43 +23,69 @@ Transport = Callable[[Tensor, Tensor, list[int], list[int]], Any]
 
 
 def over(group: dist.ProcessGroup | None) -> Transport:
-    return partial(dist.all_to_all_single, group=group, async_op=True)
+    def start(received: Tensor, sent: Tensor, receive: list[int], send: list[int]) -> Any:
+        return dist.all_to_all_single(received, sent, receive, send, group=group, async_op=True)
+
+    return start
 
 
 class InFlight:
-    """``send`` and ``receive`` count the entries of the first dimension, for each rank."""
+    """``message`` is flat, since ranks with different heads take part in one call.
+
+    ``send`` and ``receive`` count its entries, for each rank.
+    """
 
     def __init__(
         self,
         message: Tensor,
-        send: Sequence[int],
-        receive: Sequence[int],
+        send: list[int],
+        receive: list[int],
         transport: Transport,
         activity: str,
     ) -> None:
-        # Flat, since ranks with different heads take part in one call.
-        self._sent = message.contiguous().view(-1)  # alive until the transfer ends
-        self._received = message.new_empty((sum(receive), *message.shape[1:]))
-        width = math.prod(message.shape[1:])
-        incoming, outgoing = ([n * width for n in counts] for counts in (receive, send))
+        self._sent = message  # alive until the transfer ends
+        self._received = message.new_empty(sum(receive))
         self._doing = doing(activity)
         with self._doing:
-            self._work = transport(self._received.view(-1), self._sent, incoming, outgoing)
+            self._work = transport(self._received, message, receive, send)
 
+    @in_phase("wait")
     def wait(self) -> Tensor:
-        with phase("wait"), self._doing:
+        with self._doing:
             self._work.wait()
         del self._sent
         return self._received
 
 
-def fields(message: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-    """The tensors in a message, as ``[batch, heads, tokens, size]`` views."""
-    return message.permute(1, 2, 0, 3).split(list(sizes), dim=3)
+class _Format:
+    """Where the tensors lie in a flat message. One view each, since every op costs host time."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._batch, self._heads, _, _ = tensors[0].shape
+        self._sizes = [tensor.shape[3] for tensor in tensors]
+        size = sum(self._sizes)
+        self.width = self._batch * self._heads * size  # of a token
+        self._strides = self._heads * size, size, self.width, 1
+
+    def fields(self, message: Tensor, tokens: int, first: int = 0) -> list[Tensor]:
+        """The tensors as ``[batch, heads, tokens, size]`` views, from token ``first`` on."""
+        views, offset = [], first * self.width
+        for size in self._sizes:
+            shape = self._batch, self._heads, tokens, size
+            views.append(message.as_strided(shape, self._strides, offset))
+            offset += size
+        return views
+
+
+@lru_cache(maxsize=256)
+def _outgoing(send: tuple[Runs, ...], width: int) -> tuple[Runs, int, list[int]]:
+    """The offsets of the tokens that a stage sends, their number, and the entries for each rank."""
+    offsets = tuple(run for runs in send for run in runs)
+    return offsets, count(offsets), [count(runs) * width for runs in send]
 
 
 class Fetcher:
-    """Yields each stage with its tokens in ascending order, while the next stage travels.
+    """Gives each stage's tokens in ascending order, while the next stage travels.
 
     ``tensors`` are K and V, or the queries: alone, or with all that their backward needs. The first
     stage starts at once, so that it travels during the local work.
@@ -73,78 +98,77 @@ class Fetcher:
         stages: Sequence[Stage],
         transport: Transport,
     ) -> None:
-        self._tensors, self._dtype, self._stages, self._transport = (
-            tensors,
-            dtype,
-            stages,
-            transport,
-        )
-        self._sizes = [tensor.size(3) for tensor in tensors]
-        self._next = self._start(0)
-
-    def __iter__(self) -> Iterator[tuple[Stage, Sequence[Tensor]]]:
-        for i, stage in enumerate(self._stages):
-            yield stage, fields(self._take(i), self._sizes)
+        self._tensors, self._dtype = tensors, dtype
+        self._stages, self._transport = stages, transport
+        self._format = _Format(tensors)
+        self._next = self._start(stages[0]) if stages else None
 
     @in_phase("fetch")
-    def _take(self, i: int) -> Tensor:
+    def take(self, i: int) -> list[Tensor]:
+        """The tensors of stage ``i``, counted from 1. Stages must be taken in order."""
         assert self._next is not None
-        message, arrival = self._next.wait(), self._stages[i].arrival
-        self._next = None
-        if len(arrival) > 1:
-            index = as_index(arrival, message.device)
+        message, stage = self._next.wait(), self._stages[i - 1]
+        self._next, tokens = None, sum(stage.receive)
+        if len(stage.arrival) > 1:
+            index = as_index(stage.arrival, message.device)
+            message = message.view(tokens, self._format.width)
             message = torch.empty_like(message).index_copy_(0, index, message)
-        self._next = self._start(i + 1)
-        return message
+        if i < len(self._stages):
+            self._next = self._start(self._stages[i])
+        return self._format.fields(message, tokens)
 
     @in_phase("pack")
-    def _start(self, i: int) -> InFlight | None:
-        if i == len(self._stages):
-            return None
-        stage, like = self._stages[i], self._tensors[0]
-        counts = [count(runs) for runs in stage.send]
-        shape = sum(counts), *like.shape[:2], sum(self._sizes)
-        message = like.new_empty(shape, dtype=self._dtype)
-        offsets = tuple(run for runs in stage.send for run in runs)
-        for target, source in zip(fields(message, self._sizes), self._tensors, strict=True):
+    def _start(self, stage: Stage) -> InFlight:
+        width = self._format.width
+        offsets, tokens, send = _outgoing(stage.send, width)
+        message = self._tensors[0].new_empty(tokens * width, dtype=self._dtype)
+        for target, source in zip(self._format.fields(message, tokens), self._tensors, strict=True):
             target.copy_(select(source, 2, offsets))
         activity = "fetching K/V" if len(self._tensors) == 2 else "fetching queries"
-        return InFlight(message, counts, stage.receive, self._transport, activity)
+        receive = [n * width for n in stage.receive]
+        return InFlight(message, send, receive, self._transport, activity)
 
 
 class Returner:
-    """Sends each stage's results to the tokens' owners, and hands ours to ``absorb``."""
+    """Sends each stage's results to the tokens' owners, and hands ours to ``absorb``.
+
+    ``totals`` are what the results are absorbed into, ``[batch, heads, tokens, size]``.
+    """
 
     def __init__(
         self,
-        sizes: Sequence[int],
-        absorb: Callable[[Runs, Sequence[Tensor]], None],
+        totals: Sequence[Tensor],
+        absorb: Callable[[Sequence[Tensor], Runs, Sequence[Tensor]], None],
         transport: Transport,
         activity: str = "returning gradients",
     ) -> None:
-        self._sizes, self._absorb, self._transport = sizes, absorb, transport
-        self._activity = activity
+        self._totals, self._absorb = totals, absorb
+        self._transport, self._activity = transport, activity
+        self._format = _Format(totals)
         self._last: tuple[Stage, InFlight] | None = None
 
-    def blank(self, like: Tensor, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
-        """A message of zeros for the tokens of ``like``, and its fields."""
-        message = like.new_zeros((like.size(2), *like.shape[:2], sum(self._sizes)), dtype=dtype)
-        return message, fields(message, self._sizes)
+    def blank(self, stage: Stage) -> tuple[Tensor, list[Tensor]]:
+        """A message of zeros for the tokens that the stage received, and its fields."""
+        tokens = sum(stage.receive)
+        message = self._totals[0].new_zeros(tokens * self._format.width)
+        return message, self._format.fields(message, tokens)
 
     @in_phase("return")
     def send(self, stage: Stage, message: Tensor) -> None:
         self.finish()
-        expected = [count(runs) for runs in stage.send]
-        message = select(message, 0, stage.arrival)
-        in_flight = InFlight(message, stage.receive, expected, self._transport, self._activity)
-        self._last = stage, in_flight
+        width = self._format.width
+        if len(stage.arrival) > 1:
+            message = select(message.view(sum(stage.receive), width), 0, stage.arrival).view(-1)
+        send, expected = [n * width for n in stage.receive], _outgoing(stage.send, width)[2]
+        self._last = stage, InFlight(message, send, expected, self._transport, self._activity)
 
     def finish(self) -> None:
         if self._last is None:
             return
         (stage, in_flight), self._last = self._last, None
+        message, first = in_flight.wait(), 0
         # One peer at a time: no index repeats then, so the sum has the same order in every run.
-        parts = in_flight.wait().split([count(runs) for runs in stage.send])
-        for offsets, part in zip(stage.send, parts, strict=True):
-            if offsets:
-                self._absorb(offsets, fields(part, self._sizes))
+        for offsets in filter(None, stage.send):
+            tokens = count(offsets)
+            self._absorb(self._totals, offsets, self._format.fields(message, tokens, first))
+            first += tokens

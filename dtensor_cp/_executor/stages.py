@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
 from torch import Tensor
 
@@ -24,17 +22,17 @@ def forward(
     if not plan.moves_queries:
         work.forward(plan.early_tiles, own, out, lse)
         work.forward(plan.late_tiles, own, out, lse)
-        for i, (stage, (k, v)) in enumerate(remote, start=1):
-            visitors = replace(own, stage=i, keys=stage.positions, k=k, v=v)
+        for i, stage in enumerate(plan.stages, start=1):
+            k, v = remote.take(i)
+            visitors = Operands(i, own.rows, stage.positions, own.q, k, v)
             work.forward(stage.tiles, visitors, out, lse)
         return
 
-    merge = partial(_merge_at, out, lse)
-    returner = Returner([out.size(3), 1], merge, transport, "returning partial outputs")
+    returner = Returner([out, lse[..., None]], _merge_at, transport, "returning partial outputs")
     work.forward(plan.early_tiles, own, out, lse)
-    for i, (stage, (q,)) in enumerate(remote, start=1):
-        states, (their_out, their_lse) = returner.blank(q, out.dtype)
-        visitors = replace(own, stage=i, rows=stage.positions, q=q)
+    for i, stage in enumerate(plan.stages, start=1):
+        visitors = Operands(i, stage.positions, own.keys, remote.take(i)[0], own.k, own.v)
+        states, (their_out, their_lse) = returner.blank(stage)
         work.forward(stage.tiles, visitors, their_out, their_lse[..., 0].fill_(-math.inf))
         returner.send(stage, states)
     work.forward(plan.late_tiles, own, out, lse)
@@ -45,25 +43,24 @@ def backward(
     work: TileWork, own: Operands, plan: RankPlan, transport: Transport, upstream: Upstream
 ) -> list[Tensor]:
     """The gradients of the rank's q, k and v, in fp32 or wider. It fetches the tokens again."""
-    dtype = wide(own.q.dtype)
     if plan.moves_queries:
         of_rows = (t if t.ndim == 4 else t[..., None] for t in upstream if t is not None)
-        remote = Fetcher([own.q, *of_rows], dtype, plan.stages, transport)
+        remote = Fetcher([own.q, *of_rows], wide(own.q.dtype), plan.stages, transport)
     else:
         remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, transport)
     dq, dk, dv = grads = [zeros_to_accumulate(t) for t in (own.q, own.k, own.v)]
-    returning = [dq] if plan.moves_queries else [dk, dv]
-    returner = Returner([t.size(3) for t in returning], partial(_add_at, returning), transport)
+    returner = Returner([dq] if plan.moves_queries else [dk, dv], _add_at, transport)
 
     work.backward(plan.early_tiles, own, upstream, grads)
-    for i, (stage, received) in enumerate(remote, start=1):
-        message, theirs = returner.blank(received[0], dtype)
+    for i, stage in enumerate(plan.stages, start=1):
+        received = remote.take(i)
+        message, theirs = returner.blank(stage)
         if plan.moves_queries:
             q, their_upstream = _unpacked(received, own.q)
-            visitors = replace(own, stage=i, rows=stage.positions, q=q)
+            visitors = Operands(i, stage.positions, own.keys, q, own.k, own.v)
             work.backward(stage.tiles, visitors, their_upstream, [*theirs, dk, dv])
         else:
-            visitors = replace(own, stage=i, keys=stage.positions, k=received[0], v=received[1])
+            visitors = Operands(i, own.rows, stage.positions, own.q, received[0], received[1])
             work.backward(stage.tiles, visitors, upstream, [dq, *theirs])
         returner.send(stage, message)
     work.backward(plan.late_tiles, own, upstream, grads)
@@ -82,7 +79,8 @@ def _add_at(totals: Sequence[Tensor], offsets: Runs, parts: Sequence[Tensor]) ->
         add_at(total, 2, offsets, part)
 
 
-def _merge_at(out: Tensor, lse: Tensor, offsets: Runs, state: Sequence[Tensor]) -> None:
+def _merge_at(totals: Sequence[Tensor], offsets: Runs, state: Sequence[Tensor]) -> None:
+    out, lse = totals[0], totals[1][..., 0]
     own_out, own_lse = select(out, 2, offsets), select(lse, 2, offsets)
     merge_into(own_out, own_lse, state[0], state[1][..., 0])
     if len(offsets) > 1:  # otherwise those were views

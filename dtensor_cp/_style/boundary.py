@@ -22,7 +22,8 @@ from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
 from dtensor_cp._style.replicas import buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
-from dtensor_cp._tensor.sharded import resplit, whole_of, wrap
+from dtensor_cp._tensor.sharded import whole_of, wrap
+from dtensor_cp._tensor.views import resplit
 from dtensor_cp._trees import map_tensors
 from dtensor_cp.placements import LoadBalancedShard
 

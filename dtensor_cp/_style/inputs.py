@@ -17,7 +17,8 @@ from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
-from dtensor_cp._tensor.sharded import Sharded, resplit, whole_of, wrap
+from dtensor_cp._tensor.sharded import Sharded, whole_of, wrap
+from dtensor_cp._tensor.views import resplit
 from dtensor_cp._trees import map_tensors, tensors_in
 from dtensor_cp.placements import ZigZagShard, _along, _is_split, _Split
 

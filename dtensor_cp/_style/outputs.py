@@ -18,7 +18,8 @@ from dtensor_cp._collectives import Split, share
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.factories import placed, redistribute
-from dtensor_cp._tensor.sharded import Sharded, resplit, shard_of, whole_of, wrap
+from dtensor_cp._tensor.sharded import Sharded, shard_of, whole_of, wrap
+from dtensor_cp._tensor.views import resplit
 from dtensor_cp._trees import map_tensors, tensors_in
 from dtensor_cp.placements import _is_split, _OrderedShard
 

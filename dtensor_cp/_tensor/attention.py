@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, move
-from dtensor_cp._executor.dispatch import attend_across_ranks, run_schedule
+from dtensor_cp._executor.dispatch import prepare_across_ranks, run_schedule
 from dtensor_cp._executor.exchange import over
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import Layout, consecutive, zigzag
@@ -21,12 +22,15 @@ from dtensor_cp._states import wide
 from dtensor_cp._tensor import factories
 from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.sharded import Sharded, part_of, whole_of, wrap
+from dtensor_cp._tensor.forms import keep
+from dtensor_cp._tensor.sharded import Sharded, part_of, shard_of, whole_of, wrap
 from dtensor_cp.masks._base import Mask
+from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._convert import as_mask
 from dtensor_cp.masks._recorded import record
 
 _SEQ = 2
+_MOST_KEPT = 16  # calls in a context; each holds its mask
 
 
 @torch.compiler.disable
@@ -91,7 +95,13 @@ def sharded_attention(
     return_lse: bool = False,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    q, k, v = (autocasted(adopted(tensor)) for tensor in (q, k, v))
+    q, k, v = adopted(q), adopted(k), adopted(v)
+    if _compat.is_any_autocast_enabled():
+        q, k, v = map(autocasted, (q, k, v))
+    is_plain = score_mod is None and sinks is None and not (dropout_p or return_lse)
+    key = _key(q, k, v, mask, scale, strategy) if is_plain else None
+    if key is not None and (known := _recalled(key, q, k, v)) is not None:
+        return known, None
     mask = autocasted(mask) if isinstance(mask, Tensor) else mask
     context = _common_context(q, k, v)
     if context is not None and context.unchecked:
@@ -100,6 +110,7 @@ def sharded_attention(
     _check(q, k, v)
     if k.size(0) != q.size(0):
         k, v = (tensor.expand(q.size(0), -1, -1, -1) for tensor in (k, v))
+        key = None
     profile = context.profile if context else None
     if isinstance(mask, Plan):
         strategy = mask.strategy if strategy == "auto" else strategy
@@ -146,19 +157,44 @@ def sharded_attention(
         keys: Layout | int = k.size(_SEQ)
         if isinstance(k, Sharded) or isinstance(v, Sharded):
             keys = _ascending_layout([k, v], context)
+            if key is not None and (q._split, k._split, v._split) != (rows, *[(_SEQ, keys)] * 2):  # type: ignore[attr-defined]
+                key = None  # tokens must move first
             k, v = (part_of(tensor, Split(_SEQ, keys), context) for tensor in (k, v))
         else:
             k, v = shared(k), shared(v)
         tensors, layouts = (part_of(q, rows, context), k, v), (rows.layout, keys)
-        out, lse = attend_across_ranks(
+        prepared = prepare_across_ranks(
             tensors, problem, tiles, layouts, context.ranks, strategy, profile
         )
+        if key is not None:
+            keep(context.memo.attention, key, prepared, _MOST_KEPT)
+        out, lse = prepared(*tensors)
         out = _placed_like(q, out, rows, context)
         lse = _placed_like(q, lse, rows, context) if return_lse else lse
     if not return_lse:
         return out, None
     shift = problem.mask.row_shift
     return out, lse if shift is None else lse + shift.squeeze(-1)
+
+
+def _key(q: Any, k: Any, v: Any, mask: Any, scale: Any, strategy: Any) -> tuple[Any, ...] | None:
+    """All that the checks and the plan depend on, or None if more does."""
+    if not (isinstance(q, Sharded) and isinstance(k, Sharded) and isinstance(v, Sharded)):
+        return None
+    context = q._context
+    if context.unchecked or not (mask is None or isinstance(mask, Builtin)):
+        return None
+    if not (type(strategy) is str and (scale is None or type(scale) is float)):
+        return None
+    settings = scale, strategy, context.strategy, context.profile
+    return q._form, k._form, v._form, q.device, k.device, v.device, mask, *settings
+
+
+def _recalled(key: tuple[Any, ...], q: Any, k: Any, v: Any) -> Tensor | None:
+    """The result, if an earlier layer has prepared this call."""
+    if (prepared := q._context.memo.attention.get(key)) is None:
+        return None
+    return wrap(prepared(shard_of(q), shard_of(k), shard_of(v))[0], q._split, q._context)
 
 
 def adopted(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ to a bucket, and a second waits for it. Autograd runs younger nodes first, so th
 created well before the parameter's first use: it then runs well after the bucket has left.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any
@@ -23,6 +24,7 @@ from dtensor_cp._failures import doing
 from dtensor_cp._states import wide
 
 _BUCKET_BYTES = 25 * 2**20
+_SUMMING = doing("summing gradient buckets")
 # From a node and a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
 Handover = Callable[[Any, Tensor], Tensor | None]
 
@@ -34,7 +36,7 @@ class GradientBuckets:
         self._parameters = list(parameters)
         self._places = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._starts = [0, *accumulate(_data(parameter).nbytes for parameter in self._parameters)]
-        self._waiting: list[tuple[Tensor, _Slot]] = []
+        self._waiting: list[Tensor] = []
         self._shared: dict[int, Tensor] = {}
         self._queue = _Queue(ranks)
 
@@ -43,22 +45,20 @@ class GradientBuckets:
         place = self._places.get(id(tensor))
         if place is None:
             return None
-        if place not in self._shared:
+        if place in self._shared:
+            # An offloading hook may have swapped the parameter's data meanwhile.
+            return self._shared[place] if _same_data(self._shared[place], tensor) else None
+        if len(self._waiting) < len(self._parameters):
             self._create_waiting_nodes(self._starts[place + 1] + 2 * _BUCKET_BYTES)
-            waiting, slot = self._waiting[place]
-            if not (waiting.requires_grad and _same_data(waiting, tensor)):
-                return None
-            shared = self._shared[place] = _submit(waiting, slot, self._queue, handover)
-            return shared
-        # An offloading hook may have swapped the parameter's data meanwhile.
-        return self._shared[place] if _same_data(self._shared[place], tensor) else None
+        waiting = self._waiting[place]
+        if not (waiting.requires_grad and _same_data(waiting, tensor)):
+            return None
+        shared = self._shared[place] = _submitting(waiting, self._queue, handover)
+        return shared
 
     def _create_waiting_nodes(self, up_to_bytes: int) -> None:
-        for place in range(len(self._waiting), len(self._parameters)):
-            if self._starts[place] > up_to_bytes:
-                break
-            slot = _Slot()
-            self._waiting.append((_wait(local_part(self._parameters[place]), slot), slot))
+        due = self._parameters[len(self._waiting) : bisect_right(self._starts, up_to_bytes)]
+        self._waiting += [_wait(local_part(parameter)) for parameter in due]
 
 
 class RecomputedBuckets:
@@ -74,11 +74,10 @@ class RecomputedBuckets:
     def share(self, tensor: Tensor, handover: Handover | None) -> Tensor:
         shared = self._shared.get(id(tensor))
         if shared is None or not _same_data(shared, tensor):
-            slot = _Slot()
-            waiting = _wait(local_part(tensor), slot)
+            waiting = _wait(local_part(tensor))
             engine.postpone(waiting.grad_fn, self._count)
             self._count += 1
-            shared = self._shared[id(tensor)] = _submit(waiting, slot, self._queue, handover)
+            shared = self._shared[id(tensor)] = _submitting(waiting, self._queue, handover)
         return shared
 
 
@@ -101,37 +100,40 @@ def _same_data(alias: Tensor, parameter: Tensor) -> bool:
 
 class _Bucket:
     def __init__(self, like: Tensor, ranks: Ranks) -> None:
-        self._kind, self._ranks = (wide(like.dtype), like.device), ranks
+        self._dtype, self._device, self._ranks = wide(like.dtype), like.device, ranks
         self._grads: list[Tensor] = []
+        self._sums: dict[int, Tensor] = {}
         self._bytes = 0
         self._work: Any = None
 
     def takes(self, grad: Tensor) -> bool:
-        return self._work is None and self._kind == (wide(grad.dtype), grad.device)
+        same_dtype = grad.dtype is self._dtype or wide(grad.dtype) is self._dtype
+        return self._work is None and same_dtype and grad.device == self._device
 
     def add(self, grad: Tensor) -> int:
+        index = len(self._grads)
         self._grads.append(grad)
         self._bytes += grad.nbytes
         if self._bytes >= _BUCKET_BYTES:
             self.send()
-        return len(self._grads) - 1
+        return index
 
     def send(self) -> None:
         if self._work is not None:
             return
-        sizes, (dtype, device) = [grad.numel() for grad in self._grads], self._kind
-        flat = torch.empty(sum(sizes), dtype=dtype, device=device)
-        torch.cat([grad.reshape(-1) for grad in self._grads], out=flat)  # one kernel for all
-        self._grads = list(map(Tensor.view_as, flat.split(sizes), self._grads))
-        with doing("summing gradient buckets"):
+        grads, self._grads = self._grads, []
+        flat = torch.empty(sum(map(Tensor.numel, grads)), dtype=self._dtype, device=self._device)
+        torch.cat(list(map(Tensor.flatten, grads)), out=flat)  # one kernel for all
+        self._sums = dict(enumerate(_compat.unflatten_like(flat, grads)))
+        with _SUMMING:
             self._work = dist.all_reduce(flat, group=self._ranks.group, async_op=True)
 
     def result(self, index: int) -> Tensor:
         self.send()
-        with doing("summing gradient buckets"):
+        with _SUMMING:
             self._work.wait()
-        # A new object, so that autograd can take it for `.grad` without a copy.
-        return self._grads[index].detach()
+        # With no other reference to it, autograd takes it for `.grad` without a copy.
+        return self._sums.pop(index)
 
 
 class _Queue:
@@ -148,48 +150,47 @@ class _Queue:
             self._open = _Bucket(grad, self.ranks)
         return self._open, self._open.add(grad)
 
-    def release(self, bucket: _Bucket) -> None:
+    def result(self, bucket: _Bucket, index: int) -> Tensor:
         if self._open is bucket:
             self._open = None
+        return bucket.result(index)
 
 
-class _Slot:
-    """Where a parameter's gradient lies, between its two nodes."""
-
-    ticket: tuple[_Queue, _Bucket, int] | None = None
+def _submitting(waiting: Tensor, queue: _Queue, handover: Handover | None) -> Tensor:
+    shared = _submit(waiting)
+    shared.grad_fn.route = waiting.grad_fn, queue, handover  # as arguments they would cost more
+    return shared
 
 
 class _Submit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, waiting: Tensor, slot: _Slot, queue: _Queue, handover: Any) -> Tensor:
-        ctx.slot, ctx.queue, ctx.handover = slot, queue, handover
+    def forward(ctx: Any, waiting: Tensor) -> Tensor:
         return waiting.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Tensor | None:
+        waiting_node, queue, handover = ctx.route
         if torch.is_grad_enabled():  # create_graph: the sum must be differentiable
-            return total(grad, ctx.queue.ranks), None, None, None
-        if ctx.handover is not None and (part := ctx.handover(ctx, grad)) is not None:
-            return part, None, None, None
-        ctx.slot.ticket = ctx.queue, *ctx.queue.submit(grad)
-        # Nobody uses it, but anomaly detection would raise if it happened to be NaN.
-        return grad.new_zeros(()).expand(grad.shape), None, None, None
+            return total(grad, queue.ranks)
+        if handover is not None and (part := handover(ctx, grad)) is not None:
+            return part
+        waiting_node.ticket = queue, *queue.submit(grad)
+        return None
 
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, slot: _Slot) -> Tensor:
-        ctx.slot = slot
+    def forward(ctx: Any, parameter: Tensor) -> Tensor:
+        ctx.materialize_grads = False
         return parameter.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        ticket, ctx.slot.ticket = ctx.slot.ticket, None
-        if ticket is None:
-            return grad, None
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        ticket = vars(ctx).pop("ticket", None)
+        if grad is not None:
+            return grad
         queue, bucket, index = ticket
-        queue.release(bucket)
-        return bucket.result(index), None
+        return queue.result(bucket, index)
 
 
 _submit, _wait = _compat.quick_apply(_Submit), _compat.quick_apply(_Wait)

@@ -4,7 +4,6 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, share
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._tensor.buckets import GradientBuckets, local_part
+from dtensor_cp._tensor.forms import Memo
 from dtensor_cp._tensor.gradients import ParameterGradients
 from dtensor_cp.placements import _Split
 
@@ -42,7 +42,7 @@ class Context:
     gradients: ParameterGradients | None = None
     profile: Profile | None = None
     strict: bool = False
-    shortcuts: dict[Any, Any] = field(default_factory=dict)  # see shortcuts.py
+    memo: Memo = field(default_factory=Memo)
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
 
     def share(self, whole: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Context:
                 self.gradients.note_hidden_use()
             return local_part(whole)
         shared = None
-        if self.gradients is not None and isinstance(whole, nn.Parameter):
+        if self.gradients is not None and _is_parameter(whole):
             shared = self.gradients.share(whole, self.buckets)
         return share(local_part(whole), self.ranks) if shared is None else shared
 
@@ -76,6 +76,10 @@ class Context:
                 stacklevel=level,
             )
             self.warned.add(site)
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter)
 
 
 def _package_of(frame: FrameType) -> str:

@@ -12,19 +12,12 @@ from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, gather_integers, total
 from dtensor_cp._random import draw_seed, seeded
 from dtensor_cp._tensor import factories, fused_loss, rules  # noqa: F401  (they register rules)
+from dtensor_cp._tensor.forms import in_memory_order
 from dtensor_cp._tensor.gathering import run_gathered
 from dtensor_cp._tensor.routes import RULES, Call, Cut, Local, LocalLength, Route, map_arguments
-from dtensor_cp._tensor.sharded import (
-    Sharded,
-    check_writable,
-    in_memory_order,
-    note_view,
-    note_write,
-    part_of,
-    whole_of,
-    wrap,
-)
-from dtensor_cp._tensor.shortcuts import remember, signature_of
+from dtensor_cp._tensor.sharded import Sharded, part_of, whole_of, wrap
+from dtensor_cp._tensor.shortcuts import remember
+from dtensor_cp._tensor.views import check_writable, note_view, note_write
 from dtensor_cp._tensor.wrapper_ops import WRAPPER_OPS
 from dtensor_cp._trees import map_tensors, tensors_in
 
@@ -37,15 +30,11 @@ def call_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func not in RULES and getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
         with _compat.without_subclass_overrides():
             return func(*args, **kwargs)
-    signature = signature_of(func, args, kwargs)
-    if signature is not None and (shortcut := signature.known.get(signature.key)) is not None:
-        return shortcut.take(signature.tensors)
     call = make_call(func, args, kwargs)
     route = find_route(call)
     if isinstance(route, Local):
         result = run_local(call.name, route)
-        if signature is not None:
-            remember(signature, route, result)
+        remember(func, args, kwargs, route, result)
         return result
     return run_gathered(call) if route is None else route()
 

@@ -19,7 +19,8 @@ from dtensor_cp._compat import patches
 from dtensor_cp._layout import consecutive
 from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import Context, ranks_of
-from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, part_of, resplit, wrap
+from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, part_of, wrap
+from dtensor_cp._tensor.views import resplit
 from dtensor_cp.placements import _is_split, _layout_of, _OrderedShard, _Split
 
 _install_lock = threading.Lock()

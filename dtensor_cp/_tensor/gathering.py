@@ -7,7 +7,8 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._tensor.routes import Call
-from dtensor_cp._tensor.sharded import Sharded, lost_view, resplit, whole_of
+from dtensor_cp._tensor.sharded import Sharded, whole_of
+from dtensor_cp._tensor.views import lost_view, resplit
 from dtensor_cp._trees import map_tensors, tensors_in
 
 

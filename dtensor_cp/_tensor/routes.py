@@ -20,7 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dtensor_cp._collectives import Split
-from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded
+from dtensor_cp._tensor.forms import CONTIGUOUS
+from dtensor_cp._tensor.sharded import Sharded
 
 
 @dataclass(slots=True)

@@ -17,7 +17,8 @@ from dtensor_cp._collectives import Split
 from dtensor_cp._graphs import emit
 from dtensor_cp._tensor import dispatch
 from dtensor_cp._tensor.routes import RULES, Cut, Local, op_name, written_argument
-from dtensor_cp._tensor.sharded import Sharded, note_view, wrap
+from dtensor_cp._tensor.sharded import Sharded, wrap
+from dtensor_cp._tensor.views import note_view
 from dtensor_cp._trees import map_tensors, tensors_in
 
 Values = dict[fx.Node, Any]

@@ -11,20 +11,16 @@ torch 2.11 runs stock DTensor code for any subclass inside autograd, as when it 
 and stock code refuses our placements. So the wrappers that are made in backward are `Sharded`, and
 all others are `ShardedDTensor`, which adds nothing but the base class. Those that autograd saves
 are brought back to us by `patches.restore_subclass_dispatch`.
-
-Note [Strides]
-The wrapper's strides decide whether `reshape` and `contiguous` copy, so ranks must agree on them. A
-shard of one token or none cannot tell how its memory is ordered. So ops derive the result's strides
-from those of their operands' wrappers, and make the shard follow.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
@@ -33,39 +29,31 @@ from dtensor_cp._collectives import Split, move
 from dtensor_cp._compat import never_compiled
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.forms import CONTIGUOUS, Form
 from dtensor_cp.placements import _placement_of
 
-CONTIGUOUS: tuple[int, ...] = ()  # in place of strides
+
+def _field(path: str) -> Any:
+    return property(attrgetter(path))
 
 
 class Sharded(Tensor):
     """Has the global shape, and the values that one device would have."""
 
     _shard: Tensor
-    _split: Split
+    _form: Form
     _context: Context
     _node: Any = None  # the wrapper's grad_fn when `_shard` was linked to it
-    _bypassed = False  # whether gradients flow from the wrapper to `_shard`, not the other way
+    _bypassed = True  # whether gradients flow from that node to `_shard`, not the other way
     _aliases: Aliases | None = None
     _viewed: Sharded | None = None  # for a view, its base
     _recorded = True  # False for a view that was made while autograd was off
-    _shape: torch.Size
-    _strides: Sequence[int]
 
     @staticmethod
     def __new__(
         cls: Any, shard: Tensor, split: Split, context: Context, strides: Sequence[int] | None
     ) -> Any:
-        sizes = list(shard.shape)
-        sizes[split.dim] = split.layout.length
-        shape = torch.Size(sizes)
-        if strides is None:
-            own_order = not shard.is_contiguous() or shard.size(split.dim) < 2
-            strides = dense_strides(shape, shard.stride(), shard.shape) if own_order else CONTIGUOUS
-        self = _compat.new_wrapper(cls, shard, shape, strides or None)
-        self._strides = strides
-        self._shard, self._split, self._context, self._shape = shard, split, context, shape
-        return self
+        return _new(cls, shard, context.memo.form_of(shard, split, strides), context)
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -73,7 +61,8 @@ class Sharded(Tensor):
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch.call_op(func, args, kwargs or {})
+        result = shortcuts.take(func, args, kwargs)
+        return dispatch.call_op(func, args, kwargs or {}) if result is None else result
 
     @classmethod
     @never_compiled
@@ -82,32 +71,23 @@ class Sharded(Tensor):
     ) -> Any:
         # Reached only by what autograd does to gradients; it records the wrapper's op itself.
         with torch.no_grad():
-            return dispatch.call_op(func, args, kwargs or {})
+            return Sharded.__torch_function__(func, types, args, kwargs)
 
-    # The commonest questions are answered without a dispatch.
-    @property
-    @never_compiled
-    def shape(self) -> torch.Size:  # type: ignore[override]
-        return self._shape
+    # The commonest questions are answered without a dispatch, and most without running Python.
+    shape: torch.Size = _field("_form.shape")
+    dtype: torch.dtype = _field("_form.dtype")
+    device: torch.device = _field("_shard.device")
+    _split: Split = _field("_form.split")
+    _strides: Sequence[int] = _field("_form.strides")
 
     @property
     @never_compiled
     def ndim(self) -> int:  # type: ignore[override]
-        return len(self._shape)
-
-    @property
-    @never_compiled
-    def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self._shard.dtype
-
-    @property
-    @never_compiled
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self._shard.device
+        return len(self._form.shape)
 
     @never_compiled
     def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
-        return self._shape if dim is None else self._shape[dim]
+        return self._form.shape if dim is None else self._form.shape[dim]
 
     @property
     @never_compiled
@@ -200,33 +180,44 @@ def wrap(
     shard: Tensor, split: Split, context: Context, strides: Sequence[int] | None = None
 ) -> Sharded:
     """The sharded tensor that ``shard`` is a part of. ``strides`` are those on one device."""
-    if torch.is_grad_enabled():
+    return wrap_as(shard, context.memo.form_of(shard, split, strides), context)
+
+
+def wrap_as(shard: Tensor, form: Form, context: Context) -> Sharded:
+    if is_grad_enabled():
         if shard.requires_grad:
-            return _link(_wrap_in_graph(shard, split, context, strides), shard, bypassed=True)
+            return _wrap_in_graph(shard, form, context)
     elif _compat.in_backward():
-        return Sharded(shard, split, context, strides)
-    return ShardedDTensor(shard, split, context, strides)
+        return _new(Sharded, shard, form, context)
+    return _new(ShardedDTensor, shard, form, context)
+
+
+def _new(cls: type, shard: Tensor, form: Form, context: Context) -> Sharded:
+    x = _compat.new_wrapper(cls, form.shape, form.strides or None, form.dtype, shard.device)
+    x._shard, x._form, x._context = shard, form, context
+    return x
 
 
 def shard_of(x: Sharded) -> Tensor:
     """The shard of ``x``, as part of the autograd graph."""
-    if x._aliases is not None:
-        x._aliases.check_before_read()
-    if not torch.is_grad_enabled():
+    if (aliases := x._aliases) is not None and aliases.may_be_stale:
+        aliases.check_before_read()
+    if not is_grad_enabled():
         return x._shard.detach() if x._shard.requires_grad else x._shard
     with _compat.without_subclass_overrides():
-        node, requires_grad = x.grad_fn, x.requires_grad
-    if node is x._node and (node is not None or not requires_grad):
+        node = x.grad_fn
+        is_leaf = node is None and x.requires_grad
+    if node is x._node and not is_leaf:
         return x._shard
     shard = _Unwrap.apply(x)
     # A leaf must not hold a graph that holds the leaf.
-    return shard if node is None and requires_grad else _link(x, shard, bypassed=False)._shard
+    return shard if is_leaf else link(x, shard, bypassed=False)._shard
 
 
 def bypassing_shard(x: Sharded) -> Tensor | None:
     """The shard of ``x``, if the gradient of ``x`` flows there and may never reach the wrapper."""
     with _compat.without_subclass_overrides():
-        return x._shard if x._bypassed and x.grad_fn is x._node else None
+        return x._shard if x._bypassed and x.grad_fn is x._node is not None else None
 
 
 def part_of(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
@@ -242,179 +233,31 @@ def whole_of(tensor: Tensor) -> Tensor:
     return part_of(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
 
 
-def resplit(tensor: Tensor, split: Split, context: Context) -> Sharded:
-    """``tensor`` under ``split``. It is a view if it was split that way already."""
-    part = part_of(tensor, split, context)
-    if not (isinstance(tensor, Sharded) and tensor._split == split):
-        return wrap(part, split, context)
-    view = wrap(part, split, context, tensor._strides)
-    note_view(view, tensor)
-    return view
-
-
-def aliases_of(x: Sharded) -> Aliases:
-    if x._aliases is None:
-        x._aliases = Aliases()
-        x._aliases.add(x)
-    return x._aliases
-
-
-def note_view(view: Sharded, base: Sharded, detached: bool = False) -> None:
-    view._aliases = aliases_of(base)
-    view._aliases.add(view)
-    if detached:
-        return
-    recorded = torch.is_grad_enabled()
-    if recorded and not view._shard.requires_grad and base._shard.requires_grad:
-        return  # detached, in a compiled graph
-    view._viewed = base if base._viewed is None else base._viewed
-    view._recorded = recorded and base._recorded
-
-
-def lost_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tensor:
-    """See Note [Views that are copies]."""
-    data = result._shard if isinstance(result, Sharded) else result
-    if data.is_inference():  # it would keep no count of changes
-        with torch.inference_mode(False):
-            data = data.clone()
-        result = wrap(data, result._split, result._context) if isinstance(result, Sharded) else data
-    own = aliases_of(result) if isinstance(result, Sharded) else None
-    with torch.inference_mode(False):
-        aliases_of(base).add_copy(result, data, own, op, key)
-    return result
-
-
-def check_writable(x: Sharded) -> None:
-    if x._aliases is not None:
-        x._aliases.check_before_write()
-    if not torch.is_grad_enabled():
-        return
-    with _compat.without_subclass_overrides():
-        if _is_cut_off(x):
-            raise RuntimeError(
-                "A view that a custom autograd.Function returned, or that was made under "
-                "torch.no_grad(), is being changed in place. Clone it first."
-            )
-        if any(t is not None and t.is_leaf and t.requires_grad for t in (x, x._viewed)):
-            raise RuntimeError(
-                "A leaf tensor that requires grad, or a view of one, is being changed in place. "
-                "Clone it first, or do it under torch.no_grad()."
-            )
-
-
-def note_write(x: Sharded) -> None:
-    """Hangs ``x`` and its aliases off their shards again, whose history has just changed."""
-    members = [x]
-    if x._aliases is not None:
-        x._aliases.note_write()
-        members = x._aliases.members()
-    with _compat.without_subclass_overrides():
-        with_history = [member for member in members if member.grad_fn is not None]
-        if _compat.in_function_forward() and len(with_history) > 1:
-            # `mark_dirty` will give one wrapper a new history, and tell the others nothing.
-            for member in with_history:
-                if member is not x:
-                    _forget_history(member)
-        for member in members:
-            if torch.is_grad_enabled() and _is_cut_off(member):
-                _forget_history(member)
-            elif torch.is_grad_enabled() and member._shard.requires_grad:
-                _rewrap(member)
-            elif not member.is_inference():
-                torch.autograd.graph.increment_version(member)
-
-
-def _is_cut_off(x: Sharded) -> bool:
-    """Whether ``x`` is a view whose history cannot follow that of its base."""
-    return not x._recorded and x._viewed is not None and x._viewed.requires_grad
-
-
-def _rewrap(x: Sharded) -> None:
-    try:
-        _link(_Rewrap.apply(x, x._shard), x._shard, bypassed=True)
-    except RuntimeError:  # as for a piece of `split`; torch complains only if it is used again
-        _forget_history(x)
-    if x.retains_grad:
-        x._shard.retain_grad()
-
-
-def _forget_history(x: Sharded) -> None:
-    if x.grad_fn is not None:
-        with torch.enable_grad():
-            _Outdated.apply(x)
-
-
-def _link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
+def link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
     with _compat.without_subclass_overrides():
         x._shard, x._node, x._bypassed = shard, x.grad_fn, bypassed
     return x
 
 
-def dense_strides(shape: Sequence[int], strides: Sequence[int], sizes: Sequence[int]) -> list[int]:
-    """Strides for ``shape``, in the memory order of a tensor with these strides and sizes."""
-    result, step = [0] * len(shape), 1
-    # Of two dimensions with one stride, the inner one has size 1.
-    for dim in sorted(range(len(shape)), key=lambda d: (strides[d], sizes[d] > 1, -d)):
-        result[dim], step = step, step * max(shape[dim], 1)
-    return result
-
-
-def in_memory_order(shard: Tensor, strides: Sequence[int]) -> Tensor:
-    """``shard``, with its memory in the order of ``strides``. It almost always is already."""
-    if not strides:
-        return shard.contiguous()
-    order = sorted(range(shard.ndim), key=strides.__getitem__, reverse=True)
-    permuted = shard.permute(order)
-    if permuted.is_contiguous():
-        return shard
-    return permuted.contiguous().permute([order.index(dim) for dim in range(shard.ndim)])
-
-
-def _grad_shard(ctx: Any, grad: Tensor | None) -> Tensor | None:
+def grad_shard(ctx: Any, grad: Tensor | None) -> Tensor | None:
     return None if grad is None else part_of(grad, ctx.split, ctx.context)
 
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, split: Split, context: Context, strides: Any) -> Sharded:
-        ctx.split, ctx.context = split, context
-        ctx.set_materialize_grads(False)
-        return ShardedDTensor(shard, split, context, strides)
+    def forward(ctx: Any, shard: Tensor, form: Form, context: Context) -> Sharded:
+        ctx.split, ctx.context = form.split, context
+        ctx.materialize_grads = False
+        x = _new(ShardedDTensor, shard, form, context)
+        x._node = ctx
+        return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-        return _grad_shard(ctx, grad), None, None, None
+        return grad_shard(ctx, grad), None, None
 
 
 _wrap_in_graph = _compat.quick_apply(_Wrap)
-
-
-class _Rewrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Sharded, shard: Tensor) -> Sharded:
-        ctx.split, ctx.context = x._split, x._context
-        ctx.set_materialize_grads(False)
-        ctx.mark_dirty(x)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-        return None, _grad_shard(ctx, grad)
-
-
-class _Outdated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Sharded) -> Sharded:
-        ctx.mark_dirty(x)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        raise RuntimeError(
-            "A sharded tensor was used after its memory was changed in place through another "
-            "tensor, in a way that autograd cannot follow: by or behind a custom "
-            "autograd.Function, or behind an op that returns several views. Change a clone instead."
-        )
 
 
 class _Unwrap(torch.autograd.Function):
@@ -430,5 +273,5 @@ class _Unwrap(torch.autograd.Function):
         return wrap(own, ctx.split, ctx.context, CONTIGUOUS)
 
 
-# These two need the names above.
-from dtensor_cp._tensor import dispatch, factories  # noqa: E402
+# These need the names above.
+from dtensor_cp._tensor import dispatch, factories, shortcuts  # noqa: E402

@@ -8,64 +8,102 @@ sends nothing, and gives one sharded result. They live in the tensors' context, 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, move
+from dtensor_cp._compat import are_overrides_on, has_function_modes, is_any_autocast_enabled
+from dtensor_cp._tensor.forms import Form, in_memory_order, keep
 from dtensor_cp._tensor.routes import Cut, Local, LocalLength, map_arguments
-from dtensor_cp._tensor.sharded import (
-    Sharded,
-    ShardedDTensor,
-    in_memory_order,
-    note_view,
-    shard_of,
-    wrap,
-)
+from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, shard_of, wrap_as
+from dtensor_cp._tensor.views import note_view
 from dtensor_cp._trees import tensors_in
 
-_MOST = 1024  # in one context
-_CONSTANTS = {int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
+_CONSTANTS = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 _SEQUENCES = {tuple, list, torch.Size}
 _SHARDED, _PLAIN = {Sharded, ShardedDTensor}, {Tensor, nn.Parameter}
+_STRIDED = torch.strided
 
 
-class Signature(NamedTuple):
-    key: tuple[Any, ...]
-    tensors: list[Any]
-    known: dict[Any, Shortcut]
+@dataclass(slots=True)
+class Shortcut:
+    func: Callable[..., Any]
+    in_list: bool  # whether the tensors come in one list, and not one by one
+    rest: Sequence[Any]  # the arguments after the tensors
+    kwargs: dict[str, Any]
+    cuts: Sequence[Split | None]  # for each tensor; None for a plain one that is used whole
+    anchor: int
+    form: Form
+    own_strides: tuple[int, ...]  # the shard's, which were in the order of the form's
+    is_alias: bool
+    is_view: bool
 
 
-def signature_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature | None:
-    """None if the call has an argument that no shortcut could stand for."""
-    key: list[Any] = [func, *_compat.op_modes()]
+def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Sharded | None:
+    """What `dispatch.run_local` would give, or None if no shortcut is known."""
     tensors: list[Any] = []
-    if not _describe(args, key, tensors):
-        return None
-    if kwargs:
-        key += kwargs
-        if not _describe(kwargs.values(), key, tensors):
-            return None
-    context = None
+    key = _key(func, args, kwargs, tensors)
     for tensor in tensors:
         if type(tensor) in _SHARDED:
-            if context is not None and tensor._context is not context:
-                return None
-            context = tensor._context
-    return context and Signature(tuple(key), tensors, context.shortcuts)  # type: ignore[return-value]
+            shortcut = tensor._context.memo.shortcuts.get(key)
+            break
+    else:
+        return None
+    if shortcut is None:
+        return None
+    anchor, form = tensors[shortcut.anchor], shortcut.form
+    context = anchor._context
+    operands: list[Any] = []
+    for tensor in tensors:
+        if type(tensor) in _SHARDED:
+            operands.append(shard_of(tensor))
+        elif (cut := shortcut.cuts[len(operands)]) is None:
+            operands.append(context.share(tensor))
+        else:
+            operands.append(move(tensor, None, cut, context.ranks))
+    first = operands[0]
+    if shortcut.in_list:
+        operands = [operands]
+    operands += shortcut.rest
+    func, kwargs = shortcut.func, shortcut.kwargs
+    shard = func(*operands, **kwargs) if kwargs else func(*operands)
+    if shard is first and tensors[0] is anchor:
+        return anchor
+    if not shortcut.is_alias and shard.stride() != shortcut.own_strides:
+        shard = in_memory_order(shard, form.strides)
+    if shard.dtype is not form.dtype:  # autocast has changed its mind
+        form = context.memo.form_of(shard, form.split, form.strides)
+    result = wrap_as(shard, form, context)
+    if shortcut.is_alias:
+        note_view(result, anchor, not shortcut.is_view)
+    return result
+
+
+def _key(func: Any, args: Any, kwargs: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
+    """None if an argument is one that no shortcut could stand for. It fills ``tensors``."""
+    key = [func, is_grad_enabled(), is_inference_mode_enabled(), is_any_autocast_enabled()]
+    if kwargs:
+        key += kwargs
+        args = *args, *kwargs.values()
+    return tuple(key) if _describe(args, key, tensors) else None
 
 
 def _describe(values: Any, key: list[Any], tensors: list[Any]) -> bool:
     for value in values:
         kind = type(value)
         if kind in _SHARDED:
-            key += value._split, value._shape, tuple(value._strides), value._shard.dtype
+            key.append(value._form)
             tensors.append(value)
+        elif kind is int:
+            key.append(value)
         elif kind in _CONSTANTS:
             key += kind, value
-        elif kind in _PLAIN and value.layout is torch.strided:
+        elif kind in _PLAIN and value.layout is _STRIDED:
             key += value.shape, value.stride(), value.dtype
             tensors.append(value)
         elif kind is float:
@@ -80,49 +118,17 @@ def _describe(values: Any, key: list[Any], tensors: list[Any]) -> bool:
     return True
 
 
-class Shortcut(NamedTuple):
-    func: Callable[..., Any]
-    in_list: bool  # whether the tensors come in one list, and not one by one
-    rest: Sequence[Any]  # the arguments after the tensors
-    kwargs: dict[str, Any]
-    cuts: Sequence[Split | None]  # for each tensor; None for a plain one that is used whole
-    anchor: int
-    split: Split
-    strides: Sequence[int]
-    is_alias: bool
-    is_view: bool
-
-    def take(self, tensors: list[Any]) -> Sharded:
-        """As `dispatch.run_local` would."""
-        func, in_list, rest, kwargs, cuts, place, split, strides, is_alias, is_view = self
-        anchor = tensors[place]
-        context = anchor._context
-        operands = [
-            shard_of(tensor)
-            if type(tensor) in _SHARDED
-            else context.share(tensor)
-            if cut is None
-            else move(tensor, None, cut, context.ranks)
-            for tensor, cut in zip(tensors, cuts, strict=True)
-        ]
-        shard = func(operands, *rest, **kwargs) if in_list else func(*operands, *rest, **kwargs)
-        if shard is operands[0] and tensors[0] is anchor:
-            return anchor
-        if not is_alias:
-            return wrap(in_memory_order(shard, strides), split, context, strides)
-        result = wrap(shard, split, context, strides)
-        note_view(result, anchor, detached=not is_view)
-        return result
-
-
-def remember(signature: Signature, route: Local, result: Any) -> None:
-    tensors, anchor, split = signature.tensors, route.anchor, route.split
+def remember(func: Any, args: Any, kwargs: dict[str, Any], route: Local, result: Any) -> None:
+    anchor, split = route.anchor, route.split
     if split is None or route.target is not None or route.random or route.checks_values:
         return
-    # A function that a rule made may hold more than the signature says.
+    # A function that a rule made may hold more than the key says.
     if not isinstance(result, Sharded) or getattr(route.func, "__module__", "") == "functools":
         return
-    if "<locals>" in getattr(route.func, "__qualname__", "") and route.func is not signature.key[0]:
+    if "<locals>" in getattr(route.func, "__qualname__", "") and route.func is not func:
+        return
+    tensors: list[Any] = []
+    if (key := _key(func, args, kwargs, tensors)) is None:
         return
     in_list = type(route.args[0]) in (list, tuple) if route.args else False
     operands = route.args[0] if in_list else route.args[: len(tensors)]
@@ -130,10 +136,12 @@ def remember(signature: Signature, route: Local, result: Any) -> None:
     ids = list(map(id, tensors))
     if list(map(id, given)) != ids or len(set(ids)) < len(ids) or id(anchor) not in ids:
         return
-    layout = anchor._split.layout
+    layout, memo = anchor._split.layout, anchor._context.memo
     cuts = [Split(one.dim, layout) if isinstance(one, Cut) else None for one in operands]
     for tensor, cut in zip(tensors, cuts, strict=True):
-        if not tensor.is_floating_point() or (isinstance(tensor, Sharded) and cut != tensor._split):
+        if not tensor.dtype.is_floating_point:
+            return
+        if type(tensor) in _SHARDED and (cut != tensor._split or tensor._context.memo is not memo):
             return
     length = split.layout.sizes[anchor._context.ranks.rank]
     rest, kwargs = map_arguments(
@@ -143,12 +151,34 @@ def remember(signature: Signature, route: Local, result: Any) -> None:
     )
     if tensors_in((rest, kwargs)):
         return
-    twin = route.twins[0] if route.twins else None
-    if len(signature.known) >= _MOST:
-        signature.known.clear()
-    signature.known[signature.key] = Shortcut(
-        *(route.func, in_list, rest, kwargs, cuts, ids.index(id(anchor)), split),
-        strides=route.strides if twin is None else twin.stride(),
-        is_alias=twin is not None,
-        is_view=twin is not None and _compat.is_view(twin),
+    shortcut = Shortcut(
+        *(route.func, in_list, rest, kwargs, cuts, ids.index(id(anchor))),
+        form=result._form,
+        own_strides=result._shard.stride(),
+        is_alias=bool(route.twins),
+        is_view=bool(route.twins) and _compat.is_view(route.twins[0]),
     )
+    keep(memo.shortcuts, key, shortcut)
+
+
+def _looking_first(name: str, func: Any) -> Any:
+    """A method that looks for a shortcut before torch parses its arguments and calls us back."""
+    general = getattr(Tensor, name)
+
+    @_compat.never_compiled
+    @wraps(general)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if are_overrides_on() and not has_function_modes():
+            result = take(func, args, kwargs)
+            if result is not None:
+                return result
+        return general(*args, **kwargs)
+
+    return method
+
+
+# The commonest methods, and the name under which each reaches `__torch_function__`.
+_METHODS = "__getitem__ contiguous float mean permute pow reshape sum to transpose unsqueeze view"
+_OPERATORS = {f"__{name}__": name for name in ("add", "sub", "mul", "neg")}
+for _name, _op in ({name: name for name in _METHODS.split()} | _OPERATORS).items():
+    setattr(ShardedDTensor, _name, _looking_first(_name, getattr(Tensor, _op)))

@@ -7,7 +7,6 @@ from typing import Protocol
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dtensor_cp._collectives import Ranks
 from dtensor_cp._compat import data_parallel, engine
@@ -82,7 +81,8 @@ class Fsdp:
 
 
 _DDPS: weakref.WeakKeyDictionary[nn.Module, Ddp] = weakref.WeakKeyDictionary()
-_FSDPS = WeakIdKeyDictionary()  # by parameter
+# By the id of a parameter, for as long as it lives. torch's weak dictionary is much slower.
+_FSDPS: dict[int, Fsdp | None] = {}
 
 
 def ddp_around(module: nn.Module, ranks: Ranks) -> Ddp | None:
@@ -101,11 +101,15 @@ def ddp_around(module: nn.Module, ranks: Ranks) -> Ddp | None:
 
 def fsdp_of(parameter: Tensor) -> Fsdp | None:
     """The answer never changes, since FSDP2 makes its gathered parameters itself."""
-    try:
-        return _FSDPS[parameter]
-    except KeyError:
+    if id(parameter) not in _FSDPS:
+        _note_fsdp([parameter], None)
         for group in data_parallel.FsdpGroup.all():
             if any(p is parameter for p in group.parameters()):
-                wrapper = Fsdp(group)
-                _FSDPS.update((p, wrapper) for p in group.parameters())
-        return _FSDPS.setdefault(parameter, None)
+                _note_fsdp(group.parameters(), Fsdp(group))
+    return _FSDPS[id(parameter)]
+
+
+def _note_fsdp(parameters: list[Tensor], wrapper: Fsdp | None) -> None:
+    for parameter in parameters:
+        _FSDPS[id(parameter)] = wrapper
+        weakref.finalize(parameter, _FSDPS.pop, id(parameter), None)

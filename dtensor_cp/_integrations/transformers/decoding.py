@@ -35,10 +35,11 @@ class CachedTensor(Tensor):
 
     @classmethod
     def pair(cls, layer: Layer, start: int) -> tuple[Tensor, Tensor]:
-        k, v = (
-            _compat.new_wrapper(cls, t, (*t.shape[:SEQ], layer.length - start, t.size(3)), None)
-            for t in layer.filled().sample
-        )
+        def stand_in(like: Tensor) -> Any:
+            shape = *like.shape[:SEQ], layer.length - start, like.size(3)
+            return _compat.new_wrapper(cls, shape, None, like.dtype, like.device)
+
+        k, v = map(stand_in, layer.filled().sample)
         for tensor in (k, v):
             tensor.layer, tensor.start, tensor.is_keys = layer, start, tensor is k
         return k, v

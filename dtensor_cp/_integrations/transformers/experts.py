@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor
 from dtensor_cp import _compat
 from dtensor_cp._compat import patches
 from dtensor_cp._compat.modules import with_tensors
-from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded, part_of, wrap
+from dtensor_cp._tensor.forms import CONTIGUOUS
+from dtensor_cp._tensor.sharded import Sharded, part_of, wrap
 
 _tracing_shards = torch.compiler.assume_constant_result(patches.tracing_shards)
 

@@ -28,7 +28,7 @@ class LazyMask(Tensor):
     def __new__(
         cls: Any, mask: Mask, like: Tensor, shape: tuple[int, ...], build: Callable[[], Tensor]
     ) -> Any:
-        self = _compat.new_wrapper(cls, like, shape, None)
+        self = _compat.new_wrapper(cls, shape, None, like.dtype, like.device)
         self.mask, self._build = mask, build
         return self
 

@@ -14,15 +14,8 @@ from dtensor_cp._runs import CPU, as_index
 from dtensor_cp._tensor.routes import Call, Cut, Local, Route, broadcast, ops, rule, spanning
 from dtensor_cp._tensor.rules.tokens import in_range, is_view, one_token, slice_tokens, take_tokens
 from dtensor_cp._tensor.rules.views import twin_of
-from dtensor_cp._tensor.sharded import (
-    Sharded,
-    aliases_of,
-    check_writable,
-    note_write,
-    part_of,
-    shard_of,
-    whole_of,
-)
+from dtensor_cp._tensor.sharded import Sharded, part_of, shard_of, whole_of
+from dtensor_cp._tensor.views import aliases_of, check_writable, note_write
 
 _ALL = slice(None)
 INDEX_DTYPES = (torch.int64, torch.int32)

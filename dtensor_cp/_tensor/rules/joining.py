@@ -11,10 +11,11 @@ from torch import Tensor
 
 from dtensor_cp._collectives import Split
 from dtensor_cp._layout import concatenated, zigzag
+from dtensor_cp._tensor.forms import CONTIGUOUS
 from dtensor_cp._tensor.routes import Call, Route, axis, functional, ops, rule
 from dtensor_cp._tensor.rules.tokens import one_token, slice_tokens, take_tokens
 from dtensor_cp._tensor.rules.views import on_twin
-from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded, part_of, wrap
+from dtensor_cp._tensor.sharded import Sharded, part_of, wrap
 
 
 @rule(ops("cat concat concatenate"))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import aten
+from dtensor_cp._tensor.forms import CONTIGUOUS, dense_strides
 from dtensor_cp._tensor.routes import (
     OPERATORS,
     Call,
@@ -22,7 +23,7 @@ from dtensor_cp._tensor.routes import (
     rule,
     spanning,
 )
-from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded, dense_strides
+from dtensor_cp._tensor.sharded import Sharded
 
 _MATH = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2

@@ -12,13 +12,8 @@ from dtensor_cp._tensor.routes import Call, Route, axis, ops, rule
 from dtensor_cp._tensor.rules.counting import add_to_bins
 from dtensor_cp._tensor.rules.indexing import INDEX_DTYPES
 from dtensor_cp._tensor.rules.tokens import in_range, take_tokens
-from dtensor_cp._tensor.sharded import (
-    Sharded,
-    check_writable,
-    note_write,
-    part_of,
-    shard_of,
-)
+from dtensor_cp._tensor.sharded import Sharded, part_of, shard_of
+from dtensor_cp._tensor.views import check_writable, note_write
 
 
 @rule(ops("index_select"))

@@ -17,7 +17,8 @@ from dtensor_cp._collectives import Split
 from dtensor_cp._compat import aten
 from dtensor_cp._layout import tiled, untiled, zigzag
 from dtensor_cp._tensor.routes import Call, Cut, Local, LocalLength, Route, axis, ops, rule
-from dtensor_cp._tensor.sharded import Sharded, lost_view, resplit
+from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.views import lost_view, resplit
 
 
 def twin_of(x: Sharded) -> Tensor:

@@ -1,0 +1,145 @@
+"""Views of sharded tensors, and what an in-place op does to all that share a memory.
+
+The shards follow torch's own rules. Their wrappers must be told: see Note [Two graphs].
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from dtensor_cp import _compat
+from dtensor_cp._collectives import Split
+from dtensor_cp._tensor.aliases import Aliases
+from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, part_of, wrap
+
+
+def resplit(tensor: Tensor, split: Split, context: Context) -> Sharded:
+    """``tensor`` under ``split``. It is a view if it was split that way already."""
+    part = part_of(tensor, split, context)
+    if not (isinstance(tensor, Sharded) and tensor._split == split):
+        return wrap(part, split, context)
+    view = wrap(part, split, context, tensor._strides)
+    note_view(view, tensor)
+    return view
+
+
+def aliases_of(x: Sharded) -> Aliases:
+    if x._aliases is None:
+        x._aliases = Aliases(x)
+    return x._aliases
+
+
+def note_view(view: Sharded, base: Sharded, detached: bool = False) -> None:
+    view._aliases = aliases = aliases_of(base)
+    aliases.add(view)
+    if detached:
+        return
+    recorded = is_grad_enabled()
+    if recorded and not view._shard.requires_grad and base._shard.requires_grad:
+        return  # detached, in a compiled graph
+    view._viewed = base if base._viewed is None else base._viewed
+    if not (recorded and base._recorded):
+        view._recorded = False
+
+
+def lost_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tensor:
+    """See Note [Views that are copies]."""
+    data = result._shard if isinstance(result, Sharded) else result
+    if data.is_inference():  # it would keep no count of changes
+        with torch.inference_mode(False):
+            data = data.clone()
+        result = wrap(data, result._split, result._context) if isinstance(result, Sharded) else data
+    own = aliases_of(result) if isinstance(result, Sharded) else None
+    with torch.inference_mode(False):
+        aliases_of(base).add_copy(result, data, own, op, key)
+    return result
+
+
+def check_writable(x: Sharded) -> None:
+    if x._aliases is not None:
+        x._aliases.check_before_write()
+    if not is_grad_enabled():
+        return
+    with _compat.without_subclass_overrides():
+        if _is_cut_off(x):
+            raise RuntimeError(
+                "A view that a custom autograd.Function returned, or that was made under "
+                "torch.no_grad(), is being changed in place. Clone it first."
+            )
+        if any(t is not None and t.is_leaf and t.requires_grad for t in (x, x._viewed)):
+            raise RuntimeError(
+                "A leaf tensor that requires grad, or a view of one, is being changed in place. "
+                "Clone it first, or do it under torch.no_grad()."
+            )
+
+
+def note_write(x: Sharded) -> None:
+    """Hangs ``x`` and its aliases off their shards again, whose history has just changed."""
+    members = [x]
+    if x._aliases is not None:
+        x._aliases.note_write()
+        members = x._aliases.members()
+    with _compat.without_subclass_overrides():
+        with_history = [member for member in members if member.grad_fn is not None]
+        if _compat.in_function_forward() and len(with_history) > 1:
+            # `mark_dirty` will give one wrapper a new history, and tell the others nothing.
+            for member in with_history:
+                if member is not x:
+                    _forget_history(member)
+        for member in members:
+            if is_grad_enabled() and _is_cut_off(member):
+                _forget_history(member)
+            elif is_grad_enabled() and member._shard.requires_grad:
+                _rewrap(member)
+            elif not member.is_inference():
+                torch.autograd.graph.increment_version(member)
+
+
+def _is_cut_off(x: Sharded) -> bool:
+    """Whether ``x`` is a view whose history cannot follow that of its base."""
+    return not x._recorded and x._viewed is not None and x._viewed.requires_grad
+
+
+def _rewrap(x: Sharded) -> None:
+    try:
+        link(_Rewrap.apply(x, x._shard), x._shard, bypassed=True)
+    except RuntimeError:  # as for a piece of `split`; torch complains only if it is used again
+        _forget_history(x)
+    if x.retains_grad:
+        x._shard.retain_grad()
+
+
+def _forget_history(x: Sharded) -> None:
+    if x.grad_fn is not None:
+        with torch.enable_grad():
+            _Outdated.apply(x)
+
+
+class _Rewrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Sharded, shard: Tensor) -> Sharded:
+        ctx.split, ctx.context = x._split, x._context
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        return None, grad_shard(ctx, grad)
+
+
+class _Outdated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Sharded) -> Sharded:
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        raise RuntimeError(
+            "A sharded tensor was used after its memory was changed in place through another "
+            "tensor, in a way that autograd cannot follow: by or behind a custom "
+            "autograd.Function, or behind an op that returns several views. Change a clone instead."
+        )
