@@ -36,8 +36,8 @@ MUTANTS = {
     ),
     "index map: received keys stay unsorted": (
         "_executor/exchange.py",
-        "if len(stage.arrival) > 1:\n            index",
-        "if len(stage.arrival) > 2:\n            index",
+        "self._sorts and len(stage.arrival) > 1",
+        "self._sorts and len(stage.arrival) > 2",
         "test_properties_attention.py -k test_attention",
     ),
     "index map: gradients return unsorted": (

@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -12,10 +11,10 @@ from torch import Tensor
 _WORTH_HUGE_PAGES = 2**25  # bytes; malloc recycles smaller buffers, but never these
 
 
-def new_buffer(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+def new_buffer(like: Tensor, size: int, dtype: torch.dtype | None = None) -> Tensor:
     """``like.new_empty``, with a hint to Linux to back it with huge pages."""
-    buffer = like.new_empty(shape, dtype=dtype)
-    is_large = buffer.is_cpu and type(buffer) is Tensor and buffer.nbytes >= _WORTH_HUGE_PAGES
+    buffer = like.new_empty(size, dtype=dtype)
+    is_large = type(buffer) is Tensor and buffer.nbytes >= _WORTH_HUGE_PAGES and buffer.is_cpu
     if is_large and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -buffer.data_ptr() % mmap.PAGESIZE
         start = ctypes.c_void_p(buffer.data_ptr() + skipped)

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtensor_cp._compat.profiling import in_phase
+from dtensor_cp._executor.buffers import new_buffer
 from dtensor_cp._failures import doing
 from dtensor_cp._planning.rank_plan import Stage
-from dtensor_cp._runs import Runs, as_index, count, select
+from dtensor_cp._runs import Runs, count, put_at, select, select_into
 
 # Starts an all-to-all of flat tensors, (received, sent, sizes by sender, sizes by receiver), and
 # returns something to `wait()` on. A process group is one; an emulation brings its own.
@@ -44,7 +45,7 @@ class InFlight:
         activity: str,
     ) -> None:
         self._sent = message  # alive until the transfer ends
-        self._received = message.new_empty(sum(receive))
+        self._received = new_buffer(message, sum(receive))
         self._doing = doing(activity)
         with self._doing:
             self._work = transport(self._received, message, receive, send)
@@ -84,8 +85,14 @@ def _outgoing(send: tuple[Runs, ...], width: int) -> tuple[Runs, int, list[int]]
     return offsets, count(offsets), [count(runs) * width for runs in send]
 
 
+def _sorted(tokens: Tensor, arrival: Runs) -> Tensor:
+    result = new_buffer(tokens, tokens.numel()).view_as(tokens)
+    put_at(result, 0, arrival, tokens)
+    return result
+
+
 class Fetcher:
-    """Gives each stage's tokens in ascending order, while the next stage travels.
+    """Gives each stage's tokens, ascending if it ``sorts``, while the next stage travels.
 
     ``tensors`` are K and V, or the queries: alone, or with all that their backward needs. The first
     stage starts at once, so that it travels during the local work.
@@ -97,8 +104,9 @@ class Fetcher:
         dtype: torch.dtype,
         stages: Sequence[Stage],
         transport: Transport,
+        sorts: bool = True,
     ) -> None:
-        self._tensors, self._dtype = tensors, dtype
+        self._tensors, self._dtype, self._sorts = tensors, dtype, sorts
         self._stages, self._transport = stages, transport
         self._format = _Format(tensors)
         self._next = self._start(stages[0]) if stages else None
@@ -109,10 +117,8 @@ class Fetcher:
         assert self._next is not None
         message, stage = self._next.wait(), self._stages[i - 1]
         self._next, tokens = None, sum(stage.receive)
-        if len(stage.arrival) > 1:
-            index = as_index(stage.arrival, message.device)
-            message = message.view(tokens, self._format.width)
-            message = torch.empty_like(message).index_copy_(0, index, message)
+        if self._sorts and len(stage.arrival) > 1:
+            message = _sorted(message.view(tokens, self._format.width), stage.arrival)
         if i < len(self._stages):
             self._next = self._start(self._stages[i])
         return self._format.fields(message, tokens)
@@ -121,9 +127,9 @@ class Fetcher:
     def _start(self, stage: Stage) -> InFlight:
         width = self._format.width
         offsets, tokens, send = _outgoing(stage.send, width)
-        message = self._tensors[0].new_empty(tokens * width, dtype=self._dtype)
+        message = new_buffer(self._tensors[0], tokens * width, self._dtype)
         for target, source in zip(self._format.fields(message, tokens), self._tensors, strict=True):
-            target.copy_(select(source, 2, offsets))
+            select_into(target, source, 2, offsets)
         activity = "fetching K/V" if len(self._tensors) == 2 else "fetching queries"
         receive = [n * width for n in stage.receive]
         return InFlight(message, send, receive, self._transport, activity)
@@ -150,14 +156,14 @@ class Returner:
     def blank(self, stage: Stage) -> tuple[Tensor, list[Tensor]]:
         """A message of zeros for the tokens that the stage received, and its fields."""
         tokens = sum(stage.receive)
-        message = self._totals[0].new_zeros(tokens * self._format.width)
+        message = new_buffer(self._totals[0], tokens * self._format.width).zero_()
         return message, self._format.fields(message, tokens)
 
     @in_phase("return")
-    def send(self, stage: Stage, message: Tensor) -> None:
+    def send(self, stage: Stage, message: Tensor, is_sorted: bool = True) -> None:
         self.finish()
         width = self._format.width
-        if len(stage.arrival) > 1:
+        if is_sorted and len(stage.arrival) > 1:
             message = select(message.view(sum(stage.receive), width), 0, stage.arrival).view(-1)
         send, expected = [n * width for n in stage.receive], _outgoing(stage.send, width)[2]
         self._last = stage, InFlight(message, send, expected, self._transport, self._activity)

@@ -8,7 +8,7 @@ from torch import Tensor
 from dtensor_cp._executor.exchange import Fetcher, Returner, Transport
 from dtensor_cp._executor.tiles import Operands, TileWork, zeros_to_accumulate
 from dtensor_cp._kernels.interface import Upstream
-from dtensor_cp._planning.rank_plan import RankPlan
+from dtensor_cp._planning.rank_plan import RankPlan, Stage
 from dtensor_cp._runs import Runs, add_at, put_at, select
 from dtensor_cp._states import merge_into, wide
 
@@ -17,17 +17,16 @@ def forward(
     work: TileWork, own: Operands, plan: RankPlan, transport: Transport, out: Tensor, lse: Tensor
 ) -> None:
     """Merges into ``out`` and ``lse`` the states of all keys that the rank's rows see."""
-    travelling = [own.q] if plan.moves_queries else [own.k, own.v]
-    remote = Fetcher(travelling, own.q.dtype, plan.stages, transport)
     if not plan.moves_queries:
+        unsorted = work.trace.unsorted = work.takes_unsorted(own, plan.stages)
+        remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, transport, not unsorted)
         work.forward(plan.early_tiles, own, out, lse)
         work.forward(plan.late_tiles, own, out, lse)
         for i, stage in enumerate(plan.stages, start=1):
-            k, v = remote.take(i)
-            visitors = Operands(i, own.rows, stage.positions, own.q, k, v)
-            work.forward(stage.tiles, visitors, out, lse)
+            work.forward(stage.tiles, _with_keys(own, i, stage, remote.take(i), unsorted), out, lse)
         return
 
+    remote = Fetcher([own.q], own.q.dtype, plan.stages, transport)
     returner = Returner([out, lse[..., None]], _merge_at, transport, "returning partial outputs")
     work.forward(plan.early_tiles, own, out, lse)
     for i, stage in enumerate(plan.stages, start=1):
@@ -43,11 +42,12 @@ def backward(
     work: TileWork, own: Operands, plan: RankPlan, transport: Transport, upstream: Upstream
 ) -> list[Tensor]:
     """The gradients of the rank's q, k and v, in fp32 or wider. It fetches the tokens again."""
+    unsorted = work.trace.unsorted
     if plan.moves_queries:
         of_rows = (t if t.ndim == 4 else t[..., None] for t in upstream if t is not None)
         remote = Fetcher([own.q, *of_rows], wide(own.q.dtype), plan.stages, transport)
     else:
-        remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, transport)
+        remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, transport, not unsorted)
     dq, dk, dv = grads = [zeros_to_accumulate(t) for t in (own.q, own.k, own.v)]
     returner = Returner([dq] if plan.moves_queries else [dk, dv], _add_at, transport)
 
@@ -60,12 +60,19 @@ def backward(
             visitors = Operands(i, stage.positions, own.keys, q, own.k, own.v)
             work.backward(stage.tiles, visitors, their_upstream, [*theirs, dk, dv])
         else:
-            visitors = Operands(i, own.rows, stage.positions, own.q, received[0], received[1])
+            visitors = _with_keys(own, i, stage, received, unsorted)
             work.backward(stage.tiles, visitors, upstream, [dq, *theirs])
-        returner.send(stage, message)
+        returner.send(stage, message, not unsorted)
     work.backward(plan.late_tiles, own, upstream, grads)
     returner.finish()
     return grads
+
+
+def _with_keys(
+    own: Operands, i: int, stage: Stage, received: Sequence[Tensor], unsorted: bool
+) -> Operands:
+    arrival = stage.arrival if unsorted and len(stage.arrival) > 1 else ()
+    return Operands(i, own.rows, stage.positions, own.q, received[0], received[1], arrival)
 
 
 def _unpacked(received: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Upstream]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._compat.profiling import phase
 from dtensor_cp._executor.autograd import attend
+from dtensor_cp._executor.buffers import new_buffer
 from dtensor_cp._executor.exchange import InFlight, Transport
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._layout import Layout
@@ -109,7 +110,7 @@ class _Team:
         outgoing = [sent[tensor][member].numel() for tensor, member in places]
         incoming = [math.prod(shapes[tensor][member]) for tensor, member in places]
         send, receive = [0] * self.world_size, [0] * self.world_size
-        message = sent[0][0].new_empty(sum(outgoing))
+        message = new_buffer(sent[0][0], sum(outgoing))
         for (tensor, member), part, size in zip(
             places, message.split(outgoing), incoming, strict=True
         ):

@@ -128,6 +128,8 @@ class TileWork:
 
     def takes_unsorted(self, own: Operands, stages: Sequence[Stage]) -> bool:
         """Whether visiting keys may stay as they arrive, which only our own kernel allows."""
+        if all(len(stage.arrival) <= 1 for stage in stages):
+            return False
         tables = (self._table(stage.tiles, own.rows, stage.positions) for stage in stages)
         return self._is_native(own) and not any(table.others for table in tables)
 

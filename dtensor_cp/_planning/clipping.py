@@ -12,6 +12,7 @@ from dtensor_cp._runs import Ascending
 from dtensor_cp.masks._base import Kind, Tile, Tiles
 
 _WORTH_CUTTING = 256 * 256  # pairs; a smaller tile hides no transfer
+_WORTH_A_CALL = 32 * 32
 
 
 def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile, ...]:
@@ -32,6 +33,8 @@ def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile,
 def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
     """Splits clipped tiles into two lists with about half of the work each. Neighbours stay so."""
     total = sum(map(_pairs, tiles))
+    if total <= _WORTH_A_CALL:
+        return Tiles(tiles), ()
     large = max(0.6 * total, _WORTH_CUTTING)
     tiles = tuple(
         part for tile in tiles for part in (_cut(tile) if _pairs(tile) > large else [tile])
