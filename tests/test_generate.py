@@ -297,7 +297,7 @@ def test_different_prompts_are_refused_on_every_rank():
     reference, ids = model_of("llama"), prompts()["input_ids"]
 
     def run(mesh):
-        with pytest.raises(ValueError, match="differ between ranks 0 and 1"):
+        with pytest.raises(ValueError, match="generate's input differs between ranks 0 and 1"):
             parallel(reference, mesh).generate(ids[mesh.get_local_rank(), None], max_new_tokens=1)
 
     on_threads(2, run)

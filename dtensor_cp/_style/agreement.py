@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._style.hints import leaves
 from dtensor_cp._style.options import Options
-from dtensor_cp._style.randomness import global_generators
 from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import ranks_of
+from dtensor_cp._tensor.generators import global_generators
 
 _SAME_CALL = (
     "The ranks of a context group split one batch, so each must make the same call on the same "

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler
 
 from dtensor_cp._collectives import gather_integers
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._training.generators import generator_states, set_generator_states
+from dtensor_cp._tensor.generators import generator_states, set_generator_states
 from dtensor_cp._training.messages import Message, receive
 
 _BATCH, _END, _FAILURE = range(3)  # the highest among the ranks decides
@@ -84,6 +84,7 @@ def first_ranks_batches(
 ) -> Iterator[Any]:
     """Every rank steps through its ``loader``, and gets the batch of the group's first rank."""
     sends, read = mesh.get_local_rank() == 0, _reader(loader)
+    device = torch.device(mesh.device_type)
     while True:
         outcome, batch, message, error = _BATCH, None, None, None
         try:
@@ -92,7 +93,7 @@ def first_ranks_batches(
             except StopIteration:
                 outcome = _END if sends else _BATCH
             if sends and mesh.size() > 1:
-                message = Message((batch, generator_states(mesh.device_type)))
+                message = Message((batch, generator_states(device)))
         except Exception as caught:
             outcome, error = _FAILURE, caught
         outcome = max(_gather(max(_gather([outcome], mesh)), data_mesh))[0]
@@ -102,7 +103,7 @@ def first_ranks_batches(
             message.send(mesh)
         elif not sends:
             batch, states = receive(mesh)
-            set_generator_states(states, mesh.device_type)
+            set_generator_states(states, device)
         if outcome == _END:
             return
         yield batch

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
 
-from dtensor_cp._collectives import gather_integers
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._failures import doing
 from dtensor_cp._integrations.transformers import cache as caches
-from dtensor_cp._random import derive_seed
+from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import ranks_of
+from dtensor_cp._tensor.generators import torch_generator
 from dtensor_cp._tensor.sharded import whole_of
 from dtensor_cp._trees import map_tensors, tensors_in
 
@@ -81,39 +81,36 @@ def _generate(scope: Scope, generate: Any, model: Any, /, *args: Any, **kwargs: 
             if shared is None:
                 return generate(*args, **kwargs)
             args, kwargs = map_tensors(whole_of, (args, kwargs))
-            _check_same_prompt(tensors_in((args, kwargs)), shared.mesh)
+            _check_same_prompt({"input": args, **kwargs}, shared.mesh)
             with _first_ranks_generator(shared.mesh):
                 return generate(*args, **kwargs)
         finally:
             _current.reset(token)
 
 
-def _check_same_prompt(tensors: list[Tensor], mesh: DeviceMesh) -> None:
-    # Floats may have been computed, and then rounded differently.
-    facts = [(t.shape, None if t.is_floating_point() else t.tolist()) for t in tensors]
-    digests = gather_integers([derive_seed(*facts)], ranks_of(mesh), torch.device(mesh.device_type))
-    for rank, digest in enumerate(digests):
-        if digest != digests[0]:
-            raise ValueError(
-                f"The inputs of generate differ between ranks 0 and {rank}. Pass the same whole "
-                "prompts on every rank of the context-parallel mesh."
-            )
+def _check_same_prompt(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
+    facts = Facts()
+    for name, value in arguments.items():
+        tensors = tensors_in(value)
+        facts.add(f"generate's {name}", tensors[0] if len(tensors) == 1 else tensors)
+    cure = "Pass the same whole prompts on every rank of the context-parallel mesh."
+    facts.check(ranks_of(mesh), torch.device(mesh.device_type), cure)
 
 
 @contextmanager
 def _first_ranks_generator(mesh: DeviceMesh) -> Iterator[None]:
     """All ranks draw what rank 0 would draw alone. A rank with another seed gets it back after."""
-    source: Any = torch if mesh.device_type == "cpu" else torch.get_device_module(mesh.device_type)
-    own = source.get_rng_state()
+    generator = torch_generator(torch.device(mesh.device_type))
+    own = generator.get_state()
     first = _from_first_rank(own, mesh)
     if torch.equal(own, first):
         yield
         return
-    source.set_rng_state(first)
+    generator.set_state(first)
     try:
         yield
     finally:
-        source.set_rng_state(own)
+        generator.set_state(own)
 
 
 def _from_first_rank(tensor: Tensor, mesh: DeviceMesh) -> Tensor:

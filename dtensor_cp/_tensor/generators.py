@@ -1,4 +1,4 @@
-"""Common random numbers for a forward pass, however the ranks were seeded.
+"""The global random generators, which ranks may have seeded differently.
 
 Note [Common randomness]
 Every rank runs the ops on whole tensors, so those must draw the same numbers. The ranks' check
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dtensor_cp._random import default_generator, derive_seed
+from dtensor_cp._runs import CPU
 from dtensor_cp._tensor.agreement import checksum
 
 
@@ -44,12 +45,24 @@ class Generator(NamedTuple):
 
 def global_generators(device: torch.device) -> list[Generator | None]:
     """torch's for the host and the device, Python's and NumPy's. None is one that is not there."""
-    on_device = None if device.type == "cpu" else _of_torch(default_generator(device))
+    on_device = None if device.type == "cpu" else torch_generator(device)
     numpy = _of_numpy(sys.modules["numpy"].random) if "numpy" in sys.modules else None
-    return [_of_torch(torch.default_generator), on_device, _PYTHON, numpy]
+    return [torch_generator(CPU), on_device, _PYTHON, numpy]
 
 
-def _of_torch(own: torch.Generator) -> Generator:
+def generator_states(device: torch.device) -> list[Any]:
+    return [generator and generator.get_state() for generator in global_generators(device)]
+
+
+def set_generator_states(states: list[Any], device: torch.device) -> None:
+    for generator, state in zip(global_generators(device), states, strict=True):
+        if generator is not None and state is not None:
+            generator.set_state(state)
+
+
+def torch_generator(device: torch.device) -> Generator:
+    own = default_generator(device)
+
     def draw() -> None:
         torch.rand((), generator=own, device=own.device)
 
