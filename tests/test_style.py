@@ -36,7 +36,7 @@ from dtensor_cp import (
     masks,
     plan,
 )
-from dtensor_cp._tensor import buckets
+from dtensor_cp._tensor import buckets, wrappers
 
 aten = torch.ops.aten
 
@@ -209,6 +209,22 @@ def test_gradients_leave_in_buckets_while_backward_goes_on(monkeypatch, bucket_b
     # Each gradient travels once. The positions are looked up whole, so they need no sum.
     assert sum(sizes) == sum(p.numel() for p in LanguageModel().parameters()) - 1000 * 16
     assert len(sizes) == 1 if bucket_bytes == 2**20 else events.index("first block") > 2
+
+
+def test_gradients_stay_in_their_bucket_and_parameters_are_forgotten():
+    def run(mesh):
+        model, _ = pair(mesh, initialized(LanguageModel()))
+        step(model)
+        grads = [p.grad for p in model.blocks.parameters()]
+        assert len({grad.untyped_storage().data_ptr() for grad in grads}) == 1
+        return {id(p) for p in model.blocks.parameters()}, model
+
+    results = on_threads(2, run)
+    ids = results[0][0]
+    assert ids <= wrappers._FSDPS.keys()
+    del results
+    gc.collect()
+    assert not ids & wrappers._FSDPS.keys()  # another parameter may get one of these ids
 
 
 def test_a_step_leaves_nothing_to_the_cycle_collector():

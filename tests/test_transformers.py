@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ContextParallel, GatherWarning, ZigZagShard
 from dtensor_cp._integrations.transformers.lazy import LazyMask
+from dtensor_cp._integrations.transformers.model import ModelFinder
 from dtensor_cp.masks._dense import DenseMask
 
 transformers = pytest.importorskip("transformers")
@@ -306,3 +307,15 @@ def test_local_logits():
         assert_matches(out.logits, expected.logits[:, own])
 
     on_threads(2, run)
+
+
+def test_the_model_inside_a_module_is_found_again_when_it_moves():
+    first, second, finder = build("llama"), build("gpt2"), ModelFinder()
+    holder = torch.nn.ModuleDict({"a": torch.nn.Identity()})
+    assert finder.find(holder) is None
+    holder["b"] = first
+    assert finder.find(holder)._model is finder.find(holder)._model is first
+    holder["b"] = torch.nn.Sequential(second)
+    assert finder.find(holder)._model is second
+    del holder["b"]
+    assert finder.find(holder) is None and finder.find(first)._model is first

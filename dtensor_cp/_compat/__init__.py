@@ -119,7 +119,8 @@ def modules_within(root: nn.Module, skip: type | tuple[type, ...] = ()) -> list[
         if module is None or id(module) in found or (found and isinstance(module, skip)):
             continue
         found[id(module)] = module
-        pending.extend(reversed(module._modules.values()))
+        if children := module._modules:
+            pending += reversed(children.values())
     return list(found.values())
 
 

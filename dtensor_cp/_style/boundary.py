@@ -13,15 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split
 from dtensor_cp._decode.cache import ShardedKVCache
-from dtensor_cp._integrations.transformers.model import TransformersModel
+from dtensor_cp._integrations.transformers.model import ModelFinder, TransformersModel
 from dtensor_cp._style.agreement import check_call
 from dtensor_cp._style.callers import warn_if_peft_bypasses
-from dtensor_cp._style.calls import Calls
+from dtensor_cp._style.calls import Call, Calls
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
 from dtensor_cp._style.replicas import buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
+from dtensor_cp._tensor.context import LastMemo
 from dtensor_cp._tensor.sharded import whole_of, wrap
 from dtensor_cp._tensor.views import resplit
 from dtensor_cp._trees import map_tensors
@@ -34,24 +35,21 @@ _MAX_TOKENS_IN_STEP = 32
 class Boundary:
     def __init__(self, options: Options, mesh: DeviceMesh) -> None:
         self._options, self._mesh = options, mesh
-        self._calls = Calls()
+        self._calls, self._finder, self._last = Calls(), ModelFinder(), LastMemo()
         self._warned: set[tuple[str, str, int]] = set()
         self._is_generating = False
         self.enabled = True
 
     @staticmethod
     def within(module: nn.Module) -> list["Boundary"]:
-        hooks = (hook for part in module.modules() for hook in _compat.forward_hooks(part))
-        owners = (getattr(hook, "__self__", None) for hook in hooks)
-        return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Boundary)))
+        return list(dict.fromkeys(one for part in module.modules() for one in _hooked_to(part)))
 
     @staticmethod
     def check_vacant(module: nn.Module) -> None:
         for name, part in module.named_modules():
             # Two styled modules may share a submodule, so below the top only a style counts.
-            hooks = (getattr(hook, "__self__", None) for hook in _compat.forward_hooks(part))
             is_inside = part is module and getattr(part, "_inside_context_parallel", False)
-            if is_inside or any(isinstance(owner, Boundary) for owner in hooks):
+            if is_inside or _hooked_to(part):
                 where = f"its submodule {name!r}" if name else "it, or to a module around it"
                 raise ValueError(
                     f"{type(module).__name__} is context-parallel already: the style was applied "
@@ -104,19 +102,19 @@ class Boundary:
         if not self.enabled or (alone and self._is_generating):
             return None
         inputs, scale = Inputs(module, args, kwargs), GradientScale()
-        model = TransformersModel.within(module)
+        model = self._finder.find(module)
         if model is not None:
             inputs.values = {key: model.adapted(value) for key, value in inputs.values.items()}
-        agreed = True
         # Generation keeps its ranks in step by itself, once they have agreed on the prompt.
-        if not (self._is_generating and self._is_decoding_step(inputs, model)):
-            agreed = check_call(module, inputs.by_name(), self._options, self._mesh, call.scopes)
+        agreed = self._is_generating or self._check(module, inputs, call)
         if self._is_decoding_step(inputs, model):
             return map_tensors(whole_of, inputs.as_call())
+        if self._is_generating:
+            agreed = self._check(module, inputs, call)
         if self._options.use_local_output and not alone:
             inputs.values = map_tensors(_once_each(scale.apply), inputs.values)
         model = None if alone else model
-        main, arrival, hints = shard_inputs(inputs, self._options, self._mesh, model)
+        main, arrival, hints = shard_inputs(inputs, self._options, self._mesh, model, self._last)
         context = main._context
         context.warned = self._warned
         context.unchecked |= not agreed  # the module may build its mask from those numbers
@@ -130,6 +128,9 @@ class Boundary:
             scope = model.forward(hints.named, context.length, hints.document_start())
             call.scopes.enter_context(scope)
         return inputs.as_call()
+
+    def _check(self, module: nn.Module, inputs: Inputs, call: Call) -> bool:
+        return check_call(module, inputs.by_name(), self._options, self._mesh, call.scopes)
 
     def _is_decoding_step(self, inputs: Inputs, model: TransformersModel | None) -> bool:
         if self._options.input_layouts is not None:  # ranks' shards may differ in length
@@ -170,8 +171,13 @@ def _generation(model: nn.Module) -> Iterator[tuple[DeviceMesh, bool] | None]:
             yield None
             return
         models = (part for part in model.modules() if hasattr(part, "base_model_prefix"))
-        hooks = (hook for part in models for hook in _compat.forward_hooks(part))
-        yield boundaries[0]._mesh, len(boundaries) == 1 and boundaries[0]._enter in hooks
+        covers_all = len(boundaries) == 1 and any(boundaries[0] in _hooked_to(m) for m in models)
+        yield boundaries[0]._mesh, covers_all
+
+
+def _hooked_to(module: nn.Module) -> list[Boundary]:
+    owners = (getattr(hook, "__self__", None) for hook in _compat.forward_hooks(module))
+    return [owner for owner in owners if isinstance(owner, Boundary)]
 
 
 def _once_each(function: Any) -> Any:

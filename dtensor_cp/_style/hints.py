@@ -91,6 +91,8 @@ class Hints:
         return isinstance(value, Builtin)
 
     def _documents(self) -> Builtin | None:
+        if not any(self.named.get(name) is not None for name in _POSITIONS + _CUMULATIVE_LENGTHS):
+            return None
         if self._model is not None and not self._model.keeps_documents_apart(self.named):
             return None
         if self._positions is not None and self.document_start() is not None:

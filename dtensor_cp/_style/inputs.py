@@ -15,7 +15,7 @@ from dtensor_cp._style.agreement import check_whole_inputs
 from dtensor_cp._style.callers import refuse_if_pipeline_stage
 from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.options import Options
-from dtensor_cp._tensor.context import Context, ranks_of
+from dtensor_cp._tensor.context import Context, LastMemo, ranks_of
 from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
 from dtensor_cp._tensor.sharded import Sharded, whole_of, wrap
 from dtensor_cp._tensor.views import resplit
@@ -116,7 +116,11 @@ def _parameter_names(module: nn.Module) -> list[str]:
 
 
 def shard_inputs(
-    inputs: Inputs, options: Options, mesh: DeviceMesh, model: TransformersModel | None
+    inputs: Inputs,
+    options: Options,
+    mesh: DeviceMesh,
+    model: TransformersModel | None,
+    last: LastMemo,
 ) -> tuple[Sharded, Split | None, Hints]:
     """Shards the main input. Returns it, how it was split when it arrived, and the call's hints."""
     key, given = inputs.main(options.seq_dim)
@@ -135,6 +139,7 @@ def shard_inputs(
     context.strategy = planned.strategy if planned else options.strategy
     context.profile = options.profile or (hints.plan.profile if hints.plan else None)
     context.strict, context.unchecked = options.strict, not agreed
+    last.pass_on(split, context)
     inputs.drop_undeclared_plans()
     sharded = resplit(main, split, context)
 

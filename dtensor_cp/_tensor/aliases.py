@@ -40,13 +40,12 @@ class _Copy:
 class Aliases:
     """The sharded tensors that share one memory, and the copies that stand for views of it."""
 
-    may_be_stale = False  # whether `check_before_read` has anything to look at
-    _copies: tuple[_Copy, ...] = ()
-    _origin: Aliases | None = None  # if this memory is such a copy: of what
-    _outdated: _Copy | None = None
-
     def __init__(self, first: Tensor) -> None:
         self._members: list[weakref.ref[Any]] = [weakref.ref(first)]
+        self._copies: list[_Copy] = []
+        self._origin: Aliases | None = None  # if this memory is such a copy: of what
+        self._outdated: _Copy | None = None
+        self.may_be_stale = False  # whether `check_before_read` has anything to look at
 
     def add(self, tensor: Tensor) -> None:
         if len(self._members) % 64 == 63:
@@ -68,14 +67,15 @@ class Aliases:
         copy = _Copy(weakref.ref(result), memory, counter, _compat.version(counter), op, key)
         source: Aliases | None = self
         while source is not None:
-            source._copies, source.may_be_stale = (*source._copies, copy), True
+            source._copies.append(copy)
+            source.may_be_stale = True
             source = source._origin
 
     @contextmanager
     def assigning(self, value: Any, key: Any) -> Iterator[None]:
         """``x[i] += 1`` changes the copy, and then assigns it back: the two agree again."""
-        agreeing = tuple(c for c in self._copies if c.result() is value and c.key == key)
-        self._copies = tuple(copy for copy in self._copies if copy not in agreeing)
+        agreeing = [c for c in self._copies if c.result() is value and c.key == key]
+        self._copies = [copy for copy in self._copies if copy not in agreeing]
         try:
             yield
             for copy in agreeing:
@@ -90,7 +90,7 @@ class Aliases:
             for copy in self._copies:
                 if _compat.version(copy.counter) != copy.version:
                     raise copy.error("That copy")
-            self._copies = tuple(copy for copy in self._copies if copy.memory() is not None)
+            self._copies = [copy for copy in self._copies if copy.memory() is not None]
 
     def check_before_write(self) -> None:
         self.check_before_read()
@@ -103,7 +103,7 @@ class Aliases:
         for copy in self._copies:
             if isinstance(memory := copy.memory(), Aliases):
                 memory._outdated = copy
-        self._copies = ()
+        self._copies = []
 
     def _plain_copies(self) -> list[_Copy]:
         return [c for c in self._copies if not isinstance(c.memory(), (Aliases, type(None)))]

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from dtensor_cp import _compat
@@ -83,14 +83,15 @@ class RecomputedBuckets:
 
 def local_part(parameter: Tensor) -> Tensor:
     """Of a tensor-parallel parameter, what this rank holds. Differentiable."""
-    if not isinstance(parameter, DTensor):
+    if type(parameter) is nn.Parameter or not isinstance(parameter, DTensor):
         return parameter
     with _compat.outside_selective_checkpoint():  # a recomputation takes these at other times
         return parameter.to_local()
 
 
 def _data(parameter: Tensor) -> Tensor:
-    return _compat.local_data(parameter) if isinstance(parameter, DTensor) else parameter
+    is_plain = type(parameter) is nn.Parameter or not isinstance(parameter, DTensor)
+    return parameter if is_plain else _compat.local_data(parameter)
 
 
 def _same_data(alias: Tensor, parameter: Tensor) -> bool:

@@ -4,13 +4,14 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Ranks, share
+from dtensor_cp._collectives import Ranks, Split, share
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._tensor.buckets import GradientBuckets, local_part
 from dtensor_cp._tensor.forms import Memo
@@ -30,7 +31,7 @@ class GatherWarning(UserWarning):
     """
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Context:
     mesh: DeviceMesh
     ranks: Ranks
@@ -76,6 +77,22 @@ class Context:
                 stacklevel=level,
             )
             self.warned.add(site)
+
+
+class LastMemo:
+    """Lets a forward pass use the answers of the one before, while the tokens lie as they did."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, Memo] | None = None
+
+    def __reduce__(self) -> Any:
+        return LastMemo, ()  # a memo holds a process group, which cannot be copied
+
+    def pass_on(self, split: Split, context: Context) -> None:
+        basis = split, context.placement.dim, context.ranks  # all that rules ask of a context
+        if self._last is not None and self._last[0] == basis:
+            context.memo = self._last[1]
+        self._last = basis, context.memo
 
 
 def _is_parameter(tensor: Tensor) -> bool:

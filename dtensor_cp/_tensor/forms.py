@@ -38,9 +38,6 @@ class Memo:
         self.shortcuts: dict[Any, Any] = {}  # see shortcuts.py
         self.attention: dict[Any, Any] = {}  # see attention.py
 
-    def __reduce__(self) -> Any:
-        return Memo, ()  # it holds process groups, which cannot be copied
-
     def form_of(self, shard: Tensor, split: Split, strides: Sequence[int] | None) -> Form:
         """Without ``strides``, the memory order is that of the shard."""
         order: Sequence[int] = shard.stride() if strides is None else tuple(strides)

@@ -26,7 +26,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, move
-from dtensor_cp._compat import never_compiled
+from dtensor_cp._compat import in_transform, never_compiled
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.forms import CONTIGUOUS, Form
@@ -43,10 +43,10 @@ class Sharded(Tensor):
     _shard: Tensor
     _form: Form
     _context: Context
-    _node: Any = None  # the wrapper's grad_fn when `_shard` was linked to it
-    _bypassed = True  # whether gradients flow from that node to `_shard`, not the other way
-    _aliases: Aliases | None = None
-    _viewed: Sharded | None = None  # for a view, its base
+    _node: Any  # the wrapper's grad_fn when `_shard` was linked to it
+    _aliases: Aliases | None
+    _viewed: Sharded | None  # for a view, its base
+    _bypassed = True  # whether gradients flow from `_node` to `_shard`, not the other way
     _recorded = True  # False for a view that was made while autograd was off
 
     @staticmethod
@@ -161,6 +161,8 @@ class Sharded(Tensor):
 
 
 class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc,override]
+    __slots__ = ("_aliases", "_context", "_form", "_node", "_shard", "_viewed")  # a dict is slower
+
     def __create_write_items__(self, fqn: str, object: Any) -> Any:
         return DTensor.__create_write_items__(self._checkpointable(), fqn, object)
 
@@ -186,15 +188,16 @@ def wrap(
 def wrap_as(shard: Tensor, form: Form, context: Context) -> Sharded:
     if is_grad_enabled():
         if shard.requires_grad:
-            return _wrap_in_graph(shard, form, context)
+            return (_Wrap.apply if in_transform() else _wrap_in_graph)(shard, form, context)
     elif _compat.in_backward():
         return _new(Sharded, shard, form, context)
     return _new(ShardedDTensor, shard, form, context)
 
 
-def _new(cls: type, shard: Tensor, form: Form, context: Context) -> Sharded:
+def _new(cls: type, shard: Tensor, form: Form, context: Context, node: Any = None) -> Sharded:
     x = _compat.new_wrapper(cls, form.shape, form.strides or None, form.dtype, shard.device)
     x._shard, x._form, x._context = shard, form, context
+    x._node, x._aliases, x._viewed = node, None, None
     return x
 
 
@@ -217,7 +220,8 @@ def shard_of(x: Sharded) -> Tensor:
 def bypassing_shard(x: Sharded) -> Tensor | None:
     """The shard of ``x``, if the gradient of ``x`` flows there and may never reach the wrapper."""
     with _compat.without_subclass_overrides():
-        return x._shard if x._bypassed and x.grad_fn is x._node is not None else None
+        is_linked = x._node is not None and x.grad_fn is x._node
+    return x._shard if is_linked and x._bypassed else None
 
 
 def part_of(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
@@ -248,16 +252,14 @@ class _Wrap(torch.autograd.Function):
     def forward(ctx: Any, shard: Tensor, form: Form, context: Context) -> Sharded:
         ctx.split, ctx.context = form.split, context
         ctx.materialize_grads = False
-        x = _new(ShardedDTensor, shard, form, context)
-        x._node = ctx
-        return x
+        return _new(ShardedDTensor, shard, form, context, ctx)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         return grad_shard(ctx, grad), None, None
 
 
-_wrap_in_graph = _compat.quick_apply(_Wrap)
+_wrap_in_graph = _compat.direct_apply(_Wrap)
 
 
 class _Unwrap(torch.autograd.Function):

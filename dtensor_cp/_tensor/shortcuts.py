@@ -1,8 +1,10 @@
 """Remembers what the rules answered, since every layer of a model asks the same questions.
 
-A rule looks only at shapes and placements, so a call with the same signature has the same route.
+A rule looks only at shapes and placements, so a call with the same key has the same route.
 Only the plainest routes are kept: one op on floating-point tensors, which changes nothing in place,
-sends nothing, and gives one sharded result. They live in the tensors' context, and end with it.
+sends nothing, and gives one sharded result. They live in the memo of the tensors' context.
+
+Every op of a model passes through `take`, so each line there shows in benchmarks/host_time.py.
 """
 
 from __future__ import annotations
@@ -50,11 +52,10 @@ def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Shard
     key = _key(func, args, kwargs, tensors)
     for tensor in tensors:
         if type(tensor) in _SHARDED:
-            shortcut = tensor._context.memo.shortcuts.get(key)
             break
     else:
         return None
-    if shortcut is None:
+    if (shortcut := tensor._context.memo.shortcuts.get(key)) is None:
         return None
     anchor, form = tensors[shortcut.anchor], shortcut.form
     context = anchor._context
@@ -76,7 +77,7 @@ def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Shard
         return anchor
     if not shortcut.is_alias and shard.stride() != shortcut.own_strides:
         shard = in_memory_order(shard, form.strides)
-    if shard.dtype is not form.dtype:  # autocast has changed its mind
+    if shard.dtype is not form.dtype:  # as under an autocast to another dtype
         form = context.memo.form_of(shard, form.split, form.strides)
     result = wrap_as(shard, form, context)
     if shortcut.is_alias:
@@ -151,12 +152,13 @@ def remember(func: Any, args: Any, kwargs: dict[str, Any], route: Local, result:
     )
     if tensors_in((rest, kwargs)):
         return
+    twin = route.twins[0] if route.twins else None
     shortcut = Shortcut(
         *(route.func, in_list, rest, kwargs, cuts, ids.index(id(anchor))),
-        form=result._form,
+        form=memo.form_of(result._shard, split, route.strides if twin is None else twin.stride()),
         own_strides=result._shard.stride(),
-        is_alias=bool(route.twins),
-        is_view=bool(route.twins) and _compat.is_view(route.twins[0]),
+        is_alias=twin is not None,
+        is_view=twin is not None and _compat.is_view(twin),
     )
     keep(memo.shortcuts, key, shortcut)
 

@@ -3,11 +3,12 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import nn
 
+from dtensor_cp import _compat
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
@@ -21,18 +22,33 @@ def _is_old() -> bool:
     return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) < (5, 4)
 
 
+class ModelFinder:
+    """Finds the Transformers model in a module. It remembers the way there, and not the model."""
+
+    def __init__(self) -> None:
+        self._path = ""
+
+    def find(self, module: nn.Module) -> "TransformersModel | None":
+        modeling = sys.modules.get("transformers.modeling_utils")
+        if modeling is None:
+            return None
+        kind = modeling.PreTrainedModel
+        if isinstance(module, kind):
+            return TransformersModel(module)
+        with suppress(AttributeError):  # the module may have been rebuilt since
+            if isinstance(part := module.get_submodule(self._path), kind):
+                return TransformersModel(part)
+        model = next((p for p in _compat.modules_within(module) if isinstance(p, kind)), None)
+        if model is None:
+            return None
+        self._path = next(path for path, part in module.named_modules() if part is model)
+        return TransformersModel(model)
+
+
 class TransformersModel:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._config = model.config.get_text_config()
-
-    @classmethod
-    def within(cls, module: nn.Module) -> "TransformersModel | None":
-        modeling = sys.modules.get("transformers.modeling_utils")
-        if modeling is None:
-            return None
-        models = (part for part in module.modules() if isinstance(part, modeling.PreTrainedModel))
-        return next(map(cls, models), None)
 
     @staticmethod
     def body_of(module: nn.Module) -> nn.Module | None:
@@ -98,7 +114,7 @@ class TransformersModel:
         if "flash" in (self._config._attn_implementation or ""):
             return True
         flags = "gradient_checkpointing", "activation_checkpointing"  # it switches the cache off
-        parts = (vars(part) for part in self._model.modules() if part.training)
+        parts = (vars(part) for part in _compat.modules_within(self._model) if part.training)
         checkpoints = any(fields.get(flag) for fields in parts for flag in flags)
         caches = self._option(named, "use_cache") and not checkpoints
         given = (named.get(name) for name in ("attention_mask", "cache", "past_key_values"))
