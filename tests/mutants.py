@@ -178,6 +178,18 @@ MUTANTS = {
         "",
         "test_transformers.py -k gpt_oss",
     ),
+    "memo: attention forgets its scale": (
+        "_tensor/attention.py",
+        "settings = scale, strategy, context.strategy",
+        "settings = strategy, context.strategy",
+        "test_shortcuts.py -k attention",
+    ),
+    "memo: a result keeps the first dtype": (
+        "_tensor/shortcuts.py",
+        "if shard.dtype is not form.dtype:",
+        "if False:",
+        "test_shortcuts.py -k autocast",
+    ),
     "cache bound: one has none": (
         "_planning/rank_plan.py",
         "@lru_cache(maxsize=64)",

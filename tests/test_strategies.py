@@ -245,6 +245,17 @@ def test_hybrid_swaps_heads_inside_nodes_only(received, monkeypatch):
         assert senders == [[rank ^ 1], [(rank - 2) % 6], [(rank - 4) % 6], [rank ^ 1]]
 
 
+@pytest.mark.parametrize("strategy", ["queries"], indirect=True)
+@ranks(2)
+def test_queries_from_both_ends_of_a_shard_travel(mesh, strategy):
+    numbers = torch.repeat_interleave(torch.tensor([45, 50, 46]))  # rank 1 holds 36 to 105
+    inputs = qkv(2, 1)
+    expected = with_gradients(dense_attention(*inputs, numbers[:, None] == numbers), inputs)
+    inputs, mask = spread(mesh, inputs, "zigzag"), masks.documents([45, 50, 46], causal=False)
+    state = attention(*inputs, mask, strategy=strategy, return_lse=True)
+    assert_all_match(with_gradients(state, inputs), expected)
+
+
 @pytest.mark.parametrize("whole_queries", [False, True])
 def test_few_queries_travel_instead_of_many_keys(received, whole_queries):
     inputs = qkv(4, 4, 8, 60000)
