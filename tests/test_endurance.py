@@ -24,9 +24,11 @@ FEW_KEYS = {
     "_compat.body_of",
     "_decode.fused._supports",
     "_decode.fused.kernel",
+    "_executor.buffers._libc",
     "_integrations.transformers.generation.install",
     "_integrations.transformers.hooks.install",
     "_kernels.cuda.fastest_first",
+    "_kernels.native.build.kernels",
     "_tensor.factories._install_patches",
 }
 

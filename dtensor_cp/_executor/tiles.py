@@ -99,6 +99,8 @@ class TileWork:
         if tiles and self._is_native(given):
             self.trace.native.add(given.stage)
             tiles = self._natively(native.forward, tiles, given, (out, lse), ())
+        if not tiles:
+            return
         for call in self._calls(tiles, given):
             kernel = choose_kernel(*call.inputs)
             saved = kernel.add_state(*call.inputs, out[call.rows], lse[call.rows])
@@ -112,6 +114,8 @@ class TileWork:
         dq, dk, dv = totals
         if tiles and given.stage in self.trace.native:
             tiles = self._natively(native.backward, tiles, given, (*upstream, dq), (dk, dv))
+        if not tiles:
+            return
         d_captured = self.d_learned[self._problem.mask.learned_bias is not None :]
         for call in self._calls(tiles, given):
             kernel, saved = self.trace.kernels[given.stage, call.tile, call.heads]
@@ -150,9 +154,11 @@ class TileWork:
             return tiles
         settings = slots_of(given.arrival) if given.arrival else None, self._problem.scale
         for q_heads, kv_heads in self._parts:
-            q, *rows = (t if t is None else _part(t, q_heads) for t in (given.q, *of_rows))
-            k, v, *keys = (_part(t, kv_heads) for t in (given.k, given.v, *of_keys))
-            kernel(table.tiles, table.spans, *settings, q, k, v, *rows, *keys)
+            rows, keys = [given.q, *of_rows], [given.k, given.v, *of_keys]
+            if len(self._parts) > 1:
+                rows = [t if t is None else t[:, slice(*q_heads)] for t in rows]
+                keys = [t[:, slice(*kv_heads)] for t in keys]
+            kernel(table.tiles, table.spans, *settings, rows[0], *keys[:2], *rows[1:], *keys[2:])
         return table.others
 
     def _table(self, tiles: tuple[Tile, ...], rows: Ascending, keys: Ascending) -> Table:
@@ -223,10 +229,6 @@ class TileWork:
 
 def _of_heads(tensor: Tensor, heads: Run) -> Tensor:
     return tensor if tensor.size(1) == 1 else tensor[:, slice(*heads)]
-
-
-def _part(tensor: Tensor, heads: Run) -> Tensor:
-    return tensor if heads == (0, tensor.size(1)) else tensor[:, slice(*heads)]
 
 
 def zeros_to_accumulate(tensor: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ class Heads(NamedTuple):
     group: int  # query heads for each KV head
 
     @property
+    @lru_cache(maxsize=64)  # noqa: B019  (a tuple of numbers)
     def parts(self) -> list[tuple[Run, Run]]:
         """Query and KV heads, in local numbers, such that each part has groups of one size."""
         (start, stop), group = self.query, self.group

@@ -22,7 +22,8 @@ def _attend(
     for own, like in zip(of_backward, (out, lse, q, k, v), strict=False):
         assert own is None or own.shape == like.shape
     assert slots is None or len(slots) == k.size(2)
-    table = tiles.data_ptr(), len(tiles), spans.data_ptr(), 0 if slots is None else slots.data_ptr()
+    places = 0 if slots is None else slots.data_ptr()
+    table = tiles.data_ptr(), tiles.size(0), spans.data_ptr(), places
     library.call(
         "attend_backward" if of_backward else "attend",
         *map(library.described, tensors[:5]),

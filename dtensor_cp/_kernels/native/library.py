@@ -30,17 +30,19 @@ def operator(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
     """Callers have made sure of these. A kernel would touch other memory if one failed."""
-    assert k.shape[:3] == v.shape[:3] and (len(q), q.size(3)) == (len(k), k.size(3))
-    assert not q.size(1) % k.size(1)
+    (batch, heads, _, size), (kv_batch, kv_heads, keys, key_size) = q.shape, k.shape
+    assert v.shape[:3] == (kv_batch, kv_heads, keys) and (batch, size) == (kv_batch, key_size)
+    assert not heads % kv_heads
 
 
 def described(tensor: Tensor | None) -> bytes:
     """The ``Tensor`` of tensors.h. Three dimensions get a fourth."""
     if tensor is None:
         return bytes(_TENSOR.size)
-    last = (1,) * (4 - tensor.ndim)
-    dtype = _DTYPES[tensor.dtype]
-    return _TENSOR.pack(tensor.data_ptr(), dtype, *tensor.shape, *last, *tensor.stride(), *last)
+    shape, strides = tensor.shape, tensor.stride()
+    if len(strides) == 3:
+        return _TENSOR.pack(tensor.data_ptr(), _DTYPES[tensor.dtype], *shape, 1, *strides, 1)
+    return _TENSOR.pack(tensor.data_ptr(), _DTYPES[tensor.dtype], *shape, *strides)
 
 
 def call(name: str, *fields: bytes) -> None:
