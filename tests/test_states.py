@@ -1,11 +1,9 @@
 """``merge_states`` and ``all_reduce_state``."""
 
 import math
-import socket
 
 import pytest
 import torch
-import torch.distributed as dist
 from decode_cases import attended, collectives_run, merged
 from harness import assert_matches, on_threads, randn, ranks
 from hypothesis import given, settings
@@ -192,7 +190,7 @@ def test_a_strided_state_is_changed_in_place(mesh):
     ],
 )
 def test_nodes_reduce_inside_first(monkeypatch, world_size, in_node, rows, moves):
-    monkeypatch.setattr(socket, "gethostname", lambda: f"node {dist.get_rank() // in_node}")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(in_node))
     outs, lses = states(world_size, rows, 65)
     outs, lses = outs.half(), lses.float()
     calls = check_reduction(outs, lses, tolerance=5e-4)

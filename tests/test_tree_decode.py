@@ -105,7 +105,6 @@ def test_keys_in_any_order_and_left_padding(mesh):
 @ranks(4)
 def test_a_step_is_one_collective_whose_size_ignores_the_keys(mesh, keys):
     q, k, v = inputs(1, keys, dtype=torch.bfloat16)
-    tree_decode(q, *own(mesh, k, v), mesh)  # the first step also looks for nodes
     with collectives_run() as calls:
         tree_decode(q, *own(mesh, k, v), mesh)
     (step,) = decoding_collectives(2, 6, 1, 5, torch.bfloat16, 4)

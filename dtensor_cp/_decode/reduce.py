@@ -12,9 +12,9 @@ from dtensor_cp._collectives import Ranks
 from dtensor_cp._compat import symmetric
 from dtensor_cp._decode import fused
 from dtensor_cp._decode.merge import check_state, merge_stacks, refuse_grad
+from dtensor_cp._decode.nodes import peers_of
 from dtensor_cp._decode.schedule import Collective, Move, Packing, collectives
 from dtensor_cp._failures import doing
-from dtensor_cp._nodes import peers_of
 from dtensor_cp._tensor.context import ranks_of
 
 

@@ -30,7 +30,7 @@ def fit_links(result: Result, base: Profile) -> Profile:
     plan, hosts = result._plan, result._run.hosts
     check_usable(plan)
     base, times = (
-        replace(base, ranks_per_node=neighbours_per_host(tuple(hosts))),
+        replace(base, ranks_per_node=neighbours_per_host(hosts)),
         median_times(result),
     )
     usual, usual_error, crosses = _fitted(plan, times, base)

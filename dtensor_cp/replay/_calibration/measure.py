@@ -36,7 +36,7 @@ def measure(result: Result | None, begin: Callable[[str], None] = lambda part: N
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         begin(PARTS[0])
         if result is None:
-            in_node = neighbours_per_host(tuple(hosts))
+            in_node = neighbours_per_host(hosts)
             result = _replayed(_link_rows(len(hosts), in_node, device), _ROUNDS)
         profile = fit_links(result, Profile.typical(device.type))
         begin(PARTS[1])
