@@ -119,12 +119,14 @@ class Probe:
         self._checked[:, heads, rows] = True
         self.tensors = Tensors(q, k, v, grad_out * self._checked)
         self._expected = [torch.zeros_like(t) for t in (q, q, k, v)]
-        hidden = ~case.visible(rows, torch.arange(k.size(2)))
+        visible = case.visible(rows, torch.arange(k.size(2)))
+        keys = visible.flatten(0, 2).any(0).nonzero()[:, 0]  # the others have no gradient
+        hidden = ~visible[..., keys]
         group = q.size(1) // k.size(1)
         for head in range(k.size(1)):
             of_q, of_k = (
                 (slice(None), slice(head * group, (head + 1) * group), rows),
-                (slice(None), [head]),
+                (slice(None), slice(head, head + 1), keys),
             )
             q_h, k_h, v_h = leaves = [
                 t.double().requires_grad_() for t in (q[of_q], k[of_k], v[of_k])
