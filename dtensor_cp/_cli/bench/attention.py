@@ -24,6 +24,7 @@ from dtensor_cp._planning.profile import Profile
 Runs = dict[str, list[Times]]
 
 _LONGEST_STEP_S = 20  # by the cost model; beyond it, ranks are sampled and the ideal extrapolated
+_LONGEST_WARM_UP_S = 3
 _FEWEST_RANKS = 3
 _CONTROL = "split by heads, sending nothing"
 
@@ -48,6 +49,8 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
     for _ in range(settings.repeats):
         # The ideal runs next to our first row, so that both meet the same noise.
         job.alone(partial(_time_each, alone, runs))
+        if case.flops / profile.attention_flops < _LONGEST_WARM_UP_S:
+            next(iter(together.values())).times()  # the other ranks have slept, and start slowly
         for name, step in together.items():
             runs[name].append(_slowest(step, job))
     traffic = {name: bytes_received(step.times, job) for name, step in together.items()}
