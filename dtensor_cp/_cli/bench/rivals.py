@@ -45,7 +45,13 @@ def ours(plan: Plan, job: Job) -> Rival:
         shape = len(by_token), plan.seq_len, *by_token.shape[2:]
         return from_local(by_token, job.mesh, [plan.placement], shape=shape).transpose(1, 2)
 
-    return Rival(partial(attention, mask=plan), positions_of(plan, job.rank), wrap)
+    # Shards carry the graph, as in a model. Each sharded leaf would get a copy of its gradient.
+    def attend(*shards: Tensor) -> Tensor:
+        q, k, v = map(wrap, shards)
+        out: Any = attention(q, k, v, plan)
+        return out.to_local()
+
+    return Rival(attend, positions_of(plan, job.rank))
 
 
 def positions_of(plan: Any, rank: int) -> Tensor:
