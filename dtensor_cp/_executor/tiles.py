@@ -167,7 +167,7 @@ class TileWork:
 
     def _calls(self, tiles: tuple[Tile, ...], given: Operands) -> Iterator[_Call]:
         problem, first = self._problem, self._problem.heads.query[0]
-        if not (tiles and self._parts):
+        if not self._parts:
             return
         for tile, documents in with_documents_joined(tiles, self._limits(given)):
             piece, batch = self._piece(tile, given), batch_slice(tile.batch)

@@ -12,7 +12,7 @@ from dtensor_cp._runs import Ascending
 from dtensor_cp.masks._base import Kind, Tile, Tiles
 
 _WORTH_CUTTING = 256 * 256  # pairs; a smaller tile hides no transfer
-_WORTH_A_CALL = 32 * 32
+_WORTH_A_CALL = 32 * 32  # pairs; for less, a second call costs more than it hides
 
 
 def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile, ...]:

@@ -101,7 +101,7 @@ def emulate(case: Case, settings: Settings, profile: Profile) -> Table:
     scaled = f", from its rate at {small.text.seq_len:,} tokens" * (small is not case)
     table.notes.append(f"Ideal is {best} ÷ {ranks}{scaled}. Transfers are the cost model's.")
     for name in set(_of_torch(runs, alone)) - {best}:
-        slowdown = ratio(*([times.total for times in runs[one]] for one in (name, best)))
+        slowdown = _row(name, runs[name], runs[best], None, small).slowdown
         table.notes.append(f"{name} takes {slowdown:.2f} times as long as the ideal.")
     ideal_seconds = [times.total * case.flops / small.flops / ranks for times in runs[best]]
     for plan, emulation, own, times in zip(plans, emulations, steps, by_rank, strict=True):

@@ -8,7 +8,8 @@ from torch import Tensor
 from dtensor_cp._collectives import Split
 from dtensor_cp._layout import taken, window
 from dtensor_cp._runs import CPU, as_index, select
-from dtensor_cp._tensor.sharded import CONTIGUOUS, Sharded, shard_of, whole_of, wrap
+from dtensor_cp._tensor.forms import CONTIGUOUS
+from dtensor_cp._tensor.sharded import Sharded, shard_of, whole_of, wrap
 from dtensor_cp._tensor.views import lost_view, note_view
 
 

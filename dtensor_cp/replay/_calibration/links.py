@@ -29,10 +29,8 @@ def fit_links(result: Result, base: Profile) -> Profile:
     """A link that no row used keeps the speed of ``base``, as far as the other link allows."""
     plan, hosts = result._plan, result._run.hosts
     check_usable(plan)
-    base, times = (
-        replace(base, ranks_per_node=neighbours_per_host(hosts)),
-        median_times(result),
-    )
+    base = replace(base, ranks_per_node=neighbours_per_host(hosts))
+    times = median_times(result)
     usual, usual_error, crosses = _fitted(plan, times, base)
     other, other_error, _ = _fitted(plan, times, replace(base, full_duplex=not base.full_duplex))
     # Only uneven all-to-alls tell the two apart.
