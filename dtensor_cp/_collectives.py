@@ -123,14 +123,17 @@ class _Share(torch.autograd.Function):
 
 
 def _moved(part: Tensor, source: Split | None, target: Split | None, ranks: Ranks) -> Tensor:
-    def index(split: Split, rank: int) -> Tensor:
-        return as_index(split.layout.runs[rank], part.device)
-
     if (bits := _SAME_SIZE.get(part.dtype)) is not None:
         return _moved(part.view(bits), source, target, ranks).view(part.dtype)
     if source is None:
         assert target is not None
-        return part.index_select(target.dim, index(target, ranks.rank))
+        return part.index_select(target.dim, as_index(target.layout.runs[ranks.rank], part.device))
+    return _exchanged(part, source, target, ranks)
+
+
+def _exchanged(part: Tensor, source: Split, target: Split | None, ranks: Ranks) -> Tensor:
+    def index(split: Split, rank: int) -> Tensor:
+        return as_index(split.layout.runs[rank], part.device)
 
     everyone, shape = range(ranks.size), source.resized(part.shape, source.layout.length)
     crosses_ranks = ranks.size > 1

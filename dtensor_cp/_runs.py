@@ -76,7 +76,7 @@ def select(tensor: Tensor, dim: int, runs: Runs) -> Tensor:
 
 def select_into(target: Tensor, tensor: Tensor, dim: int, runs: Runs) -> None:
     """`select`, into a tensor that is at hand."""
-    if _goes_by_index(target, runs):
+    if len(runs) <= 1 or _goes_by_index(target, runs):
         target.copy_(select(tensor, dim, runs))
     else:
         for place, part in _by_run(tensor, dim, runs, target):
@@ -85,7 +85,9 @@ def select_into(target: Tensor, tensor: Tensor, dim: int, runs: Runs) -> None:
 
 def add_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
     """The transpose of `select`."""
-    if _goes_by_index(values, runs):
+    if len(runs) <= 1:
+        select(target, dim, runs).add_(values)
+    elif _goes_by_index(values, runs):
         target.index_add_(dim, as_index(runs, target.device), values.to(target.dtype))
     else:
         for place, part in _by_run(target, dim, runs, values):
@@ -94,7 +96,9 @@ def add_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
 
 def put_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
     """Writes what `select` reads."""
-    if _goes_by_index(values, runs):
+    if len(runs) <= 1:
+        select(target, dim, runs).copy_(values)
+    elif _goes_by_index(values, runs):
         target.index_copy_(dim, as_index(runs, target.device), values)
     else:
         for place, part in _by_run(target, dim, runs, values):
@@ -103,16 +107,12 @@ def put_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
 
 def _goes_by_index(values: Tensor, runs: Runs) -> bool:
     """A CPU copies a long run faster by itself. Autograd would keep a node for each."""
-    if len(runs) <= 1:
-        return False
     return not values.is_cpu or values.requires_grad or values.numel() < _LONG_RUN * len(runs)
 
 
 def _by_run(
     tensor: Tensor, dim: int, runs: Runs, values: Tensor
 ) -> Iterable[tuple[Tensor, Tensor]]:
-    if len(runs) <= 1:
-        return [(select(tensor, dim, runs), values)]
     parts = values.split([stop - start for start, stop in runs], dim)
     return zip((select(tensor, dim, (run,)) for run in runs), parts, strict=True)
 

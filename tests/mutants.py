@@ -36,8 +36,8 @@ MUTANTS = {
     ),
     "index map: received keys stay unsorted": (
         "_executor/exchange.py",
-        "self._sorts and len(stage.arrival) > 1",
-        "self._sorts and len(stage.arrival) > 2",
+        "message = _sorted(message.view(tokens, self._format.width), stage.arrival)",
+        "pass",
         "test_properties_attention.py -k test_attention",
     ),
     "index map: gradients return unsorted": (

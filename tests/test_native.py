@@ -36,7 +36,7 @@ MASKS = {
 @cache
 def wide_kernels():
     """AVX-512's vectors, split in two by the compiler, so that any machine checks their logic."""
-    return build.built(COMPILER, "-mavx2 -DLANES=16")
+    return build.recipe(COMPILER, "-mavx2 -DLANES=16").built()
 
 
 @pytest.fixture(params=["native", "16 lanes", "torch's"])
@@ -198,7 +198,7 @@ def test_decoding_adds_a_bias_and_splits_keys_among_threads():
 def test_each_target_compiles_and_is_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(build.ctypes, "CDLL", lambda path: (path, os.stat(path).st_ino))
-    first, second = (build.built(COMPILER, build._TARGETS["AVX512"]) for _ in range(2))
+    first, second = (build.recipe(COMPILER, build._TARGETS["AVX512"]).built() for _ in range(2))
     assert first == second and [str(path) for path in tmp_path.glob("*/*")] == [first[0]]
 
 
@@ -214,8 +214,8 @@ def test_a_cache_that_cannot_be_used_is_passed_over(tmp_path, monkeypatch, fault
     else:
         folder.mkdir()
         folder.chmod(0o777 if fault == "open to others" else 0o700)
-        (folder / build.file_name(str(compiler), "")).write_text("no library")
-    found = build.built(str(compiler), "")
+        (folder / build.recipe(str(compiler), "").file_name).write_text("no library")
+    found = build.recipe(str(compiler), "").built()
     assert found.attend and not found._name.startswith(str(folder))
 
 

@@ -31,6 +31,7 @@ LAYERS = [
     "_drawing",
     "_layout",
     "_runs",
+    "_building",
     "_caching _compat _failures _files _graphs _random _states _trees",
 ]
 DEPTHS = {part: depth for depth, row in enumerate(LAYERS) for part in row.split()}

@@ -23,6 +23,7 @@ from dtensor_cp import ContextParallel, ZigZagShard, attention, distribute_tenso
 from dtensor_cp._executor import dispatch as executor
 from dtensor_cp._tensor import dispatch, forms
 
+pytestmark = pytest.mark.usefixtures("either_twin")
 WEIGHT, TABLE = randn(6, 6, seed=1), randn(7, 6, seed=2)
 # Neighbours differ only in what a careless signature would leave out.
 STEPS = [
@@ -130,7 +131,7 @@ def test_a_memo_is_bounded(mesh):
     for n in range(40):
         attention(x, x, x, masks.sliding_window(n + 1))
     memo = x._context.memo
-    assert max(map(len, vars(memo).values())) <= forms._MOST and len(memo.attention) < 20
+    assert max(len(memo._forms), len(memo.shortcuts)) <= forms._MOST and len(memo.attention) < 20
     assert_matches(x.expand(3, 1, 2, 1), torch.ones(3, 1, 2, 1))
 
 

@@ -36,7 +36,7 @@ in_transform = torch._C._are_functorch_transforms_active
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 unflatten_like = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
-_make_wrapper: Any = Tensor._make_wrapper_subclass
+make_wrapper: Any = Tensor._make_wrapper_subclass
 _STRIDED = torch.strided
 _NOTHING = nullcontext()
 
@@ -49,7 +49,7 @@ def new_wrapper(
     device: torch.device,
 ) -> Any:
     """An instance of a tensor subclass that has no storage of its own."""
-    return _make_wrapper(cls, shape, strides, None, None, dtype, _STRIDED, device)
+    return make_wrapper(cls, shape, strides, None, None, dtype, _STRIDED, device)
 
 
 def dtensor_spec(mesh: DeviceMesh, placement: Placement, tensor: Tensor) -> DTensorSpec:
@@ -116,7 +116,7 @@ def modules_within(root: nn.Module, skip: type | tuple[type, ...] = ()) -> list[
     pending: list[Any] = [root]
     while pending:
         module = pending.pop()
-        if module is None or id(module) in found or (found and isinstance(module, skip)):
+        if module is None or id(module) in found or (skip and found and isinstance(module, skip)):
             continue
         found[id(module)] = module
         if children := module._modules:

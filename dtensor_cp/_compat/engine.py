@@ -13,13 +13,16 @@ _RESERVED = 2048
 _thread = threading.local()
 
 
+running_node = torch._C._current_autograd_node
+
+
 def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
 def recomputation_id() -> Hashable:
     """In backward, tells the nodes apart that may run a forward pass again. Otherwise None."""
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return None if node is None else (backward_id(), node._sequence_nr())
 
 

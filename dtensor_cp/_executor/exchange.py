@@ -5,7 +5,6 @@ A message is ``[tokens, batch, heads, size]``, and holds several tensors side by
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from dtensor_cp._compat.profiling import in_phase
 from dtensor_cp._executor.buffers import new_buffer
 from dtensor_cp._failures import doing
 from dtensor_cp._planning.rank_plan import Stage
-from dtensor_cp._runs import Runs, count, put_at, select, select_into
+from dtensor_cp._runs import Runs, put_at, select, select_into
 
 # Starts an all-to-all of flat tensors, (received, sent, sizes by sender, sizes by receiver), and
 # returns something to `wait()` on. A process group is one; an emulation brings its own.
@@ -68,6 +67,9 @@ class _Format:
         self.width = self._batch * self._heads * size  # of a token
         self._strides = self._heads * size, size, self.width, 1
 
+    def entries(self, tokens: Sequence[int]) -> list[int]:
+        return list(map(self.width.__mul__, tokens))
+
     def fields(self, message: Tensor, tokens: int, first: int = 0) -> list[Tensor]:
         """The tensors as ``[batch, heads, tokens, size]`` views, from token ``first`` on."""
         views, offset = [], first * self.width
@@ -78,13 +80,6 @@ class _Format:
         return views
 
 
-@lru_cache(maxsize=256)
-def _outgoing(send: tuple[Runs, ...], width: int) -> tuple[Runs, int, list[int]]:
-    """The offsets of the tokens that a stage sends, their number, and the entries for each rank."""
-    offsets = tuple(run for runs in send for run in runs)
-    return offsets, count(offsets), [count(runs) * width for runs in send]
-
-
 def _sorted(tokens: Tensor, arrival: Runs) -> Tensor:
     result = new_buffer(tokens, tokens.numel()).view_as(tokens)
     put_at(result, 0, arrival, tokens)
@@ -92,7 +87,7 @@ def _sorted(tokens: Tensor, arrival: Runs) -> Tensor:
 
 
 class Fetcher:
-    """Gives each stage's tokens, ascending if it ``sorts``, while the next stage travels.
+    """Gives each stage's tokens, sorted by its ``arrival``, while the next stage travels.
 
     ``tensors`` are K and V, or the queries: alone, or with all that their backward needs. The first
     stage starts at once, so that it travels during the local work.
@@ -104,9 +99,8 @@ class Fetcher:
         dtype: torch.dtype,
         stages: Sequence[Stage],
         transport: Transport,
-        sorts: bool = True,
     ) -> None:
-        self._tensors, self._dtype, self._sorts = tensors, dtype, sorts
+        self._tensors, self._dtype = tensors, dtype
         self._stages, self._transport = stages, transport
         self._format = _Format(tensors)
         self._next = self._start(stages[0]) if stages else None
@@ -117,7 +111,7 @@ class Fetcher:
         assert self._next is not None
         message, stage = self._next.wait(), self._stages[i - 1]
         self._next, tokens = None, sum(stage.receive)
-        if self._sorts and len(stage.arrival) > 1:
+        if len(stage.arrival) > 1:
             message = _sorted(message.view(tokens, self._format.width), stage.arrival)
         if i < len(self._stages):
             self._next = self._start(self._stages[i])
@@ -125,13 +119,12 @@ class Fetcher:
 
     @in_phase("pack")
     def _start(self, stage: Stage) -> InFlight:
-        width = self._format.width
-        offsets, tokens, send = _outgoing(stage.send, width)
-        message = new_buffer(self._tensors[0], tokens * width, self._dtype)
+        tokens = sum(stage.sent_counts)
+        message = new_buffer(self._tensors[0], tokens * self._format.width, self._dtype)
         for target, source in zip(self._format.fields(message, tokens), self._tensors, strict=True):
-            select_into(target, source, 2, offsets)
+            select_into(target, source, 2, stage.sent_offsets)
         activity = "fetching K/V" if len(self._tensors) == 2 else "fetching queries"
-        receive = [n * width for n in stage.receive]
+        send, receive = map(self._format.entries, (stage.sent_counts, stage.receive))
         return InFlight(message, send, receive, self._transport, activity)
 
 
@@ -160,12 +153,12 @@ class Returner:
         return message, self._format.fields(message, tokens)
 
     @in_phase("return")
-    def send(self, stage: Stage, message: Tensor, is_sorted: bool = True) -> None:
+    def send(self, stage: Stage, message: Tensor) -> None:
         self.finish()
         width = self._format.width
-        if is_sorted and len(stage.arrival) > 1:
+        if len(stage.arrival) > 1:
             message = select(message.view(sum(stage.receive), width), 0, stage.arrival).view(-1)
-        send, expected = [n * width for n in stage.receive], _outgoing(stage.send, width)[2]
+        send, expected = map(self._format.entries, (stage.receive, stage.sent_counts))
         self._last = stage, InFlight(message, send, expected, self._transport, self._activity)
 
     def finish(self) -> None:
@@ -174,7 +167,7 @@ class Returner:
         (stage, in_flight), self._last = self._last, None
         message, first = in_flight.wait(), 0
         # One peer at a time: no index repeats then, so the sum has the same order in every run.
-        for offsets in filter(None, stage.send):
-            tokens = count(offsets)
-            self._absorb(self._totals, offsets, self._format.fields(message, tokens, first))
-            first += tokens
+        for offsets, tokens in zip(stage.send, stage.sent_counts, strict=True):
+            if tokens:
+                self._absorb(self._totals, offsets, self._format.fields(message, tokens, first))
+                first += tokens

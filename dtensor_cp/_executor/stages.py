@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from dtensor_cp._executor.buffers import zeros_to_accumulate
 from dtensor_cp._executor.exchange import Fetcher, Returner, Transport
-from dtensor_cp._executor.tiles import Operands, TileWork, zeros_to_accumulate
+from dtensor_cp._executor.tiles import Operands, TileWork
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._planning.rank_plan import RankPlan, Stage
 from dtensor_cp._runs import Runs, add_at, put_at, select
@@ -17,19 +18,21 @@ def forward(
     work: TileWork, own: Operands, plan: RankPlan, transport: Transport, out: Tensor, lse: Tensor
 ) -> None:
     """Merges into ``out`` and ``lse`` the states of all keys that the rank's rows see."""
+    stages = work.trace.stages = (
+        plan.stages if plan.moves_queries else work.as_taken(own, plan.stages)
+    )
     if not plan.moves_queries:
-        unsorted = work.trace.unsorted = work.takes_unsorted(own, plan.stages)
-        remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, transport, not unsorted)
+        remote = Fetcher([own.k, own.v], own.q.dtype, stages, transport)
         work.forward(plan.early_tiles, own, out, lse)
         work.forward(plan.late_tiles, own, out, lse)
-        for i, stage in enumerate(plan.stages, start=1):
-            work.forward(stage.tiles, _with_keys(own, i, stage, remote.take(i), unsorted), out, lse)
+        for i, stage in enumerate(stages, start=1):
+            work.forward(stage.tiles, _with_keys(own, i, stage, remote.take(i)), out, lse)
         return
 
-    remote = Fetcher([own.q], own.q.dtype, plan.stages, transport)
+    remote = Fetcher([own.q], own.q.dtype, stages, transport)
     returner = Returner([out, lse[..., None]], _merge_at, transport, "returning partial outputs")
     work.forward(plan.early_tiles, own, out, lse)
-    for i, stage in enumerate(plan.stages, start=1):
+    for i, stage in enumerate(stages, start=1):
         visitors = Operands(i, stage.positions, own.keys, remote.take(i)[0], own.k, own.v)
         states, (their_out, their_lse) = returner.blank(stage)
         work.forward(stage.tiles, visitors, their_out, their_lse[..., 0].fill_(-math.inf))
@@ -42,17 +45,17 @@ def backward(
     work: TileWork, own: Operands, plan: RankPlan, transport: Transport, upstream: Upstream
 ) -> list[Tensor]:
     """The gradients of the rank's q, k and v, in fp32 or wider. It fetches the tokens again."""
-    unsorted = work.trace.unsorted
+    stages = work.trace.stages
     if plan.moves_queries:
         of_rows = (t if t.ndim == 4 else t[..., None] for t in upstream if t is not None)
-        remote = Fetcher([own.q, *of_rows], wide(own.q.dtype), plan.stages, transport)
+        remote = Fetcher([own.q, *of_rows], wide(own.q.dtype), stages, transport)
     else:
-        remote = Fetcher([own.k, own.v], own.q.dtype, plan.stages, transport, not unsorted)
+        remote = Fetcher([own.k, own.v], own.q.dtype, stages, transport)
     dq, dk, dv = grads = [zeros_to_accumulate(t) for t in (own.q, own.k, own.v)]
     returner = Returner([dq] if plan.moves_queries else [dk, dv], _add_at, transport)
 
     work.backward(plan.early_tiles, own, upstream, grads)
-    for i, stage in enumerate(plan.stages, start=1):
+    for i, stage in enumerate(stages, start=1):
         received = remote.take(i)
         message, theirs = returner.blank(stage)
         if plan.moves_queries:
@@ -60,19 +63,16 @@ def backward(
             visitors = Operands(i, stage.positions, own.keys, q, own.k, own.v)
             work.backward(stage.tiles, visitors, their_upstream, [*theirs, dk, dv])
         else:
-            visitors = _with_keys(own, i, stage, received, unsorted)
+            visitors = _with_keys(own, i, stage, received)
             work.backward(stage.tiles, visitors, upstream, [dq, *theirs])
-        returner.send(stage, message, not unsorted)
+        returner.send(stage, message)
     work.backward(plan.late_tiles, own, upstream, grads)
     returner.finish()
     return grads
 
 
-def _with_keys(
-    own: Operands, i: int, stage: Stage, received: Sequence[Tensor], unsorted: bool
-) -> Operands:
-    arrival = stage.arrival if unsorted and len(stage.arrival) > 1 else ()
-    return Operands(i, own.rows, stage.positions, own.q, received[0], received[1], arrival)
+def _with_keys(own: Operands, i: int, stage: Stage, received: Sequence[Tensor]) -> Operands:
+    return Operands(i, own.rows, stage.positions, own.q, received[0], received[1], stage.unsorted)
 
 
 def _unpacked(received: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Upstream]:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from dtensor_cp._compat.profiling import in_phase
+from dtensor_cp._executor.buffers import zeros_to_accumulate
 from dtensor_cp._kernels import choose_kernel, joining_limits
 from dtensor_cp._kernels.chunked import CHUNKED
 from dtensor_cp._kernels.interface import Kernel, Modifier, Scoring, Upstream
@@ -19,7 +19,6 @@ from dtensor_cp._planning.rank_plan import Stage
 from dtensor_cp._planning.teams import Heads
 from dtensor_cp._random import derive_seed
 from dtensor_cp._runs import Ascending, Run, Runs, add_at, as_index, count
-from dtensor_cp._states import wide
 from dtensor_cp.masks._base import Kind, Mask, Piece, Tile, batch_run, batch_slice
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._recorded import RecordedMod
@@ -33,7 +32,7 @@ class Trace:
     kernels: dict[tuple[int, Tile, Run], tuple[Kernel, Any]] = field(default_factory=dict)
     limits: dict[int, Limits] = field(default_factory=dict)  # for each stage
     native: set[int] = field(default_factory=set)  # the stages that our own kernel ran
-    unsorted: bool = False  # whether visiting keys stayed as they arrived
+    stages: Sequence[Stage] = ()  # as they ran
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,7 @@ class Problem:
         return not (self.score_mod or self.dropout_p) and self.mask.learned_bias is None
 
 
-@dataclass(frozen=True)
-class Operands:
+class Operands(NamedTuple):
     """What the tiles of one stage are cut from. The rank's own tokens are stage 0."""
 
     stage: int
@@ -72,7 +70,7 @@ class Operands:
     q: Tensor
     k: Tensor
     v: Tensor
-    arrival: Runs = ()  # the stage's, if k and v were left unsorted
+    unsorted: Runs = ()  # the stage's
 
 
 class _Call(NamedTuple):
@@ -130,12 +128,13 @@ class TileWork:
             for total, part in zip(d_captured, grads.learned, strict=True):
                 total += part
 
-    def takes_unsorted(self, own: Operands, stages: Sequence[Stage]) -> bool:
-        """Whether visiting keys may stay as they arrive, which only our own kernel allows."""
-        if all(len(stage.arrival) <= 1 for stage in stages):
-            return False
-        tables = (self._table(stage.tiles, own.rows, stage.positions) for stage in stages)
-        return self._is_native(own) and not any(table.others for table in tables)
+    def as_taken(self, own: Operands, stages: Sequence[Stage]) -> Sequence[Stage]:
+        """Visiting keys stay as they arrive if they can, which only our own kernel allows."""
+        if all(len(stage.arrival) <= 1 for stage in stages) or not self._is_native(own):
+            return stages
+        if any(self._table(stage.tiles, own.rows, stage.positions).others for stage in stages):
+            return stages
+        return [stage.as_it_arrives for stage in stages]
 
     def _is_native(self, given: Operands) -> bool:
         return self._problem.is_plain and library.reads(given.q, given.k, given.v)
@@ -152,7 +151,7 @@ class TileWork:
         table = self._table(tiles, given.rows, given.keys)
         if len(table.others) == len(tiles):
             return tiles
-        settings = slots_of(given.arrival) if given.arrival else None, self._problem.scale
+        settings = slots_of(given.unsorted) if given.unsorted else None, self._problem.scale
         for q_heads, kv_heads in self._parts:
             rows, keys = [given.q, *of_rows], [given.k, given.v, *of_keys]
             if len(self._parts) > 1:
@@ -229,7 +228,3 @@ class TileWork:
 
 def _of_heads(tensor: Tensor, heads: Run) -> Tensor:
     return tensor if tensor.size(1) == 1 else tensor[:, slice(*heads)]
-
-
-def zeros_to_accumulate(tensor: Tensor) -> Tensor:
-    return torch.zeros_like(tensor, dtype=wide(tensor.dtype))

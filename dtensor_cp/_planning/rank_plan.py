@@ -1,7 +1,7 @@
 """One rank's part in an attention call. Ranks derive matching plans without talking."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import chain
 
 from dtensor_cp._layout import Layout
@@ -22,6 +22,21 @@ class Stage:
     positions: Ascending  # of the received tokens, once sorted
     arrival: Runs  # where each received token goes in the sorted order
     tiles: tuple[Tile, ...]
+    unsorted: Runs = ()  # in place of `arrival`, if the kernel finds the keys by itself
+
+    @cached_property
+    def sent_offsets(self) -> Runs:
+        """In the order of the message."""
+        return tuple(chain.from_iterable(self.send))
+
+    @cached_property
+    def sent_counts(self) -> tuple[int, ...]:
+        return tuple(map(count, self.send))
+
+    @cached_property
+    def as_it_arrives(self) -> "Stage":
+        """The same, but no message is sorted."""
+        return replace(self, arrival=(), unsorted=self.arrival) if len(self.arrival) > 1 else self
 
 
 @dataclass(frozen=True)

@@ -121,8 +121,9 @@ class Boundary:
         if alone:
             inputs.values = map_tensors(_once_each(whole_of), inputs.values)
         else:
-            bridge_tensor_parallel(module)
-            context.buckets = buckets_for(module, context)
+            parts = _compat.modules_within(module)
+            bridge_tensor_parallel(module, parts)
+            context.buckets = buckets_for(module, parts, context)
         call.entry = Entry(context, main._split, arrival, scale)
         if model is not None:
             scope = model.forward(hints.named, context.length, hints.document_start())

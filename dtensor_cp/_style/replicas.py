@@ -38,19 +38,23 @@ def broadcast_state(module: nn.Module, source: int, ranks: Ranks, mesh: DeviceMe
             tensor.copy_(staged)
 
 
-def buckets_for(module: nn.Module, context: Context) -> GradientBuckets | None:
+def buckets_for(
+    module: nn.Module, parts: list[nn.Module], context: Context
+) -> GradientBuckets | None:
     """The buckets for this call. What must outlast the call is left in ``context``."""
     if not torch.is_grad_enabled():
         return None
     context.gradients = ParameterGradients(context.ranks, ddp_around(module, context.ranks))
-    return GradientBuckets(bucketed_parameters(module), context.ranks)
+    return GradientBuckets(_bucketed_parameters(module, parts), context.ranks)
 
 
-def bucketed_parameters(module: nn.Module) -> list[Tensor]:
+def _bucketed_parameters(module: nn.Module, parts: list[nn.Module]) -> list[Tensor]:
     """The parameters whose gradients may arrive late. FSDP needs its own before it moves on."""
+    if any(issubclass(kind, FSDPModule) for kind in set(map(type, parts))):
+        parts = _compat.modules_within(module, skip=FSDPModule)
     found = {
         id(parameter): parameter
-        for part in _compat.modules_within(module, skip=FSDPModule)
+        for part in parts
         for parameter in _compat.parameter_slots(part).values()
         if type(parameter) in (nn.Parameter, DTensor) and parameter.requires_grad
     }

@@ -23,9 +23,9 @@ _WAY_OUT = (
 )
 
 
-def bridge_tensor_parallel(root: nn.Module) -> None:
+def bridge_tensor_parallel(root: nn.Module, parts: list[nn.Module]) -> None:
     """Cheap to repeat, so that the two styles can be applied in either order."""
-    hooked = _hooked(root)
+    hooked = _hooked(parts)
     for hook in (hook for hooks in hooked.values() for hook in hooks if _is_bridge(hook)):
         hook.__self__.reset()
     for module, name, style in _unbridged(root, hooked):
@@ -34,11 +34,11 @@ def bridge_tensor_parallel(root: nn.Module) -> None:
 
 def check_tensor_parallel(root: nn.Module) -> None:
     """Raises for the styles that can be seen not to work before any tensor arrives."""
-    _unbridged(root, _hooked(root))
+    _unbridged(root, _hooked(_compat.modules_within(root)))
 
 
-def _hooked(root: nn.Module) -> dict[nn.Module, list[Any]]:
-    modules = filter(_compat.has_forward_hooks, _compat.modules_within(root))
+def _hooked(parts: list[nn.Module]) -> dict[nn.Module, list[Any]]:
+    modules = filter(_compat.has_forward_hooks, parts)
     return {module: _compat.forward_hooks(module) for module in modules}
 
 

@@ -40,6 +40,8 @@ class _Copy:
 class Aliases:
     """The sharded tensors that share one memory, and the copies that stand for views of it."""
 
+    __slots__ = ("__weakref__", "_copies", "_members", "_origin", "_outdated", "may_be_stale")
+
     def __init__(self, first: Tensor) -> None:
         self._members: list[weakref.ref[Any]] = [weakref.ref(first)]
         self._copies: list[_Copy] = []

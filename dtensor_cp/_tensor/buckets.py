@@ -22,11 +22,12 @@ from dtensor_cp._collectives import Ranks, total
 from dtensor_cp._compat import engine
 from dtensor_cp._failures import doing
 from dtensor_cp._states import wide
+from dtensor_cp._tensor.relay import ATTACH
 
 _BUCKET_BYTES = 25 * 2**20
 _SUMMING = doing("summing gradient buckets")
-# From a node and a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
-Handover = Callable[[Any, Tensor], Tensor | None]
+# From a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
+Handover = Callable[[Tensor], Tensor | None]
 
 
 class GradientBuckets:
@@ -36,7 +37,7 @@ class GradientBuckets:
         self._parameters = list(parameters)
         self._places = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._starts = [0, *accumulate(_data(parameter).nbytes for parameter in self._parameters)]
-        self._waiting: list[Tensor] = []
+        self._waiting: list[tuple[Tensor, _Ticket]] = []
         self._shared: dict[int, Tensor] = {}
         self._queue = _Queue(ranks)
 
@@ -50,15 +51,15 @@ class GradientBuckets:
             return self._shared[place] if _same_data(self._shared[place], tensor) else None
         if len(self._waiting) < len(self._parameters):
             self._create_waiting_nodes(self._starts[place + 1] + 2 * _BUCKET_BYTES)
-        waiting = self._waiting[place]
+        waiting, ticket = self._waiting[place]
         if not (waiting.requires_grad and _same_data(waiting, tensor)):
             return None
-        shared = self._shared[place] = _submitting(waiting, self._queue, handover)
+        shared = self._shared[place] = _submitting(waiting, ticket, handover)
         return shared
 
     def _create_waiting_nodes(self, up_to_bytes: int) -> None:
         due = self._parameters[len(self._waiting) : bisect_right(self._starts, up_to_bytes)]
-        self._waiting += [_wait(local_part(parameter)) for parameter in due]
+        self._waiting += [_waiting(parameter, self._queue) for parameter in due]
 
 
 class RecomputedBuckets:
@@ -74,10 +75,10 @@ class RecomputedBuckets:
     def share(self, tensor: Tensor, handover: Handover | None) -> Tensor:
         shared = self._shared.get(id(tensor))
         if shared is None or not _same_data(shared, tensor):
-            waiting = _wait(local_part(tensor))
+            waiting, ticket = _waiting(tensor, self._queue)
             engine.postpone(waiting.grad_fn, self._count)
             self._count += 1
-            shared = self._shared[id(tensor)] = _submitting(waiting, self._queue, handover)
+            shared = self._shared[id(tensor)] = _submitting(waiting, ticket, handover)
         return shared
 
 
@@ -157,41 +158,39 @@ class _Queue:
         return bucket.result(index)
 
 
-def _submitting(waiting: Tensor, queue: _Queue, handover: Handover | None) -> Tensor:
-    shared = _submit(waiting)
-    shared.grad_fn.route = waiting.grad_fn, queue, handover  # as arguments they would cost more
-    return shared
+class _Ticket:
+    """What the two nodes of a parameter share."""
 
+    __slots__ = ("_bucket", "_index", "_queue", "handover")
 
-class _Submit(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, waiting: Tensor) -> Tensor:
-        return waiting.detach()
+    def __init__(self, queue: _Queue) -> None:
+        self._queue = queue
+        self._bucket: _Bucket | None = None
+        self.handover: Handover | None = None
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor | None:
-        waiting_node, queue, handover = ctx.route
+    def submit(self, grad: Tensor) -> Tensor | None:
         if torch.is_grad_enabled():  # create_graph: the sum must be differentiable
-            return total(grad, queue.ranks)
-        if handover is not None and (part := handover(ctx, grad)) is not None:
+            return total(grad, self._queue.ranks)
+        if self.handover is not None and (part := self.handover(grad)) is not None:
             return part
-        waiting_node.ticket = queue, *queue.submit(grad)
+        self._bucket, self._index = self._queue.submit(grad)
         return None
 
-
-class _Wait(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor) -> Tensor:
-        ctx.materialize_grads = False
-        return parameter.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
-        ticket = vars(ctx).pop("ticket", None)
-        if grad is not None:
-            return grad
-        queue, bucket, index = ticket
-        return queue.result(bucket, index)
+    def wait(self, grad: Tensor | None) -> Tensor | None:
+        bucket, self._bucket = self._bucket, None
+        return (
+            grad if bucket is None or grad is not None else self._queue.result(bucket, self._index)
+        )
 
 
-_submit, _wait = _compat.quick_apply(_Submit), _compat.quick_apply(_Wait)
+def _waiting(parameter: Tensor, queue: _Queue) -> tuple[Tensor, _Ticket]:
+    source, ticket = local_part(parameter), _Ticket(queue)
+    waiting = source.detach()
+    ATTACH.call(waiting, source, _Ticket.wait, ticket, False)
+    return waiting, ticket
+
+
+def _submitting(waiting: Tensor, ticket: _Ticket, handover: Handover | None) -> Tensor:
+    shared, ticket.handover = waiting.detach(), handover
+    ATTACH.call(shared, waiting, _Ticket.submit, ticket, True)
+    return shared

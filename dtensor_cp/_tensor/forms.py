@@ -33,6 +33,8 @@ class Form:
 class Memo:
     """The forms that a context has seen, and what was worked out for them."""
 
+    __slots__ = ("_forms", "attention", "shortcuts")
+
     def __init__(self) -> None:
         self._forms: dict[Any, Form] = {}
         self.shortcuts: dict[Any, Any] = {}  # see shortcuts.py

@@ -26,10 +26,11 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, move
-from dtensor_cp._compat import in_transform, never_compiled
+from dtensor_cp._compat import never_compiled
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.forms import CONTIGUOUS, Form
+from dtensor_cp._tensor.relay import ATTACH
 from dtensor_cp.placements import _placement_of
 
 
@@ -61,7 +62,7 @@ class Sharded(Tensor):
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = shortcuts.take(func, args, kwargs)
+        result = shortcuts.TAKE.call(func, args, kwargs)
         return dispatch.call_op(func, args, kwargs or {}) if result is None else result
 
     @classmethod
@@ -186,18 +187,18 @@ def wrap(
 
 
 def wrap_as(shard: Tensor, form: Form, context: Context) -> Sharded:
-    if is_grad_enabled():
-        if shard.requires_grad:
-            return (_Wrap.apply if in_transform() else _wrap_in_graph)(shard, form, context)
-    elif _compat.in_backward():
-        return _new(Sharded, shard, form, context)
-    return _new(ShardedDTensor, shard, form, context)
+    if not is_grad_enabled():
+        return _new(Sharded if _compat.in_backward() else ShardedDTensor, shard, form, context)
+    x = _new(ShardedDTensor, shard, form, context)
+    if shard.requires_grad:
+        x._node = ATTACH.call(x, shard, grad_shard, (form.split, context), False)
+    return x
 
 
-def _new(cls: type, shard: Tensor, form: Form, context: Context, node: Any = None) -> Sharded:
+def _new(cls: type, shard: Tensor, form: Form, context: Context) -> Sharded:
     x = _compat.new_wrapper(cls, form.shape, form.strides or None, form.dtype, shard.device)
     x._shard, x._form, x._context = shard, form, context
-    x._node, x._aliases, x._viewed = node, None, None
+    x._node = x._aliases = x._viewed = None
     return x
 
 
@@ -243,23 +244,8 @@ def link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
     return x
 
 
-def grad_shard(ctx: Any, grad: Tensor | None) -> Tensor | None:
-    return None if grad is None else part_of(grad, ctx.split, ctx.context)
-
-
-class _Wrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, form: Form, context: Context) -> Sharded:
-        ctx.split, ctx.context = form.split, context
-        ctx.materialize_grads = False
-        return _new(ShardedDTensor, shard, form, context, ctx)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-        return grad_shard(ctx, grad), None, None
-
-
-_wrap_in_graph = _compat.direct_apply(_Wrap)
+def grad_shard(place: tuple[Split, Context], grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else part_of(grad, *place)
 
 
 class _Unwrap(torch.autograd.Function):

@@ -4,7 +4,7 @@ A rule looks only at shapes and placements, so a call with the same key has the 
 Only the plainest routes are kept: one op on floating-point tensors, which changes nothing in place,
 sends nothing, and gives one sharded result. They live in the memo of the tensors' context.
 
-Every op of a model passes through `take`, so each line there shows in benchmarks/host_time.py.
+Every op of a model passes through `take`, which has a twin in _compat/extension/shortcuts.h.
 """
 
 from __future__ import annotations
@@ -20,9 +20,12 @@ from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, move
 from dtensor_cp._compat import are_overrides_on, has_function_modes, is_any_autocast_enabled
-from dtensor_cp._tensor.forms import Form, in_memory_order, keep
+from dtensor_cp._tensor.aliases import Aliases
+from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.forms import Form, Memo, in_memory_order, keep
 from dtensor_cp._tensor.routes import Cut, Local, LocalLength, map_arguments
-from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, shard_of, wrap_as
+from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, grad_shard, shard_of, wrap_as
+from dtensor_cp._tensor.twins import Twins
 from dtensor_cp._tensor.views import note_view
 from dtensor_cp._trees import tensors_in
 
@@ -57,7 +60,7 @@ def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Shard
         return None
     if (shortcut := tensor._context.memo.shortcuts.get(key)) is None:
         return None
-    anchor, form = tensors[shortcut.anchor], shortcut.form
+    anchor = tensors[shortcut.anchor]
     context = anchor._context
     operands: list[Any] = []
     for tensor in tensors:
@@ -75,6 +78,11 @@ def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Shard
     shard = func(*operands, **kwargs) if kwargs else func(*operands)
     if shard is first and tensors[0] is anchor:
         return anchor
+    return _result(shard, shortcut, anchor)
+
+
+def _result(shard: Tensor, shortcut: Shortcut, anchor: Sharded) -> Sharded:
+    form, context = shortcut.form, anchor._context
     if not shortcut.is_alias and shard.stride() != shortcut.own_strides:
         shard = in_memory_order(shard, form.strides)
     if shard.dtype is not form.dtype:  # as under an autocast to another dtype
@@ -117,6 +125,27 @@ def _describe(values: Any, key: list[Any], tensors: list[Any]) -> bool:
         else:
             return False
     return True
+
+
+TAKE = Twins(
+    take,
+    **{
+        kind.__name__: kind
+        for kind in (ShardedDTensor, Tensor, Aliases, Context, Memo, Form, Shortcut)
+    },
+    plain=_PLAIN,
+    constants=_CONSTANTS,
+    sequences=_SEQUENCES,
+    is_any_autocast_enabled=is_any_autocast_enabled,
+    shard_of=shard_of,
+    share=Context.share,
+    move=move,
+    result=_result,
+    make_wrapper=_compat.make_wrapper,
+    strided=_STRIDED,
+    grad_shard=grad_shard,
+    note_view=note_view,
+)
 
 
 def remember(func: Any, args: Any, kwargs: dict[str, Any], route: Local, result: Any) -> None:
@@ -171,7 +200,7 @@ def _looking_first(name: str, func: Any) -> Any:
     @wraps(general)
     def method(*args: Any, **kwargs: Any) -> Any:
         if are_overrides_on() and not has_function_modes():
-            result = take(func, args, kwargs)
+            result = TAKE.call(func, args, kwargs)
             if result is not None:
                 return result
         return general(*args, **kwargs)

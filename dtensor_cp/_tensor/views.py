@@ -120,14 +120,14 @@ def _forget_history(x: Sharded) -> None:
 class _Rewrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Sharded, shard: Tensor) -> Sharded:
-        ctx.split, ctx.context = x._split, x._context
+        ctx.place = x._split, x._context
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(x)
         return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-        return None, grad_shard(ctx, grad)
+        return None, grad_shard(ctx.place, grad)
 
 
 class _Outdated(torch.autograd.Function):

@@ -6,6 +6,13 @@
 struct Gradients {
     Attention attention;  // its lse is finite
     Tensor grad_out, grad_lse, dq, dk, dv;
+
+    bool fits() const {
+        const Attention& call = attention;
+        return call.fits() && grad_out.is_like(call.q, call.v.size[3]) &&
+               (!grad_lse.data || grad_lse.is_total_for(call.lse)) && dq.is_total_for(call.q) &&
+               dk.is_total_for(call.k) && dv.is_total_for(call.v);
+    }
 };
 
 class Backward : public Walker {
@@ -49,8 +56,8 @@ class Backward : public Walker {
     const Index block_rows;
     float *const queries, *const upstream, *const dq;  // in lanes
     float *const query_rows, *const upstream_rows;     // as [size / PANEL][row][PANEL]
-    float *const outputs, *const lses, *const pulls, *const weights, *const d_scores, *const dk,
-                                                                                          *const dv;
+    float *const outputs, *const lses, *const pulls;
+    float *const weights, *const d_scores, *const dk, *const dv;
 
     void load(Index p) {
         memset(panel_of(dq, p, size), 0, PANEL * whole_panels(size) * sizeof(float));

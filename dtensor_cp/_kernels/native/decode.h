@@ -6,11 +6,11 @@
 #include "tensors.h"
 
 struct Decoding {
+    Index threads;
+    double scale;
     Tensor q, k, v;   // head sizes are multiples of 8, and the last strides of k and v are 1
     Tensor bias;      // fp32, [batch, heads, queries, keys]; it may have no data
     Tensor out, lse;  // fp32, with a state for each split of the keys: [splits * batch, ...]
-    Index threads;
-    double scale;
 
     Index tasks() const { return out.size[0] * k.size[1]; }
 };

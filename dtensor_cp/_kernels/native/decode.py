@@ -23,7 +23,6 @@ def _split_states(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """``(outs, lses)`` in fp32, with a first dimension for the splits of the keys."""
-    library.check_shapes(q, k, v)
     threads, length = torch.get_num_threads(), k.size(2)
     for_threads = min(-(-threads // (len(k) * k.size(1))), length // _SHORTEST_SPLIT)
     splits = max(for_threads, -(-length // _LONGEST_SPLIT))
@@ -32,7 +31,7 @@ def _split_states(
     if bias is not None:
         bias = bias.expand(-1, -1, -1, length).float().contiguous().expand(*q.shape[:3], length)
     tensors = q, k, v, bias, outs.flatten(0, 1), lses.flatten(0, 1)
-    library.call("decode", *map(library.described, tensors), _SETTINGS.pack(threads, scale))
+    library.call("decode", _SETTINGS.pack(threads, scale), *tensors)
     return outs, lses
 
 

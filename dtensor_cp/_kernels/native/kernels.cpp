@@ -4,17 +4,18 @@
 #include "forward.h"
 
 extern "C" Status attend(const Attention* call) {
-    if (!call->is_in_bounds()) return OUT_OF_BOUNDS;
+    if (!call->fits() || call->out.dtype != FLOAT32) return MISFIT;
     return run_tasks<Forward>(*call, Forward::tasks(*call), call->threads);
 }
 
 extern "C" Status attend_backward(const Gradients* grads) {
     const Attention& call = grads->attention;
-    if (!call.is_in_bounds()) return OUT_OF_BOUNDS;
+    if (!grads->fits()) return MISFIT;
     return run_tasks<Backward>(*grads, Backward::tasks(call), call.threads);
 }
 
 extern "C" Status decode(const Decoding* call) {
+    if (!fit_together(call->q, call->k, call->v)) return MISFIT;
     Index tasks = call->tasks(), threads = call->threads;
     if (call->k.dtype == BFLOAT16) return run_tasks<Decoder<Bfloat16>>(*call, tasks, threads);
     if (call->k.dtype == FLOAT16) return run_tasks<Decoder<Float16>>(*call, tasks, threads);

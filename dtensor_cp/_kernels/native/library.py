@@ -28,25 +28,18 @@ def operator(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(torch.ops.dtensor_cp, name).default
 
 
-def check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """Callers have made sure of these. A kernel would touch other memory if one failed."""
-    (batch, heads, _, size), (kv_batch, kv_heads, keys, key_size) = q.shape, k.shape
-    assert v.shape[:3] == (kv_batch, kv_heads, keys) and (batch, size) == (kv_batch, key_size)
-    assert not heads % kv_heads
-
-
-def described(tensor: Tensor | None) -> bytes:
-    """The ``Tensor`` of tensors.h. Three dimensions get a fourth."""
-    if tensor is None:
-        return bytes(_TENSOR.size)
-    shape, strides = tensor.shape, tensor.stride()
-    if len(strides) == 3:
-        return _TENSOR.pack(tensor.data_ptr(), _DTYPES[tensor.dtype], *shape, 1, *strides, 1)
-    return _TENSOR.pack(tensor.data_ptr(), _DTYPES[tensor.dtype], *shape, *strides)
-
-
-def call(name: str, *fields: bytes) -> None:
+def call(name: str, settings: bytes, *tensors: Tensor | None) -> None:
+    """The kernel's struct holds the settings, and then a ``Tensor`` of tensors.h for each."""
+    fields = [settings]
+    for tensor in tensors:
+        if tensor is None:
+            fields.append(bytes(_TENSOR.size))
+            continue
+        sizes, strides = tensor.shape, tensor.stride()
+        if len(strides) == 3:
+            sizes, strides = (*sizes, 1), (*strides, 1)  # type: ignore[assignment]
+        fields.append(_TENSOR.pack(tensor.data_ptr(), _DTYPES[tensor.dtype], *sizes, *strides))
     status = getattr(build.kernels(), name)(b"".join(fields))
     if status == _OUT_OF_MEMORY:
         raise MemoryError("The CPU kernel got no memory for its buffers.")
-    assert not status, "A tile lies outside its tensors."
+    assert not status, "The kernel's tensors or tiles do not fit together."

@@ -5,7 +5,7 @@
 
 #include "vectors.h"
 
-enum Status { DONE, OUT_OF_MEMORY, OUT_OF_BOUNDS };
+enum Status { DONE, OUT_OF_MEMORY, MISFIT };
 enum Dtype : Index { FLOAT32, BFLOAT16, FLOAT16 };
 
 struct Bfloat16 {
@@ -33,7 +33,7 @@ INLINE __m256 eight_at(const Bfloat16* p) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(bits, 16));
 }
 
-// [batch, heads, tokens, size], as `library.described` packs it.
+// [batch, heads, tokens, size], as `library.call` packs it.
 struct Tensor {
     char* data;
     Dtype dtype;
@@ -42,6 +42,14 @@ struct Tensor {
     template <class Element = float>
     INLINE Element* at(Index b, Index h, Index token) const {
         return (Element*)data + b * stride[0] + h * stride[1] + token * stride[2];
+    }
+
+    // Whether it has the shape of `other`, but for a last size of `width`.
+    bool is_like(const Tensor& other, Index width) const {
+        return !memcmp(size, other.size, 3 * sizeof(Index)) && size[3] == width;
+    }
+    bool is_total_for(const Tensor& other) const {
+        return dtype == FLOAT32 && is_like(other, other.size[3]);
     }
 
     // One token, in fp32.
@@ -84,6 +92,12 @@ struct Tensor {
         for (; d < n; d++) to[d] = widened(from[d * stride[3]]);
     }
 };
+
+// Callers have made sure of all that fits. A kernel would touch other memory if they had not.
+inline bool fit_together(const Tensor& q, const Tensor& k, const Tensor& v) {
+    return v.is_like(k, v.size[3]) && q.size[0] == k.size[0] && q.size[3] == k.size[3] &&
+           k.size[1] && q.size[1] % k.size[1] == 0;
+}
 
 // A thread's buffers, zeroed at first.
 class Scratch {

@@ -25,27 +25,28 @@ struct Span {
 };
 
 struct Attention {
-    Tensor q, k, v, out, lse;
     const Tile* tiles;
     Index tile_count;
     const Span* spans;
     const Index* slots;  // where each key is stored; null if they are in order
-    Index threads;
+    Index slot_count, threads;
     double scale;
+    Tensor q, k, v, out, lse;
 
     Index block_rows() const {
-        return least(q.size[3] + v.size[3] > 128 ? 256 : 512, whole_panels(q.size[2]));
+        return least(q.size[3] + v.size[3] > 256 ? 256 : 512, whole_panels(q.size[2]));
     }
     Index block_keys() const { return least(KEYS, k.size[2]); }
     Index blocks() const { return (q.size[2] + block_rows() - 1) / block_rows(); }
     Index slot(Index key) const { return slots ? slots[key] : key; }
     Index group() const { return q.size[1] / k.size[1]; }
 
-    bool is_in_bounds() const {
+    bool fits() const {
         for (const Tile* tile = tiles; tile < tiles + tile_count; tile++)
             if (tile->bottom > q.size[2] || tile->right > k.size[2] || tile->batch >= q.size[0])
                 return false;
-        return true;
+        return fit_together(q, k, v) && out.is_like(q, v.size[3]) && lse.is_like(q, 1) &&
+               lse.dtype == FLOAT32 && (!slots || slot_count == k.size[2]);
     }
 };
 

@@ -15,6 +15,8 @@ from dtensor_cp._tensor.routes import Call, Route, rule
 from dtensor_cp._tensor.sharded import whole_of
 from dtensor_cp.masks._causal import Causal
 
+_CAUSAL = Causal()  # one object, which caches find without comparing fields
+
 
 @rule([F.scaled_dot_product_attention])
 def sdpa(call: Call, *args: Any, **kwargs: Any) -> Route:
@@ -42,6 +44,8 @@ def _sdpa(
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must lie between 0 and 1, but is {dropout_p}.")
     mask = _mask(attn_mask, is_causal, query.size(-2), key.size(-2))
+    if _is_usual(query.shape, key.shape, value.shape, enable_gqa):
+        return sharded_attention(query, key, value, mask, scale=scale, dropout_p=dropout_p)[0]
     ndim = max(query.ndim, key.ndim, value.ndim)
     q, k, v = (_with_dims(tensor, max(ndim, 4)) for tensor in (query, key, value))
 
@@ -68,6 +72,12 @@ def _sdpa(
     return out if ndim == 4 else out[(0,) * (4 - ndim)]
 
 
+def _is_usual(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+    """Whether nothing broadcasts."""
+    is_4d = len(q) == len(k) == len(v) == 4
+    return is_4d and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
+
+
 def _mask(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Any:
     if isinstance(attn_mask, CausalBias):
         if is_causal:
@@ -75,7 +85,7 @@ def _mask(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Any:
         lower_right = attn_mask.variant == CausalVariant.LOWER_RIGHT
         return Causal(k_len - q_len if lower_right else 0)
     if attn_mask is None:
-        return Causal() if is_causal else None
+        return _CAUSAL if is_causal else None
     mask = whole_of(attn_mask)
     if not is_causal:
         return mask

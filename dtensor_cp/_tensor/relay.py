@@ -1,0 +1,43 @@
+"""An autograd node with one input and one result, whose backward is a Python function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._tensor.twins import Twins
+
+Backward = Callable[[Any, Any], Tensor | None]
+
+
+class _Relay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, given: list[Any]) -> Tensor:
+        result, ctx.way, ctx.materialize_grads = given
+        given.append(ctx)  # asking a sharded result for its node would cost more
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        backward, state = ctx.way
+        return backward(state, grad), None
+
+
+_apply = _compat.direct_apply(_Relay)
+
+
+def attach(
+    result: Tensor, source: Tensor, backward: Backward, state: Any, wants_zeros: bool
+) -> Any:
+    """Hangs ``result``, which has no history yet, off ``source``, and returns the node.
+
+    ``source`` gets ``backward(state, grad)``. A missing ``grad`` is None, or zeros if wanted.
+    """
+    given = [result, (backward, state), wants_zeros]
+    (_Relay.apply if _compat.in_transform() else _apply)(source, given)
+    return given[3]
+
+
+ATTACH = Twins(attach)
