@@ -28,7 +28,8 @@ PRIVATE = {
         _current_autograd_node _current_graph_task_id _disabled_torch_function_impl
         _dispatch_get_all_op_names _dispatch_has_kernel_for_dispatch_key _dispatch_keys
         _is_alias_of _is_any_autocast_enabled _is_fwd_grad_enabled _is_torch_function_enabled
-        _is_torch_function_mode_enabled _len_torch_dispatch_stack _will_engine_execute_node""",
+        _is_torch_function_mode_enabled _len_torch_dispatch_stack _storage_Use_Count
+        _will_engine_execute_node""",
     "torch._C._nn": "unflatten_dense_tensors",
     "torch._C._autograd": "_profiler_enabled",
     "torch._C._distributed_c10d": "_set_thread_isolation_mode",
@@ -37,6 +38,7 @@ PRIVATE = {
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
     "torch:Tensor": """_backward_hooks _is_view _make_wrapper_subclass
         _post_accumulate_grad_hooks _version""",
+    "torch:UntypedStorage": "_cdata",
     "torch._dynamo": "maybe_mark_dynamic(t,index)",
     "torch._dynamo.exc": "SkipFrame",
     "torch._dynamo.guards:GuardBuilder": "CLOSURE_MATCH",

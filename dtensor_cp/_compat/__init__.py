@@ -95,6 +95,11 @@ def is_view_of(tensor: Tensor, base: Tensor) -> bool:
     return torch._C._is_alias_of(tensor, base)  # type: ignore[attr-defined]
 
 
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor has it."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
 def declared_writes(func: Any, args: Sequence[Any]) -> list[Any]:
     """The positional arguments that an operator's schema says it writes to."""
     declared = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()

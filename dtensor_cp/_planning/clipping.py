@@ -4,6 +4,7 @@ Rows and keys are stored in ascending order. So a rectangle stays one rectangle,
 its positions are, and a causal tile becomes a staircase of rectangles and square triangles.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,6 +14,7 @@ from dtensor_cp.masks._base import Kind, Tile, Tiles
 
 _WORTH_CUTTING = 256 * 256  # pairs; a smaller tile hides no transfer
 _WORTH_A_CALL = 32 * 32  # pairs; for less, a second call costs more than it hides
+_ROW_BLOCK = 128  # kernels waste nothing on a multiple of so many rows
 
 
 def clip(tiles: Iterable[Tile], rows: Ascending, keys: Ascending) -> tuple[Tile, ...]:
@@ -35,11 +37,12 @@ def halve(tiles: tuple[Tile, ...]) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
     total = sum(map(_pairs, tiles))
     if total <= _WORTH_A_CALL:
         return Tiles(tiles), ()
-    large = max(0.6 * total, _WORTH_CUTTING)
-    tiles = tuple(
-        part for tile in tiles for part in (_cut(tile) if _pairs(tile) > large else [tile])
-    )
     sums = list(accumulate(map(_pairs, tiles), initial=0))
+    i = bisect_right(sums, total / 2) - 1
+    if (pairs := _pairs(tiles[i])) > max(0.6 * total, _WORTH_CUTTING):
+        upper, lower = _cut(tiles[i], (total / 2 - sums[i]) / pairs)
+        if upper:
+            return Tiles((*tiles[:i], *upper)), Tiles((*lower, *tiles[i + 1 :]))
     middle = min(reversed(range(len(sums))), key=lambda i: abs(2 * sums[i] - total))
     return Tiles(tiles[:middle]), Tiles(tiles[middle:])
 
@@ -48,17 +51,19 @@ def _pairs(tile: Tile) -> int:
     return tile.area // (2 if tile.kind is Kind.CAUSAL else 1)
 
 
-def _cut(tile: Tile) -> list[Tile]:
+def _cut(tile: Tile, share: float) -> tuple[list[Tile], list[Tile]]:
+    """Between two rows, so that no row is loaded twice. The upper part has about ``share``."""
     (top, bottom), (left, right), kind, _, batch = tile
-    middle = (top + bottom) // 2
+    height = int((bottom - top) * (share**0.5 if kind is Kind.CAUSAL else share))
+    middle = top + (height - height % _ROW_BLOCK or height)
     if middle == top:
-        return [tile]
+        return [], [tile]
     if kind is not Kind.CAUSAL:
-        return [tile._replace(rows=(top, middle)), tile._replace(rows=(middle, bottom))]
+        return [tile._replace(rows=(top, middle))], [tile._replace(rows=(middle, bottom))]
     corner = left + middle - top
     upper = tile._replace(rows=(top, middle), keys=(left, corner))
     lower = tile._replace(rows=(middle, bottom), keys=(corner, right))
-    return [upper, lower, Tile((middle, bottom), (left, corner), Kind.FULL, batch=batch)]
+    return [upper], [Tile((middle, bottom), (left, corner), Kind.FULL, batch=batch), lower]
 
 
 @dataclass

@@ -27,12 +27,13 @@ _LARGEST_MASK = 2**29  # pairs, on one rank
 
 @dataclass(frozen=True)
 class Rival:
-    """``attend`` takes the q, k and v at ``positions``, once each has passed through ``wrap``."""
+    """``attend`` takes the q, k and v at ``positions``. Preparing them is not timed."""
 
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
     positions: Tensor
-    wrap: Callable[[Tensor], Tensor] = Tensor.detach
+    lay_out: Callable[[Tensor], Tensor] = Tensor.detach
     has_backward: bool = True
+    wrap: Callable[[Tensor], Tensor] | None = None  # differentiable
 
 
 # A name, the name of its settings, and how to set it up. That may raise, on every rank.
@@ -45,13 +46,12 @@ def ours(plan: Plan, job: Job) -> Rival:
         shape = len(by_token), plan.seq_len, *by_token.shape[2:]
         return from_local(by_token, job.mesh, [plan.placement], shape=shape).transpose(1, 2)
 
-    # Shards carry the graph, as in a model. Each sharded leaf would get a copy of its gradient.
-    def attend(*shards: Tensor) -> Tensor:
-        q, k, v = map(wrap, shards)
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out: Any = attention(q, k, v, plan)
         return out.to_local()
 
-    return Rival(attend, positions_of(plan, job.rank))
+    # Shards carry the graph, as in a model. Each sharded leaf would get a copy of its gradient.
+    return Rival(attend, positions_of(plan, job.rank), wrap=wrap)
 
 
 def positions_of(plan: Any, rank: int) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from dtensor_cp._cli.bench.case import Tensors, at
 from dtensor_cp._cli.bench.rivals import Rival
@@ -39,15 +38,16 @@ class Step:
     calls: Sequence[tuple[Callable[..., Tensor], Sequence[Tensor]]]
     device: torch.device
     has_backward: bool = True
+    wrap: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
     def of(cls, rival: Rival, whole: Tensors) -> "Step":
-        tensors = [rival.wrap(at(tensor, rival.positions)) for tensor in whole]
-        return cls([(rival.attend, tensors)], whole.q.device, rival.has_backward)
+        tensors = [rival.lay_out(at(tensor, rival.positions)) for tensor in whole]
+        return cls([(rival.attend, tensors)], whole.q.device, rival.has_backward, rival.wrap)
 
     def results(self) -> list[list[Tensor]]:
         """For each call, the local output and the gradients of q, k and v."""
-        return [[_local(tensor) for tensor in own] for own in self._run()[0]]
+        return self._run()[0]
 
     def times(self) -> Times:
         return self._run()[1]
@@ -57,17 +57,14 @@ class Step:
             [t.detach().requires_grad_(self.has_backward) for t in tensors[:3]]
             for _, tensors in self.calls
         ]
+        inputs = [list(map(self.wrap, own)) for own in leaves] if self.wrap else leaves
         start = now(self.device)
-        results = [[attend(*own)] for (attend, _), own in zip(self.calls, leaves, strict=True)]
+        results = [[attend(*own)] for (attend, _), own in zip(self.calls, inputs, strict=True)]
         middle = now(self.device)
         if self.has_backward:
             for result, own, (_, tensors) in zip(results, leaves, self.calls, strict=True):
                 result += torch.autograd.grad(result[0], own, tensors[3])
         return results, Times(middle - start, now(self.device) - start)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def peak_memory(work: Callable[[], Any], device: torch.device) -> int:
