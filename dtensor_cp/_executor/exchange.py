@@ -1,7 +1,8 @@
 """Tokens travel to their readers, and what the readers compute for them travels back.
 
 Each stage is one ``all_to_all_single``, which every backend has and which was gloo's fastest call.
-A message is ``[tokens, batch, heads, size]``, and holds several tensors side by side.
+A message holds several tensors side by side. It is ``[tokens, batch, heads, size]``, so that the
+parts for several ranks, or from them, form one tensor, unless it `goes_by_head`.
 """
 
 from collections.abc import Callable, Sequence
@@ -57,25 +58,32 @@ class InFlight:
         return self._received
 
 
+def goes_by_head(stage: Stage, like: Tensor) -> bool:
+    """Whether messages are ``[batch, heads, tokens, size]``, which a CPU's kernels read faster."""
+    return stage.in_pairs and like.is_cpu
+
+
 class _Format:
     """Where the tensors lie in a flat message. One view each, since every op costs host time."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._batch, self._heads, _, _ = tensors[0].shape
         self._sizes = [tensor.shape[3] for tensor in tensors]
-        size = sum(self._sizes)
-        self.width = self._batch * self._heads * size  # of a token
-        self._strides = self._heads * size, size, self.width, 1
+        self._size = sum(self._sizes)
+        self.width = self._batch * self._heads * self._size  # of a token
 
     def entries(self, tokens: Sequence[int]) -> list[int]:
         return list(map(self.width.__mul__, tokens))
 
-    def fields(self, message: Tensor, tokens: int, first: int = 0) -> list[Tensor]:
+    def fields(self, stage: Stage, message: Tensor, tokens: int, first: int = 0) -> list[Tensor]:
         """The tensors as ``[batch, heads, tokens, size]`` views, from token ``first`` on."""
+        by_head = goes_by_head(stage, message)
+        head, token = (self._size * tokens, self._size) if by_head else (self._size, self.width)
+        strides = self._heads * head, head, token, 1
         views, offset = [], first * self.width
         for size in self._sizes:
             shape = self._batch, self._heads, tokens, size
-            views.append(message.as_strided(shape, self._strides, offset))
+            views.append(message.as_strided(shape, strides, offset))
             offset += size
         return views
 
@@ -115,13 +123,15 @@ class Fetcher:
             message = _sorted(message.view(tokens, self._format.width), stage.arrival)
         if i < len(self._stages):
             self._next = self._start(self._stages[i])
-        return self._format.fields(message, tokens)
+        return self._format.fields(stage, message, tokens)
 
     @in_phase("pack")
     def _start(self, stage: Stage) -> InFlight:
         tokens = sum(stage.sent_counts)
         message = new_buffer(self._tensors[0], tokens * self._format.width, self._dtype)
-        for target, source in zip(self._format.fields(message, tokens), self._tensors, strict=True):
+        for target, source in zip(
+            self._format.fields(stage, message, tokens), self._tensors, strict=True
+        ):
             select_into(target, source, 2, stage.sent_offsets)
         activity = "fetching K/V" if len(self._tensors) == 2 else "fetching queries"
         send, receive = map(self._format.entries, (stage.sent_counts, stage.receive))
@@ -150,7 +160,7 @@ class Returner:
         """A message of zeros for the tokens that the stage received, and its fields."""
         tokens = sum(stage.receive)
         message = new_buffer(self._totals[0], tokens * self._format.width).zero_()
-        return message, self._format.fields(message, tokens)
+        return message, self._format.fields(stage, message, tokens)
 
     @in_phase("return")
     def send(self, stage: Stage, message: Tensor) -> None:
@@ -169,5 +179,7 @@ class Returner:
         # One peer at a time: no index repeats then, so the sum has the same order in every run.
         for offsets, tokens in zip(stage.send, stage.sent_counts, strict=True):
             if tokens:
-                self._absorb(self._totals, offsets, self._format.fields(message, tokens, first))
+                self._absorb(
+                    self._totals, offsets, self._format.fields(stage, message, tokens, first)
+                )
                 first += tokens

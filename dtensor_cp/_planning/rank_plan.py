@@ -22,6 +22,7 @@ class Stage:
     positions: Ascending  # of the received tokens, once sorted
     arrival: Runs  # where each received token goes in the sorted order
     tiles: tuple[Tile, ...]
+    in_pairs: bool  # whether each rank of the group has at most one sender, and one receiver
     unsorted: Runs = ()  # in place of `arrival`, if the kernel finds the keys by itself
 
     @cached_property
@@ -93,6 +94,7 @@ def plan_rank(
                 positions=received,
                 arrival=received.offsets(tuple(chain.from_iterable(incoming))),
                 tiles=clip(tiles, *sides),
+                in_pairs=len(travelled.intersection(distances)) == 1,
             )
         )
     local = clip(tiles, rows, keys)

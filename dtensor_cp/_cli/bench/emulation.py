@@ -14,6 +14,7 @@ from dtensor_cp._cli.bench.case import Case, Probe, Tensors, at, require_right
 from dtensor_cp._cli.bench.rivals import Rival
 from dtensor_cp._cli.bench.timing import Step
 from dtensor_cp._executor.dispatch import run_schedule
+from dtensor_cp._executor.exchange import goes_by_head
 from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.teams import members, split_heads
@@ -87,7 +88,7 @@ class Emulation:
         ).stages:
             positions = as_index(stage.positions.runs)[as_index(stage.arrival)]
             both = torch.cat([at(k, positions), at(v, positions)], 3)
-            fetches.append(both.permute(2, 0, 1, 3).flatten())
+            fetches.append((both if goes_by_head(stage, k) else both.permute(2, 0, 1, 3)).flatten())
         yield from [swapped(q, k, v), *fetches, None, swapped(grad_out)] if team else fetches
         # Backward posts each stage's fetch before it returns the gradients of the stage before.
         yield from fetches[:1]
