@@ -190,6 +190,24 @@ MUTANTS = {
         "if False:",
         "test_shortcuts.py -k autocast",
     ),
+    "twin: a stale view is read": (
+        "_compat/extension/shortcuts.h",
+        "if (!own.is_none() && is_true(aliases.may_be_stale(own))) return false;",
+        "",
+        "test_shortcuts.py -k stale",
+    ),
+    "twin: a custom function's node is bypassed": (
+        "_compat/extension/shortcuts.h",
+        "checked(torch::autograd::functionToPyObject(node)).is(x._node(value)) &&",
+        "",
+        "test_shortcuts.py -k custom",
+    ),
+    "messages: memory in use is handed out": (
+        "_executor/buffers.py",
+        " and _compat.is_unused(one)",
+        "",
+        "test_buffers.py -k reused",
+    ),
     "cache bound: one has none": (
         "_planning/rank_plan.py",
         "@lru_cache(maxsize=64)",

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dtensor_cp import ZigZagShard, distribute_tensor
 
+pytestmark = pytest.mark.usefixtures("either_twin")
 B, D = 2, 4
 SCENARIOS, REFUSED = {}, {}
 

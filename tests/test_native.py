@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import attention, distribute_tensor, masks
 from dtensor_cp._decode.local import Scores, local_state
+from dtensor_cp._kernels.native import attention as native
 from dtensor_cp._kernels.native import build
 
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
@@ -193,6 +194,16 @@ def test_decoding_adds_a_bias_and_splits_keys_among_threads():
     finally:
         torch.set_num_threads(1)
     assert_near(state, dense_attention(q.double(), k.double(), v.double(), bias, 0.4))
+
+
+@pytest.mark.parametrize("wrong", range(10))
+def test_a_kernel_refuses_tensors_that_do_not_fit(wrong):
+    tiles, spans = torch.tensor([[0, 5, 0, 5, -1, 0, 0]]), torch.zeros(0, 2, dtype=torch.int64)
+    shapes = [(1, 2, 5) if i in (4, 6) else (1, 2, 5, 8) for i in range(10)]
+    native.backward(tiles, spans, None, 1.0, *map(torch.zeros, shapes))
+    shapes[wrong] = (1, 2, 4, *shapes[wrong][3:])
+    with pytest.raises(AssertionError, match="do not fit"):
+        native.backward(tiles, spans, None, 1.0, *map(torch.zeros, shapes))
 
 
 def test_each_target_compiles_and_is_kept(tmp_path, monkeypatch):

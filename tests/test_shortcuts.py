@@ -97,6 +97,29 @@ def test_a_remembered_view_is_a_view_and_asks_no_rule(mesh):
 
 
 @ranks(2)
+def test_a_remembered_op_refuses_a_stale_operand(mesh):
+    x = distribute_tensor(torch.ones(2, 7, 6), mesh, [ZigZagShard(1)])
+    x.sin()
+    x[:, 0].add_(1)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        x.sin()
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+@ranks(2)
+def test_a_remembered_op_follows_a_custom_function(mesh):
+    plain = randn(2, 7, 6).requires_grad_()
+    x = distribute_tensor(plain, mesh, [ZigZagShard(1)])
+    for leaf in (x, plain) * 2:
+        Reversed.apply(leaf.sin()).sin().sum().backward()
+    assert_matches(x.grad, plain.grad)
+
+
+@ranks(2)
 def test_a_remembered_op_follows_the_dtype_of_autocast(mesh):
     plain, weight = randn(2, 7, 6).float(), WEIGHT.float()
     x = distribute_tensor(plain, mesh, [ZigZagShard(1)])

@@ -34,8 +34,10 @@ from dtensor_cp import (
     plan,
 )
 from dtensor_cp._executor import dispatch, exchange
+from dtensor_cp._planning.clipping import halve
 from dtensor_cp._planning.schedules import QUERIES, SPARSE
 from dtensor_cp._tensor.attention import sharded_attention
+from dtensor_cp.masks._base import Kind, Tile
 
 N = 141
 STRATEGIES = ["auto", "sparse", "ring", "all_gather", "ulysses", "hybrid", "queries"]
@@ -326,3 +328,17 @@ def test_the_profiler_sees_the_phases():
 
     phases = "choose,plan,pack,fetch,wait,tiles,tiles backward,return,swap heads"
     assert on_threads(4, run)[0] >= {f"dtensor_cp::{name}" for name in phases.split(",")}
+
+
+@pytest.mark.parametrize("kind", [Kind.CAUSAL, Kind.FULL])
+def test_the_halves_of_a_large_tile_share_no_row(kind):
+    halves = halve((Tile((0, 4096), (0, 4096), kind),))
+    counts = torch.zeros(2, 4096, 4096, dtype=torch.int8)
+    for own, tiles in zip(counts, halves, strict=True):
+        for tile in tiles:
+            part = own[slice(*tile.rows), slice(*tile.keys)]
+            part += torch.ones_like(part).tril() if tile.kind is Kind.CAUSAL else 1
+    whole = torch.ones_like(counts[0])
+    assert torch.equal(counts[0] + counts[1], whole.tril() if kind is Kind.CAUSAL else whole)
+    assert not (counts[0].any(1) & counts[1].any(1)).any()
+    assert 0.9 < counts[0].sum() / counts[1].sum() < 1.1

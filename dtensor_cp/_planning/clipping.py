@@ -55,7 +55,8 @@ def _cut(tile: Tile, share: float) -> tuple[list[Tile], list[Tile]]:
     """Between two rows, so that no row is loaded twice. The upper part has about ``share``."""
     (top, bottom), (left, right), kind, _, batch = tile
     height = int((bottom - top) * (share**0.5 if kind is Kind.CAUSAL else share))
-    middle = top + (height - height % _ROW_BLOCK or height)
+    rounded = round(height / _ROW_BLOCK) * _ROW_BLOCK
+    middle = top + (rounded if 0 < rounded < bottom - top else height)
     if middle == top:
         return [], [tile]
     if kind is not Kind.CAUSAL:

@@ -1,0 +1,54 @@
+"""A message may get the memory of an earlier one, but only once nothing can read that."""
+
+import pytest
+import torch
+from harness import assert_matches, on_threads, randn
+from models import causal_mask, dense_attention
+
+from dtensor_cp import ZigZagShard, attention, distribute_tensor, masks
+from dtensor_cp._executor import buffers
+from dtensor_cp._executor.buffers import new_buffer
+
+LIKE, SIZE = torch.empty(0), 2**17
+
+
+@pytest.fixture(autouse=True)
+def nothing_kept():
+    buffers._kept.clear()
+
+
+def test_memory_is_reused_only_when_the_last_view_is_gone():
+    view = new_buffer(LIKE, SIZE).fill_(1)[5:]
+    address = view.untyped_storage().data_ptr()
+    other = new_buffer(LIKE, SIZE).fill_(2)
+    assert view.eq(1).all()
+    del view
+    again = new_buffer(LIKE, SIZE + 3, torch.bfloat16)
+    assert (again.data_ptr(), again.shape, again.dtype) == (address, (SIZE + 3,), torch.bfloat16)
+    assert other.eq(2).all()
+
+
+def test_what_is_kept_is_bounded():
+    for size in (*range(SIZE, SIZE + 20), 2**23 + 1):
+        assert new_buffer(LIKE, size).untyped_storage().nbytes() == 4 * size
+    assert [one.nbytes() // 4 for one in buffers._kept] == list(range(SIZE + 16, SIZE + 20))
+
+
+@pytest.mark.parametrize("strategy", ["sparse", "ring", "ulysses", "hybrid:2"])
+def test_attention_in_used_memory(monkeypatch, strategy):
+    monkeypatch.setattr(buffers, "_WORTH_KEEPING", range(2**25))
+    mask, seen = masks.causal(), causal_mask(41)
+
+    def run(mesh):
+        for seed in range(3):
+            plain = [randn(2, 4, 41, 8, seed=3 * seed + i).requires_grad_() for i in range(3)]
+            sharded = [distribute_tensor(t, mesh, [ZigZagShard(2)]) for t in plain]
+            results = attention(*sharded, mask, strategy=strategy), dense_attention(*plain, seen)[0]
+            assert_matches(*results)
+            for result in results:
+                result.square().sum().backward()
+            for actual, expected in zip(sharded, plain, strict=True):
+                assert_matches(actual.grad, expected.grad)
+
+    on_threads(4, run)
+    assert buffers._kept
