@@ -33,6 +33,7 @@ def library():
 def relayed(source, backward, state=None, wants_zeros=False):
     result = source.detach()
     assert ATTACH.call(result, source, backward, state, wants_zeros) is result.grad_fn
+    assert isinstance(result.grad_fn, torch.autograd.graph.Node)
     return result
 
 
@@ -80,6 +81,13 @@ class TestRelay:
             relayed(forward_ad.make_dual(x, torch.ones_like(x)), torch.mul, 1.0)
         with pytest.raises(RuntimeError, match="setup_context"):
             torch.func.grad(lambda x: relayed(x, torch.mul, 1.0).sum())(x)
+
+    def test_compiled_autograd_is_refused(self):
+        y = relayed(randn(3).requires_grad_(), torch.mul, 2.0).sum()
+        tracing = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+        with tracing, pytest.raises(NotImplementedError, match="Compiled autograd cannot"):
+            y.backward()
+        torch._dynamo.reset()
 
     def test_a_list_that_holds_itself_is_no_crash(self):
         endless = []

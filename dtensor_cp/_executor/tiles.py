@@ -32,7 +32,7 @@ class Trace:
     kernels: dict[tuple[int, Tile, Run], tuple[Kernel, Any]] = field(default_factory=dict)
     limits: dict[int, Limits] = field(default_factory=dict)  # for each stage
     native: set[int] = field(default_factory=set)  # the stages that our own kernel ran
-    stages: Sequence[Stage] = ()  # as they ran
+    stages: Sequence[Stage] = field(init=False)  # as they ran
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ from dtensor_cp._tensor.relay import ATTACH
 
 _BUCKET_BYTES = 25 * 2**20
 _SUMMING = doing("summing gradient buckets")
-# From a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
-Handover = Callable[[Tensor], Tensor | None]
+# From a node and a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
+Handover = Callable[[Any, Tensor], Tensor | None]
 
 
 class GradientBuckets:
@@ -161,26 +161,27 @@ class _Queue:
 class _Ticket:
     """What the two nodes of a parameter share."""
 
-    __slots__ = ("_bucket", "_index", "_queue", "handover")
+    __slots__ = ("_place", "_queue", "handover")
 
     def __init__(self, queue: _Queue) -> None:
         self._queue = queue
-        self._bucket: _Bucket | None = None
+        self._place: tuple[_Bucket, int] | None = None
         self.handover: Handover | None = None
 
     def submit(self, grad: Tensor) -> Tensor | None:
         if torch.is_grad_enabled():  # create_graph: the sum must be differentiable
             return total(grad, self._queue.ranks)
-        if self.handover is not None and (part := self.handover(grad)) is not None:
+        if self.handover and (part := self.handover(engine.running_node(), grad)) is not None:
             return part
-        self._bucket, self._index = self._queue.submit(grad)
+        self._place = self._queue.submit(grad)
         return None
 
-    def wait(self, grad: Tensor | None) -> Tensor | None:
-        bucket, self._bucket = self._bucket, None
-        return (
-            grad if bucket is None or grad is not None else self._queue.result(bucket, self._index)
-        )
+    def wait(self, grad: Tensor | None) -> Tensor:
+        place, self._place = self._place, None
+        if grad is not None:
+            return grad
+        assert place is not None, "A gradient was awaited before it was submitted."
+        return self._queue.result(*place)
 
 
 def _waiting(parameter: Tensor, queue: _Queue) -> tuple[Tensor, _Ticket]:

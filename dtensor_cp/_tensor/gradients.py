@@ -10,6 +10,7 @@ waits for, the sum is ours as ever.
 
 from collections.abc import Hashable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,6 @@ from torch import Tensor
 from dtensor_cp._collectives import Ranks, gather_integers, total
 from dtensor_cp._compat import engine
 from dtensor_cp._tensor.buckets import GradientBuckets, Handover, RecomputedBuckets, local_part
-from dtensor_cp._tensor.relay import ATTACH
 from dtensor_cp._tensor.wrappers import Ddp, Fsdp, Wrapper, fsdp_of
 
 
@@ -50,7 +50,7 @@ class ParameterGradients:
                 shared = scope.share(parameter, handover)
             if shared is not None or handover is None:
                 return shared
-        return _handing_over(local_part(parameter), handover, self._ranks)
+        return _HandOver.apply(local_part(parameter), handover, self._ranks)
 
     def note_hidden_use(self) -> None:
         """A parameter is being used by a custom function, as in a reentrant checkpoint."""
@@ -84,9 +84,9 @@ class _Referee:
         self._ranks = ranks
         self._hooked: dict[Hashable, bool] = {}
 
-    def hand_over(self, wrapper: Wrapper, parameter_id: int, grad: Tensor) -> Tensor | None:
+    def hand_over(self, wrapper: Wrapper, parameter_id: int, node: Any, grad: Tensor) -> Any:
         """What to pass on for this rank's part ``grad``, or None if we must sum it."""
-        if torch.is_grad_enabled() or not engine.will_accumulate(engine.running_node()):
+        if torch.is_grad_enabled() or not engine.will_accumulate(node):
             return None
         if wrapper.key not in self._hooked:
             # One rank alone may have a hook, as for logging.
@@ -101,13 +101,13 @@ class _Referee:
         return None
 
 
-def _handing_over(parameter: Tensor, handover: Handover, ranks: Ranks) -> Tensor:
-    shared = parameter.detach()
-    ATTACH.call(shared, parameter, _handed_over, (handover, ranks), True)
-    return shared
+class _HandOver(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, handover: Handover, ranks: Ranks) -> Tensor:
+        ctx.handover, ctx.ranks = handover, ranks
+        return parameter.detach()
 
-
-def _handed_over(way: tuple[Handover, Ranks], grad: Tensor) -> Tensor:
-    handover, ranks = way
-    part = handover(grad)
-    return total(grad, ranks) if part is None else part
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        part = ctx.handover(ctx, grad)
+        return total(grad, ctx.ranks) if part is None else part, None, None

@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from dtensor_cp import _compat
 from dtensor_cp._tensor.twins import Twins
 
 Backward = Callable[[Any, Any], Tensor | None]
+_NOT_COMPILED = (
+    "Compiled autograd cannot trace the backward of a context-parallel module. Turn it off; "
+    "torch.compile still compiles the backward of what it traced in forward."
+)
 
 
 class _Relay(torch.autograd.Function):
@@ -21,7 +26,9 @@ class _Relay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-        backward, state = ctx.way
+        if not isinstance(ctx, BackwardCFunction):
+            raise NotImplementedError(_NOT_COMPILED)
+        backward, state = ctx.way  # type: ignore[attr-defined]
         return backward(state, grad), None
 
 
@@ -40,4 +47,4 @@ def attach(
     return given[3]
 
 
-ATTACH = Twins(attach)
+ATTACH = Twins(attach, refusal=_NOT_COMPILED, node_class=torch.autograd.graph.Node)

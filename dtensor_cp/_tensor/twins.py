@@ -11,6 +11,7 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from dtensor_cp import _building
@@ -34,7 +35,7 @@ class Twins:
         if count == 0 and (recipe := _recipe()) and (library := recipe.kept()):
             use(library)
         elif count == _WORTH_BUILDING:
-            threading.Thread(target=lambda: use(built()), name="dtensor_cp build").start()
+            _build_in_background()
         return self.original(*args)
 
 
@@ -50,6 +51,13 @@ def use(library: ctypes.CDLL | None) -> None:
     for twins in _ALL:
         name = f"twin_of_{twins.original.__name__}"
         twins.call = factory((name, library))(twins.given) if library else twins.original
+
+
+def _build_in_background() -> None:
+    # Exit waits for it, so that no compiler is left running.
+    thread = threading.Thread(target=lambda: use(built()), name="dtensor_cp build", daemon=False)
+    with suppress(RuntimeError):  # no thread can start, as during exit
+        thread.start()
 
 
 def _recipe() -> _building.Recipe | None:

@@ -6,7 +6,9 @@
 #include "python.h"
 
 namespace torch::autograd {
-// Its own header takes seconds to compile.
+// Their own header takes seconds to compile.
+PyTypeObject* _initFunctionPyTypeObject(PyTypeObject&, const char*, PyGetSetDef*, PyMethodDef*);
+void registerCppFunction(const std::type_info&, PyTypeObject*);
 PyObject* functionToPyObject(const decltype(Edge::function)& node);
 }  // namespace torch::autograd
 
@@ -29,7 +31,14 @@ class Relay : public torch::autograd::Node {
         state_.dec_ref();
     }
 
-    std::string name() const override { return "_RelayBackward"; }
+    static constexpr const char* NAME = "_RelayBackward";
+    static inline std::string refusal;
+
+    std::string name() const override { return NAME; }
+
+    void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
+        TORCH_CHECK_NOT_IMPLEMENTED(false, refusal);
+    }
 
    private:
     variable_list apply(variable_list&& grads) override {
@@ -72,7 +81,14 @@ class Attach {
     static constexpr const char* NAME = "attach";
     static constexpr int ARGUMENTS = 5;
 
-    explicit Attach(Borrowed given) : original(given["original"]) {}
+    explicit Attach(Borrowed given) : original(given["original"]) {
+        static PyTypeObject type = {PyVarObject_HEAD_INIT(nullptr, 0)};
+        if (type.tp_name) return;
+        torch::autograd::_initFunctionPyTypeObject(type, Relay::NAME, nullptr, nullptr);
+        torch::autograd::registerCppFunction(typeid(Relay), &type);
+        Relay::refusal = given["refusal"].cast<std::string>();
+        given["node_class"].attr("register")(Borrowed((PyObject*)&type));
+    }
 
     Owned operator()(PyObject* const* arguments) const {
         const at::Tensor &result = tensor_of(arguments[0]), &source = tensor_of(arguments[1]);
