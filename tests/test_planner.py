@@ -243,7 +243,7 @@ Plan(
   keys_received=(1671, 224, 2541, 2688),
   keys_sent=(1696, 4992, 295, 141),
   chosen='ulysses',
-  reason='ulysses (1.4 ms, 58 MiB) is predicted to be the fastest, ahead of sparse in 1 stage (2.0 ms, 176 MiB).',
+  reason='ulysses (1.4 ms, 58 MiB) is predicted to be the fastest, ahead of sparse in 1 stage (1.8 ms, 176 MiB).',
 )""",
     )
     table = LoadBalancedShard.for_mask(1, masks.causal(), 8, 2)
