@@ -1,7 +1,8 @@
 """A few queries against one rank's keys. Grouped heads become rows, so a key is read once."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -36,13 +37,9 @@ def local_state(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scores: Sc
     if not (k.size(2) and math.prod(q.shape[:-1]) and v.size(3)):
         return empty_state(q, v.size(3))
     scale = max(q.size(3), 1) ** -0.5 if scores.scale is None else scores.scale
-    if fused.attends(q, v):
+    if kernel := _kernel_for(q, k, v, scores.softcap):
         bias = None if mask is None else additive(mask, torch.float32)
-        outs, lses = fused.split_states(q, k, v, bias, scale, scores.softcap)
-        return merge_stacks([outs], [lses])
-    if scores.softcap is None and native.accepts(q, k, v):
-        bias = None if mask is None else additive(mask, torch.float32)
-        outs, lses = native.split_states(q, k, v, bias, scale)
+        outs, lses = kernel(q, k, v, bias, scale)
         return (outs[0], lses[0]) if len(outs) == 1 else merge_stacks([outs], [lses])
     with torch.autocast(q.device.type, enabled=False):
         q = q.to(wide(q.dtype)) * scale
@@ -60,6 +57,15 @@ def merged(states: list[State]) -> State:
     if len(states) == 1:
         return states[0]
     return merge_stacks([out[None] for out, _ in states], [lse[None] for _, lse in states])
+
+
+def _kernel_for(
+    q: Tensor, k: Tensor, v: Tensor, cap: float | None
+) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    """It gives a stack of states, one for each split of the keys."""
+    if fused.attends(q, v):
+        return partial(fused.split_states, softcap=cap)
+    return native.split_states if cap is None and native.accepts(q, k, v) else None
 
 
 def _in_pieces(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cap: float | None) -> State:
