@@ -1,12 +1,16 @@
-"""A backend's error tells of a socket or a timeout. This adds what the rank was doing."""
+"""Errors that name their cause, where torch's own would not."""
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 
 class doing:
-    """Goes around a collective, or the wait for one. A class costs less than a generator."""
+    """A backend's error tells of a socket or a timeout. This adds what the rank was doing.
+
+    It goes around a collective, or the wait for one. A class costs less than a generator.
+    """
 
     __slots__ = ("_activity",)
 
@@ -29,3 +33,11 @@ class doing:
         except TypeError:
             return
         raise named from error
+
+
+def refuse_jit_trace() -> None:
+    if torch.jit.is_tracing():
+        raise NotImplementedError(
+            "torch.jit.trace cannot record context parallelism, which plans for each length and "
+            "mask. Use torch.compile, or trace a styled model under no_context_parallel(model)."
+        )

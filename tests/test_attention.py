@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -153,6 +154,23 @@ def test_a_row_with_no_visible_key_gives_zeros(additive):
 def test_nothing_visible_at_all():
     mask = torch.zeros(5, 5, dtype=torch.bool)
     check(2, qkv(5), lambda *t: sdpa(*t, mask), lambda *t: dense_attention(*t, mask)[0])
+
+
+@pytest.mark.filterwarnings("ignore:sum needs tokens")  # the loss of an empty output
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(0, 8), (8, 0), (0, 0)])
+@pytest.mark.parametrize("names", ["zigzag", [None] * 3])
+def test_a_head_size_of_zero_still_has_scores(head_dim, value_dim, names):
+    inputs, mask = qkv(20, kv_heads=2, head_dim=head_dim, value_dim=value_dim), causal_mask(20)
+    check(
+        3,
+        inputs,
+        lambda *t: dtensor_cp.attention(*t, masks.causal(), scale=0.5, return_lse=True),
+        lambda *t: dense_attention(*t, mask, scale=0.5),
+        names,
+    )
+    if value_dim:
+        causal_sdpa = partial(sdpa, is_causal=True, enable_gqa=True)
+        check(3, inputs, causal_sdpa, causal_sdpa, names)
 
 
 def test_mask_together_with_is_causal():
@@ -356,6 +374,20 @@ def test_bad_inputs_name_their_cause(mesh):
         sdpa(q, q, q, causal_mask(8).long())
     with pytest.raises(ValueError, match=r"Unknown strategy 'fast'\. Choose one of 'auto'"):
         dtensor_cp.attention(q, q, q, strategy="fast")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
+@ranks(2)
+def test_jit_trace_is_refused_by_name(mesh):
+    model, x = initialized(nn.Linear(8, 8)), randn(1, 4, 6, 8)
+    expected = model(x)
+    parallelize_module(model, mesh, ContextParallel(seq_dim=2))
+    for function in (model, lambda x: dtensor_cp.attention(x, x, x)):
+        with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace cannot record"):
+            torch.jit.trace(function, (x,))
+    assert_matches(model(x), expected)
+    with dtensor_cp.no_context_parallel(model):
+        assert_matches(torch.jit.trace(model, (x,))(x), expected)
 
 
 def check_module(mesh, reference, call, x, **style):

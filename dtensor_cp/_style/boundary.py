@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Split
 from dtensor_cp._decode.cache import ShardedKVCache
+from dtensor_cp._failures import refuse_jit_trace
 from dtensor_cp._integrations.transformers.model import ModelFinder, TransformersModel
 from dtensor_cp._style.agreement import check_call
 from dtensor_cp._style.callers import warn_if_peft_bypasses
@@ -101,6 +102,7 @@ class Boundary:
         alone = self._mesh.size() == 1
         if not self.enabled or (alone and self._is_generating):
             return None
+        refuse_jit_trace()
         inputs, scale = Inputs(module, args, kwargs), GradientScale()
         model = self._finder.find(module)
         if model is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import BlockMask
@@ -13,6 +14,7 @@ from dtensor_cp._collectives import Split, move
 from dtensor_cp._executor.dispatch import prepare_across_ranks, run_schedule
 from dtensor_cp._executor.exchange import over
 from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._failures import refuse_jit_trace
 from dtensor_cp._layout import Layout, consecutive, zigzag
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._planning.schedules import SPARSE, check_strategy
@@ -102,6 +104,7 @@ def sharded_attention(
     key = _key(q, k, v, mask, scale, strategy) if is_plain else None
     if key is not None and (known := _recalled(key, q, k, v)) is not None:
         return known, None
+    refuse_jit_trace()
     mask = autocasted(mask) if isinstance(mask, Tensor) else mask
     context = _common_context(q, k, v)
     if context is not None and context.unchecked:
@@ -111,6 +114,11 @@ def sharded_attention(
     if k.size(0) != q.size(0):
         k, v = (tensor.expand(q.size(0), -1, -1, -1) for tensor in (k, v))
         key = None
+    # No kernel takes a head size of 0, yet there are scores. A column of zeros changes none.
+    if not q.size(3):
+        q, k, key = F.pad(q, (0, 1)), F.pad(k, (0, 1)), None
+    if is_only_for_lse := return_lse and not v.size(3):
+        v = F.pad(v, (0, 1))
     profile = context.profile if context else None
     if isinstance(mask, Plan):
         strategy = mask.strategy if strategy == "auto" else strategy
@@ -131,7 +139,7 @@ def sharded_attention(
 
     problem = Problem(
         mask=as_mask(mask, q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1)), q.device, shared),
-        scale=max(q.size(-1), 1) ** -0.5 if scale is None else float(scale),
+        scale=q.size(-1) ** -0.5 if scale is None else float(scale),
         heads=split_heads(q.size(1), k.size(1), 1)[0],
         score_mod=score_mod and record(score_mod, q.device, shared, wide(q.dtype)),
         dropout_p=dropout_p,
@@ -173,7 +181,7 @@ def sharded_attention(
         lse = _placed_like(q, lse, rows, context) if return_lse else lse
     if not return_lse:
         return out, None
-    shift = problem.mask.row_shift
+    out, shift = out[..., :0] if is_only_for_lse else out, problem.mask.row_shift
     return out, lse if shift is None else lse + shift.squeeze(-1)
 
 
