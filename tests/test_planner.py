@@ -122,7 +122,9 @@ def test_causal_and_window_at_128k():
 def test_documents_at_128k(mix, limit):
     # Balance holds for each draw. Traffic cannot: a draw may be a single causal document.
     draws = [masks.documents(cases.document_mix(mix, LONG, seed)) for seed in range(20)]
-    assert mean(remote_share(checked_long_plan(mask)) for mask in draws) <= limit
+    plans = list(map(checked_long_plan, draws))
+    assert mean(map(remote_share, plans)) <= limit
+    assert mean(max(made.tokens) for made in plans) <= 1.035 * LONG / RANKS
 
 
 @pytest.mark.parametrize("world_size", [2, 3, 5, 7, 12])
@@ -237,13 +239,13 @@ Plan(
 Plan(
   mask=documents([2900, 310, 1450, 95, 780, 1210, 400, 1047]),
   seq_len=8192, world_size=4, strategy='auto',
-  placement=LoadBalancedShard(dim=1, assignment=[[0, 1, 2, 3,  ... 51, 152]], block_size=32),
-  work=(1751984, 1758016, 1760078, 1707185),
-  tokens=(2176, 1664, 2144, 2208),
-  keys_received=(1671, 224, 2541, 2688),
-  keys_sent=(1696, 4992, 295, 141),
+  placement=LoadBalancedShard(dim=1, assignment=[[0, 1, 2, 3,  ... 43, 144]], block_size=32),
+  work=(1734512, 1746682, 1746745, 1749324),
+  tokens=(2080, 2048, 2080, 1984),
+  keys_received=(631, 2369, 3606, 2656),
+  keys_sent=(4992, 1655, 1185, 1430),
   chosen='ulysses',
-  reason='ulysses (1.4 ms, 58 MiB) is predicted to be the fastest, ahead of sparse in 1 stage (1.8 ms, 176 MiB).',
+  reason='ulysses (1.4 ms, 55 MiB) is predicted to be the fastest, ahead of sparse in 1 stage (1.6 ms, 176 MiB).',
 )""",
     )
     table = LoadBalancedShard.for_mask(1, masks.causal(), 8, 2)

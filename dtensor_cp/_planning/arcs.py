@@ -16,9 +16,11 @@ from typing import NamedTuple
 
 from dtensor_cp._planning.demand import Demand
 
-# The price of a block of remote keys; of one more run, which makes tiles smaller and slower; and
-# of a block beyond a group's even share, which slows every layer that is not attention.
-_KEYS, _RUN, _EXTRA = 4, 16, 1
+# The price of a block of remote keys, and of one more run, which makes tiles smaller and slower.
+_KEYS, _RUN = 4, 16
+# That of a block beyond a group's even share, for each percent that it is over. The fullest rank
+# sets the pace of every layer that is not attention, and no overlap hides that.
+_EXTRA = 4
 
 
 class Quota(NamedTuple):
@@ -66,7 +68,8 @@ def _overload(work: int, quota: Quota) -> int:
 
 def _price(layers: list[int], own: int, reads: list[int], blocks: int, quota: Quota) -> int:
     runs = (own ^ own << 1).bit_count() // 2
-    price = sum(layers) * (_RUN * runs + _EXTRA * max(blocks - quota.even_blocks, 0))
+    extra = max(blocks - quota.even_blocks, 0)
+    price = sum(layers) * (_RUN * runs + _EXTRA * 100 * extra**2 // max(quota.even_blocks, 1))
     for times, read in zip(layers, reads, strict=True):
         price += _KEYS * times * ((read | own).bit_count() - blocks)
     return price
