@@ -163,8 +163,9 @@ def decoded(q, k, v, mask):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("keys", "queries"), [(1, 1), (13, 3), (2100, 1), (8300, 2)])
-def test_decoding(kernels, dtype, keys, queries):
-    q, k, v = inputs(keys, dtype=dtype)
+@pytest.mark.parametrize("sizes", [(24, 40), (48, 32)])  # AVX-512 reads the second by sixteen
+def test_decoding(kernels, dtype, keys, queries, sizes):
+    q, k, v = inputs(keys, *sizes, dtype=dtype)
     q = 3 * q[:, :, :queries]
     with Operators() as operators:
         out = decoded(q, k, v, None)
@@ -183,6 +184,13 @@ def test_decoding_ignores_whatever_hidden_keys_hold(kernels, heads):
     out, lse = local_state(q, k, v, seen, Scores())
     assert_near([out], [expected])
     assert torch.equal(lse.isneginf(), ~seen.any(3).expand_as(lse))
+
+
+def test_decoding_rescales_for_a_far_higher_score_in_a_later_stretch(kernels):
+    q, k, v = inputs(7000, 32, 32)
+    q, bias = q[:, :, :2], (torch.arange(7000) // 1000 * 30.0).expand(1, 1, 2, -1)
+    state = local_state(q, k, v, bias - 180, Scores())
+    assert_near(state, dense_attention(q.double(), k.double(), v.double(), bias - 180))
 
 
 def test_decoding_adds_a_bias_and_splits_keys_among_threads():

@@ -57,6 +57,7 @@ def measure(text: CaseText, settings: Settings, job: Job) -> Table:
 
     for _ in range(settings.repeats):
         job.alone(time_alone)
+        together[_READ]()  # the other ranks have slept, and start slowly
         for name, work in together.items():
             job.barrier()
             times[name].append(job.largest(seconds(work, job.device)))

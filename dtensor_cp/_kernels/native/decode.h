@@ -1,6 +1,7 @@
 // A few queries against many keys. Memory sets the pace, so keys are read where they lie, once for
 // all heads of a group. A core fetches several streams faster than one, so the keys of a block lie
-// `gap` apart, and the next block is the key after each.
+// `gap` apart, and the next block is the key after each. It loses track of too many streams, so
+// `gap` blocks are scored before their values are read.
 #pragma once
 
 #include "tensors.h"
@@ -15,7 +16,38 @@ struct Decoding {
     Index tasks() const { return out.size[0] * k.size[1]; }
 };
 
-template <class Element>
+// A token is read WIDTH entries at a time.
+struct ByEight {
+    typedef Eight Vector;
+    static constexpr Index WIDTH = 8;
+
+    template <class Element>
+    static INLINE Vector at(const Element* p) {
+        return eight_at(p);
+    }
+    static INLINE Eight folded(Vector x) { return x; }
+};
+
+#ifdef __AVX512F__
+struct BySixteen {
+    typedef __m512 Vector;
+    static constexpr Index WIDTH = 16;
+
+    static INLINE Vector at(const float* p) { return _mm512_loadu_ps(p); }
+    static INLINE Vector at(const Float16* p) { return _mm512_cvtph_ps(bits_at(p)); }
+    static INLINE Vector at(const Bfloat16* p) {
+        return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits_at(p)), 16));
+    }
+    static INLINE Eight folded(Vector x) {
+        return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);
+    }
+
+   private:
+    static INLINE __m256i bits_at(const void* p) { return _mm256_loadu_si256((const __m256i*)p); }
+};
+#endif
+
+template <class Element, class By>
 class Decoder {
    public:
     Scratch scratch;
@@ -31,6 +63,8 @@ class Decoder {
           sums(scratch.floats(rows * value_size)),
           peaks(scratch.floats(rows)),
           biases((Eight*)scratch.floats(rows * BLOCK)),
+          scores((Eight*)scratch.floats(widest_gap(call.k.size[2]) * rows * BLOCK)),
+          highest((Eight*)scratch.floats(rows * BLOCK)),
           weights((Eight*)scratch.floats(rows * BLOCK)),
           totals((Eight*)scratch.floats(rows * BLOCK)),
           bias_rows((const float**)scratch.floats(2 * rows)) {}
@@ -44,14 +78,15 @@ class Decoder {
         for (Index row = 0; row < rows; row++) {
             call.q.read(b, head_of(row), query_of(row), queries + row * size);
             multiply(queries + row * size, size, call.scale);
-            peaks[row] = -INFINITY, totals[row] = Eight{};
+            peaks[row] = -INFINITY, totals[row] = Eight{}, highest[row] = Eight{} - INFINITY;
             bias_rows[row] =
                 call.bias.data ? call.bias.at(b, head_of(row), query_of(row)) : nullptr;
         }
         for (Index start = length * split / splits; start < stop; start += gap * BLOCK) {
-            // An odd gap spreads a block over the sets of the cache.
-            gap = most(least((stop - start) / BLOCK - 1, WIDEST_GAP), 1) | 1;
-            for (first = start; first < start + gap; first++) attend();
+            gap = widest_gap(stop - start);
+            for (first = start; first < start + gap; first++) score(first - start);
+            for (Index row = 0; row < rows; row++) raise_peak(row);
+            for (first = start; first < start + gap; first++) weigh(first - start);
         }
         for (Index row = 0; row < rows; row++) {
             float total = 0;
@@ -63,38 +98,51 @@ class Decoder {
     }
 
    private:
+    typedef typename By::Vector Vector;
     static constexpr Index BLOCK = 8, WIDEST_GAP = 255, LINE = 64 / sizeof(Element);
+    static constexpr Index AHEAD = 16 / sizeof(Element);  // keys of a stream that are on their way
 
     const Decoding& call;
     const Index group, rows, size, value_size;
     const Element* const zeros;
     float *const queries, *const sums, *const peaks;
-    Eight *const biases, *const weights, *const totals;
+    Eight *const biases, *const scores, *const highest, *const weights, *const totals;
     const float** const bias_rows;
     Index b, kv_h, first, gap, stop;
+    uint8_t seen_in[WIDEST_GAP];  // for each block, as `read_biases` gives it
 
+    // An odd gap spreads a block over the sets of the cache.
+    static Index widest_gap(Index keys) { return most(least(keys / BLOCK - 1, WIDEST_GAP), 1) | 1; }
     Index key_of(Index j) const { return first + j * gap; }
     Index head_of(Index row) const { return kv_h * group + row / call.q.size[2]; }
     Index query_of(Index row) const { return row % call.q.size[2]; }
 
-    void attend() {
+    // A key that no row sees may hold anything, so zeros stand in for it.
+    INLINE void find_tokens(const Tensor& tensor, int seen, const Element** tokens) const {
+        const Element* token = tensor.at<Element>(b, kv_h, first);
+        UNROLLED (j, BLOCK) tokens[j] = seen >> j & 1 ? token + j * gap * tensor.stride[2] : zeros;
+    }
+
+    void score(Index block) {
         bool has_bias = call.bias.data || key_of(BLOCK - 1) >= stop;
-        int seen = has_bias ? read_biases() : ~0;
-        if (!seen) return;
-        // A key that no row sees may hold anything, so zeros stand in for it.
-        const Element *keys[BLOCK], *values[BLOCK];
-        UNROLLED (j, BLOCK) {
-            keys[j] = seen >> j & 1 ? call.k.at<Element>(b, kv_h, key_of(j)) : zeros;
-            values[j] = seen >> j & 1 ? call.v.at<Element>(b, kv_h, key_of(j)) : zeros;
-        }
-        for (Index row = 0; row < rows; row++) weights[row] = scores_of(row, keys);
+        if (!(seen_in[block] = has_bias ? read_biases() : ~0)) return;
+        const Element* keys[BLOCK];
+        find_tokens(call.k, seen_in[block], keys);
         for (Index row = 0; row < rows; row++) {
-            Eight scores = weights[row];
-            if (has_bias) scores = biases[row] == -INFINITY ? biases[row] : scores + biases[row];
-            if (lanes_where(scores > peaks[row])) raise_peak(row, scores);
-            totals[row] += weights[row] =
-                exponential(scores - (peaks[row] == -INFINITY ? 0 : peaks[row]));
+            Eight own = scores_of(row, keys);
+            if (has_bias) own = biases[row] == -INFINITY ? biases[row] : own + biases[row];
+            scores[block * rows + row] = own;
+            highest[row] = own > highest[row] ? own : highest[row];
         }
+    }
+
+    void weigh(Index block) {
+        if (!seen_in[block]) return;
+        const Element* values[BLOCK];
+        find_tokens(call.v, seen_in[block], values);
+        for (Index row = 0; row < rows; row++)
+            totals[row] += weights[row] = exponential(scores[block * rows + row] -
+                                                      (peaks[row] == -INFINITY ? 0 : peaks[row]));
         add_values(values);
     }
 
@@ -123,16 +171,18 @@ class Decoder {
 
     INLINE Eight scores_of(Index row, const Element* const* keys) const {
         const float* query = queries + row * size;
-        const Index next = call.k.stride[2], size = this->size, turn = rows * LINE;
-        Eight dots[BLOCK] = {};
+        const Index next = AHEAD * call.k.stride[2], size = this->size, turn = rows * LINE;
+        Vector terms[BLOCK] = {};
         // The rows take turns at asking for the next keys, so that memory is never idle.
-        for (Index d = 0, due = row * LINE; d < size; d += 8) {
+        for (Index d = 0, due = row * LINE; d < size; d += By::WIDTH) {
             if (d == due) {
                 UNROLLED (j, BLOCK) __builtin_prefetch(keys[j] + next + d, 0, 2);
                 due += turn;
             }
-            UNROLLED (j, BLOCK) dots[j] += eight_at(query + d) * eight_at(keys[j] + d);
+            UNROLLED (j, BLOCK) terms[j] += By::at(query + d) * By::at(keys[j] + d);
         }
+        Eight dots[BLOCK];
+        UNROLLED (j, BLOCK) dots[j] = By::folded(terms[j]);
         __m256 low =
             _mm256_hadd_ps(_mm256_hadd_ps(dots[0], dots[1]), _mm256_hadd_ps(dots[2], dots[3]));
         __m256 high =
@@ -140,28 +190,39 @@ class Decoder {
         return _mm256_permute2f128_ps(low, high, 0x21) + _mm256_blend_ps(low, high, 0xf0);
     }
 
-    void raise_peak(Index row, Eight scores) {
+    void raise_peak(Index row) {
         float peak = peaks[row];
-        for (int j = 0; j < BLOCK; j++) peak = scores[j] > peak ? scores[j] : peak;
+        for (int j = 0; j < BLOCK; j++) peak = highest[row][j] > peak ? highest[row][j] : peak;
+        if (peak == peaks[row]) return;
         float decay = expf(peaks[row] - peak);
         multiply(sums + row * value_size, value_size, decay);
         totals[row] *= decay, peaks[row] = peak;
     }
 
     INLINE void add_values(const Element* const* values) {
-        const Index next = call.v.stride[2], rows = this->rows, width = value_size;
-        for (Index d = 0; d < width; d += 8) {
+        const Index next = AHEAD * call.v.stride[2], rows = this->rows, width = value_size;
+        for (Index d = 0; d < width; d += By::WIDTH) {
             if (d % LINE == 0)
                 UNROLLED (j, BLOCK) __builtin_prefetch(values[j] + next + d, 0, 2);
-            Eight own[BLOCK];
-            UNROLLED (j, BLOCK) own[j] = eight_at(values[j] + d);
+            Vector own[BLOCK];
+            UNROLLED (j, BLOCK) own[j] = By::at(values[j] + d);
             const float* weight = (float*)weights;
             for (float *sum = sums + d, *end = sum + rows * width; sum < end;
                  sum += width, weight += BLOCK) {
-                Eight part = weight[0] * own[0];
+                Vector part = weight[0] * own[0];
                 UNROLLED (j, BLOCK - 1) part += weight[j + 1] * own[j + 1];
-                _mm256_storeu_ps(sum, eight_at(sum) + part);
+                part += By::at(sum);
+                memcpy(sum, &part, sizeof part);
             }
         }
     }
 };
+
+template <class Element>
+Status decode_as(const Decoding& call) {
+#ifdef __AVX512F__
+    if (call.k.size[3] % 16 == 0 && call.v.size[3] % 16 == 0)
+        return run_tasks<Decoder<Element, BySixteen>>(call, call.tasks(), call.threads);
+#endif
+    return run_tasks<Decoder<Element, ByEight>>(call, call.tasks(), call.threads);
+}

@@ -16,8 +16,7 @@ extern "C" Status attend_backward(const Gradients* grads) {
 
 extern "C" Status decode(const Decoding* call) {
     if (!fit_together(call->q, call->k, call->v)) return MISFIT;
-    Index tasks = call->tasks(), threads = call->threads;
-    if (call->k.dtype == BFLOAT16) return run_tasks<Decoder<Bfloat16>>(*call, tasks, threads);
-    if (call->k.dtype == FLOAT16) return run_tasks<Decoder<Float16>>(*call, tasks, threads);
-    return run_tasks<Decoder<float>>(*call, tasks, threads);
+    if (call->k.dtype == BFLOAT16) return decode_as<Bfloat16>(*call);
+    if (call->k.dtype == FLOAT16) return decode_as<Float16>(*call);
+    return decode_as<float>(*call);
 }
