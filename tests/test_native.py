@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from contextlib import contextmanager
 from functools import cache
 
 import decode_cases
@@ -61,6 +62,15 @@ class Operators(TorchDispatchMode):
         return sum(part in name for name in self.names)
 
 
+@contextmanager
+def threads(count):
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)
+
+
 def inputs(length=N, size=24, value_size=40, dtype=torch.float32):
     shapes = (4, size), (2, size), (2, value_size)
     made = (randn(2, length, *shape, seed=i, dtype=dtype) for i, shape in enumerate(shapes))
@@ -111,8 +121,9 @@ def test_half_precision_is_rounded_once(kernels, dtype):
     assert_near(actual, expected, eps)
 
 
+@pytest.mark.parametrize("count", [1, 12])
 @pytest.mark.parametrize("name", ["causal", "window", "holes"])
-def test_keys_that_arrive_out_of_order(name):
+def test_keys_that_arrive_out_of_order(name, count):
     case, tensors = MASKS[name](), inputs()
     expected = reference(tensors, case.dense[:, None])
 
@@ -120,7 +131,8 @@ def test_keys_that_arrive_out_of_order(name):
         spread = [distribute_tensor(t, mesh, [shuffled(2, N, 3, 37, 1)]) for t in tensors]
         assert_near(ours(spread, case.mask, strategy="all_gather"), expected)
 
-    on_threads(3, run)
+    with threads(count):
+        on_threads(3, run)
 
 
 @pytest.mark.parametrize("name", ["causal", "window", "documents"])
@@ -131,14 +143,21 @@ def test_a_pass_is_one_call_that_dispatch_modes_see(name):
     assert not operators.count("flash") + operators.count("mm")
 
 
-def test_threads_change_no_bit():
+def test_a_thread_for_each_kv_head_changes_no_bit():
     mask, tensors = MASKS["documents"]().mask, inputs()
     alone = ours(tensors, mask)
-    torch.set_num_threads(3)
-    try:
+    with threads(4):
         assert all(map(torch.equal, ours(tensors, mask), alone))
-    finally:
-        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("count", [8, 13, 64])
+@pytest.mark.parametrize("name", MASKS)
+def test_threads_that_share_a_kv_head_are_right_and_repeatable(name, count):
+    case, tensors = MASKS[name](), inputs()
+    with threads(count):
+        first, second = (ours(tensors, case.mask) for _ in range(2))
+    assert_near(first, reference(tensors, case.dense[:, None]))
+    assert all(map(torch.equal, first, second))
 
 
 def test_huge_scores_pick_one_key():
@@ -196,11 +215,8 @@ def test_decoding_rescales_for_a_far_higher_score_in_a_later_stretch(kernels):
 def test_decoding_adds_a_bias_and_splits_keys_among_threads():
     (q, k, v), bias = inputs(3100), randn(1, 4, 2, 3100, seed=5, dtype=torch.float32)
     q = q[:, :, :2]
-    torch.set_num_threads(9)
-    try:
+    with threads(9):
         state = local_state(q, k, v, bias, Scores(0.4))
-    finally:
-        torch.set_num_threads(1)
     assert_near(state, dense_attention(q.double(), k.double(), v.double(), bias, 0.4))
 
 

@@ -1,4 +1,9 @@
 // Adds the tiles' gradients to running totals.
+//
+// Note [Rounds]
+// All rows of a group of heads add to the same keys, so they are one task. If that leaves threads
+// idle, its blocks of rows and of keys are each dealt into n hands. In round r of n, the rows of
+// hand i meet the keys of hand i + r. So no two tasks write to one place, and none needs a copy.
 #pragma once
 
 #include "tiles.h"
@@ -15,11 +20,17 @@ struct Gradients {
     }
 };
 
+struct Round {
+    const Gradients& grads;
+    Index number, hands;
+};
+
 class Backward : public Walker {
    public:
-    explicit Backward(const Gradients& grads)
-        : Walker(grads.attention),
-          grads(grads),
+    explicit Backward(const Round& round)
+        : Walker(round.grads.attention),
+          round(round),
+          grads(round.grads),
           block_rows(call.block_rows()),
           queries(new_lanes(size)),
           upstream(new_lanes(value_size)),
@@ -34,24 +45,36 @@ class Backward : public Walker {
           dk(scratch.floats(call.block_keys() * k_row)),
           dv(scratch.floats(call.block_keys() * v_row)) {}
 
-    // All rows of a group of heads add to the same keys, so they are one task.
-    static Index tasks(const Attention& call) { return call.k.size[0] * call.k.size[1]; }
+    static Status run_rounds(const Gradients& grads) {
+        const Attention& call = grads.attention;
+        Index groups = call.k.size[0] * call.k.size[1], hands = 1;
+        if (groups && call.q.size[2]) {
+            Index blocks = least(call.blocks() * call.group(), call.k.size[2] / KEYS);
+            hands = most(1, least(call.threads / groups, blocks));
+        }
+        Status status = DONE;
+        for (Index number = 0; number < hands && status == DONE; number++)
+            status = run_tasks<Backward>(Round{grads, number, hands}, groups * hands, call.threads);
+        return status;
+    }
 
     void run(Index task) {
-        Index batch = task / call.k.size[1], first_head = task % call.k.size[1] * call.group();
-        for (Index block = 0; block < call.blocks(); block++)
-            for (Index head = first_head; head < first_head + call.group(); head++) {
-                if (!enter(batch, head, block)) continue;
-                for (Index p = 0; rows_in(p) > 0; p++) load(p);
-                for_each_block([&](Span rows, Span keys) { add_block(rows, keys); });
-                for (Index p = 0; rows_in(p) > 0; p++) store(p);
-            }
+        Index hand = task % round.hands, group = task / round.hands;
+        Index batch = group / call.k.size[1], first_head = group % call.k.size[1] * call.group();
+        Hand of_keys = {(hand + round.number) % round.hands, round.hands};
+        for (Index i = hand; i < call.blocks() * call.group(); i += round.hands) {
+            if (!enter(batch, first_head + i % call.group(), i / call.group())) continue;
+            for (Index p = 0; rows_in(p) > 0; p++) load(p);
+            for_each_block([&](Span rows, Span keys) { add_block(rows, keys); }, of_keys);
+            for (Index p = 0; rows_in(p) > 0; p++) store(p);
+        }
     }
 
    private:
     // The keys' gradients are summed over a band of several panels at once.
     static constexpr Index BAND = 64, ROW = BAND + PAD;
 
+    const Round& round;
     const Gradients& grads;
     const Index block_rows;
     float *const queries, *const upstream, *const dq;  // in lanes

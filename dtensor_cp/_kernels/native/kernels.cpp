@@ -9,9 +9,7 @@ extern "C" Status attend(const Attention* call) {
 }
 
 extern "C" Status attend_backward(const Gradients* grads) {
-    const Attention& call = grads->attention;
-    if (!grads->fits()) return MISFIT;
-    return run_tasks<Backward>(*grads, Backward::tasks(call), call.threads);
+    return grads->fits() ? Backward::run_rounds(*grads) : MISFIT;
 }
 
 extern "C" Status decode(const Decoding* call) {

@@ -24,6 +24,11 @@ struct Span {
     Index start, stop;
 };
 
+// Every `count`-th block of keys. See Note [Rounds].
+struct Hand {
+    Index first = 0, count = 1;
+};
+
 struct Attention {
     const Tile* tiles;
     Index tile_count;
@@ -127,7 +132,7 @@ class Walker {
     // Calls visit(rows, block of keys) with `keys`, `values` and `sights` set. Rows count from
     // `top`.
     template <class Visit>
-    INLINE void for_each_block(Visit visit) {
+    INLINE void for_each_block(Visit visit, Hand hand = {}) {
         for (const Tile* tile = call.tiles; tile < call.tiles + call.tile_count; tile++) {
             if (!meets(*tile)) continue;
             Span rows = within({tile->top, tile->bottom}, {top, bottom}),
@@ -137,15 +142,18 @@ class Walker {
                 seen = {least(seen.start, sights[p].any.start),
                         most(seen.stop, sights[p].any.stop)};
             }
-            for (Index first = seen.start; first < seen.stop; first += KEYS) {
-                Span block = {first, least(first + KEYS, seen.stop)};
-                for (Index key = first; key < block.stop; key++) {
+            // Hands must agree on where blocks start, whatever their rows see.
+            Index origin = hand.count > 1 ? seen.start / KEYS * KEYS : seen.start;
+            for (Index edge = origin; edge < seen.stop; edge += KEYS) {
+                Span block = {most(edge, seen.start), least(edge + KEYS, seen.stop)};
+                if (block.start >= block.stop || edge / KEYS % hand.count != hand.first) continue;
+                for (Index key = block.start; key < block.stop; key++) {
                     if (key + AHEAD < seen.stop) {
                         call.k.prefetch(b, kv_h, call.slot(key + AHEAD));
                         call.v.prefetch(b, kv_h, call.slot(key + AHEAD));
                     }
-                    call.k.read(b, kv_h, call.slot(key), keys + (key - first) * k_row);
-                    call.v.read(b, kv_h, call.slot(key), values + (key - first) * v_row);
+                    call.k.read(b, kv_h, call.slot(key), keys + (key - block.start) * k_row);
+                    call.v.read(b, kv_h, call.slot(key), values + (key - block.start) * v_row);
                 }
                 visit(rows, block);
             }
