@@ -49,6 +49,12 @@ PRIVATE = {
     "torch._dynamo.symbolic_convert:InstructionTranslator": "current_tx",
     "torch._dynamo.variables": """ConstantVariable NestedUserFunctionVariable SkipFunctionVariable
         SymNodeVariable TensorVariable UserDefinedObjectVariable UserMethodVariable""",
+    "torch._dynamo.variables:ConstantVariable": "value",
+    "torch._dynamo.variables:NestedUserFunctionVariable": """closure defaults f_globals get_code
+        kwdefaults""",
+    "torch._dynamo.variables:UserMethodVariable": "im_self|obj",
+    "torch._dynamo.variables.base:VariableTracker": """as_proxy as_python_constant mutation_type
+        python_type realize source""",
     "torch._dynamo.variables.builder": """wrap_fx_proxy(tx,proxy)
         GraphArg(source,_example,pass_arg_as_tensor,fake_tensor,is_tensor)""",
     "torch._dynamo.variables.builder:VariableBuilder": """_id_dispatch install_guards wrap_tensor

@@ -69,6 +69,14 @@ def with_dense(q, k, v, slopes, mask):
     return out * lse[..., None]
 
 
+class Alibi:
+    def __init__(self, slopes):
+        self.slopes = slopes
+
+    def modify(self, score, batch, head, q_idx, kv_idx):
+        return score - self.slopes[head] * (q_idx - kv_idx)
+
+
 class Masked(nn.Module):
     def __init__(self, attend):
         super().__init__()
@@ -230,6 +238,15 @@ class TestCompile(ProcessTest):
 
         model, reference = (initialized(Outer(Masked(f))) for f in (windowed, dense))
         self.check_calls(model, reference, [(randn(2, 9, 16), None)] * 2)
+
+    def test_a_score_mod_that_is_a_method_of_an_object_that_the_frame_makes(self):
+        def with_method(q, k, v, slopes, mask):
+            out, lse = attention(q, k, v, mask, score_mod=Alibi(slopes).modify, return_lse=True)
+            return out * lse[..., None]
+
+        model, reference = (initialized(Outer(Masked(f))) for f in (with_method, with_dense))
+        calls = [(randn(2, 9, 16, seed=i), masks.causal()) for i in range(2)]
+        self.check_calls(model, reference, calls)
 
     def test_a_score_mod_sees_what_the_frame_has_just_stored(self):
         state = SimpleNamespace(gain=torch.tensor(0.0))

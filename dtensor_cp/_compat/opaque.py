@@ -108,7 +108,9 @@ class _Arguments:
                 code, scope, None, defaults(values), tuple(types.CellType(c(values)) for c in cells)
             )
         if isinstance(variable, variables.UserMethodVariable):
-            function, owner = variable.fn, self.recipe(variable.obj)
+            method: Any = variable
+            bound_to = method.im_self if hasattr(method, "im_self") else method.obj  # by version
+            function, owner = method.fn, self.recipe(bound_to)
             return lambda values: types.MethodType(function, owner(values))
         if isinstance(variable, variables.UserDefinedObjectVariable) and _is_new(variable):
             if kind.__new__ is not object.__new__:
