@@ -96,9 +96,10 @@ def _compiled(
             return torch.where(bias[b, h, i, j] == -math.inf, -math.inf, score + bias[b, h, i, j])
 
         mask = _causal_mask(blocks, q.size(2)) if causal else None
-        out, aux = flex_attention(
+        result: Any = flex_attention(
             q, k, v, score_mod, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
         )
+        out, aux = result
         return out, aux.lse
 
     attend.__code__ = attend.__code__.replace()

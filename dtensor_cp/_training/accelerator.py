@@ -1,6 +1,6 @@
 """An Accelerator in which each context group counts as one process."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -28,7 +28,7 @@ class DataDimension:
                 "one dimension of a mesh over all ranks."
             )
         columns = [list(column) for column in zip(*groups, strict=True)]
-        self._group, _ = dist.new_subgroups_by_enumeration(columns)
+        self._group = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(columns)[0])
         own = columns[mesh.get_local_rank()]
         self._order = [dist.get_group_rank(self._group, rank) for rank in own]
         self.index, self.size = own.index(dist.get_rank()), len(own)

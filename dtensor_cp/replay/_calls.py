@@ -167,5 +167,5 @@ def _collective(step: Step, message: Message, group: dist.ProcessGroup) -> Calla
         case "reduce_scatter_tensor":
             scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
             return partial(scatter, output, input, group=group)
-    received, sent = (message.received, message.sent) if step.row.splits else (None, None)
+    received, sent = ([*message.received], [*message.sent]) if step.row.splits else (None, None)
     return partial(dist.all_to_all_single, output, input, received, sent, group=group)

@@ -91,7 +91,7 @@ def _build(
         assert dist.group.WORLD is not None
         return dist.group.WORLD
     if len(set(map(len, parts))) > 1:  # the embedding's groups, which do not tile a mesh
-        group, _ = dist.new_subgroups_by_enumeration(list(map(list, parts)))
+        group: Any = dist.new_subgroups_by_enumeration(list(map(list, parts)))[0]
         created.append(group)
         return group
     mesh = DeviceMesh(device.type, list(map(list, parts)), mesh_dim_names=("groups", "members"))

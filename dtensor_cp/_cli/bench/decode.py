@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -89,7 +90,7 @@ def _ring(q: Tensor, k: Tensor, v: Tensor, job: Job) -> Tensor:
     states, held = [], [k, v]
     for hop in range(1, job.size + 1):
         coming = [torch.empty_like(tensor) for tensor in held if hop < job.size]
-        moves = [
+        moves: list[Any] = [
             dist.all_to_all_single(new, old, receive, send, async_op=True)
             for new, old in zip(coming, held, strict=False)
         ]

@@ -130,7 +130,8 @@ def _torch_flex(case: Case, job: Job, balancer: str) -> Rival:
 
 
 def compiled_flex() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention, dynamic=False)  # type: ignore[return-value]
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    return compiled
 
 
 def block_mask(case: Case) -> Any:
