@@ -376,6 +376,7 @@ def test_bad_inputs_name_their_cause(mesh):
         dtensor_cp.attention(q, q, q, strategy="fast")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
 @ranks(2)
 def test_jit_trace_is_refused_by_name(mesh):
