@@ -150,7 +150,8 @@ def chosen_cases(op, dtype, count, rng):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     differentiable &= dtype.is_floating_point or dtype.is_complex
     torch.manual_seed(0)
-    samples = list(islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 300))
+    # Not `op.sample_inputs`, which inspects the whole call stack for each sample.
+    samples = list(islice(op.sample_inputs_func(op, "cpu", dtype, differentiable), 300))
     cases = [case for sample in samples for case in cases_of(sample, variants, rng)]
     rng.shuffle(cases)
     chosen = []
@@ -241,9 +242,10 @@ def raises(case, mesh=None):
 )
 def test_invalid_calls_raise_on_every_rank(op):
     rng = random.Random(op.full_name)
+    torch.manual_seed(0)
     cases = [
         case
-        for error in op.error_inputs("cpu")
+        for error in op.error_inputs_func(op, "cpu")
         for case in cases_of(error.sample_input, [(op.op, False)], rng)
     ]
     # The copies that a case makes no longer overlap, so some calls become valid.
