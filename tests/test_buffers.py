@@ -1,5 +1,7 @@
 """A message may get the memory of an earlier one, but only once nothing can read that."""
 
+import weakref
+
 import pytest
 import torch
 from harness import assert_matches, on_threads, randn
@@ -34,9 +36,27 @@ def test_what_is_kept_is_bounded():
     assert [one.nbytes() // 4 for one in buffers._kept] == list(range(SIZE + 16, SIZE + 20))
 
 
+def test_a_large_message_is_kept_for_one_pass_and_never_beside_a_new_one():
+    def memory_of(size):
+        return weakref.ref(new_buffer(LIKE, size).untyped_storage())
+
+    large = 2**23 + 1
+    with buffers.one_pass():
+        first = memory_of(large)
+        alive = new_buffer(LIKE, large)
+        assert alive.untyped_storage() is first()
+        second = memory_of(large)
+        assert second() not in (None, first())
+        third = memory_of(large + 1)
+        assert second() is None and third() is not None
+        del alive
+    assert first() is None and third() is None and not buffers._kept
+
+
+@pytest.mark.parametrize("between_calls", [True, False])
 @pytest.mark.parametrize("strategy", ["sparse", "ring", "ulysses", "hybrid:2"])
-def test_attention_in_used_memory(monkeypatch, strategy):
-    monkeypatch.setattr(buffers, "_WORTH_KEEPING", range(2**25))
+def test_attention_in_used_memory(monkeypatch, strategy, between_calls):
+    monkeypatch.setattr(buffers, "_WORTH_KEEPING", range(2**25 if between_calls else 0))
     mask, seen = masks.causal(), causal_mask(41)
 
     def run(mesh):
@@ -51,4 +71,4 @@ def test_attention_in_used_memory(monkeypatch, strategy):
                 assert_matches(actual.grad, expected.grad)
 
     on_threads(4, run)
-    assert buffers._kept
+    assert bool(buffers._kept) == between_calls

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from dtensor_cp._executor.buffers import zeros_to_accumulate
+from dtensor_cp._executor.buffers import one_pass, zeros_to_accumulate
 from dtensor_cp._executor.exchange import Fetcher, Returner, Transport
 from dtensor_cp._executor.tiles import Operands, TileWork
 from dtensor_cp._kernels.interface import Upstream
@@ -14,6 +14,7 @@ from dtensor_cp._runs import Runs, add_at, put_at, select
 from dtensor_cp._states import merge_into, wide
 
 
+@one_pass()
 def forward(
     work: TileWork, own: Operands, plan: RankPlan, transport: Transport, out: Tensor, lse: Tensor
 ) -> None:
@@ -41,6 +42,7 @@ def forward(
     returner.finish()
 
 
+@one_pass()
 def backward(
     work: TileWork, own: Operands, plan: RankPlan, transport: Transport, upstream: Upstream
 ) -> list[Tensor]:
