@@ -45,6 +45,7 @@ class Backward : public Walker {
           dk(scratch.floats(call.block_keys() * k_row)),
           dv(scratch.floats(call.block_keys() * v_row)) {}
 
+    template <class Worker>
     static Status run_rounds(const Gradients& grads) {
         const Attention& call = grads.attention;
         Index groups = call.k.size[0] * call.k.size[1], hands = 1;
@@ -54,7 +55,7 @@ class Backward : public Walker {
         }
         Status status = DONE;
         for (Index number = 0; number < hands && status == DONE; number++)
-            status = run_tasks<Backward>(Round{grads, number, hands}, groups * hands, call.threads);
+            status = run_tasks<Worker>(Round{grads, number, hands}, groups * hands, call.threads);
         return status;
     }
 
@@ -70,7 +71,7 @@ class Backward : public Walker {
         }
     }
 
-   private:
+   protected:
     // The keys' gradients are summed over a band of several panels at once.
     static constexpr Index BAND = 64, ROW = BAND + PAD;
 
@@ -82,8 +83,8 @@ class Backward : public Walker {
     float *const outputs, *const lses, *const pulls;
     float *const weights, *const d_scores, *const dk, *const dv;
 
-    void load(Index p) {
-        memset(panel_of(dq, p, size), 0, PANEL * whole_panels(size) * sizeof(float));
+    // Also sets the rows' `pulls`: the output times its gradient.
+    virtual void load_rows(Index p) {
         read_panel(call.q, p, scale, panel_of(queries, p, size));
         keep_tokens(p, size, query_rows);
         float* grad = panel_of(upstream, p, value_size);
@@ -97,10 +98,36 @@ class Backward : public Walker {
                 pull[half] +=
                     vector_at(outputs + at + half * LANES) * vector_at(grad + at + half * LANES);
         memcpy(pulls + p * PANEL, pull, sizeof pull);
-        for (Index row = p * PANEL; row < p * PANEL + rows_in(p); row++) {
-            if (grads.grad_lse.data) pulls[row] -= *grads.grad_lse.at(b, h, top + row);
-            lses[row] = *call.lse.at(b, h, top + row);
-        }
+    }
+
+    virtual void score(Index p, Span seen, float* weights) {
+        product(seen.start, seen.stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
+                [=](Index j, int half, Floats score) {
+                    vector_at(weights + j * ROW + half * LANES) = score;
+                });
+    }
+
+    // Also sets `d_scores`.
+    virtual void add_to_queries(Index p, Span seen, const float* weights, float* d_scores) {
+        const auto [first, stop] = seen;
+        const float* pull = pulls + p * PANEL;
+        product(first, stop, value_size, {values, v_row, 1},
+                {panel_of(upstream, p, value_size), PANEL},
+                [=](Index j, int half, Floats d_weight) {
+                    Index at = j * ROW + half * LANES;
+                    vector_at(d_scores + at) =
+                        vector_at(weights + at) * (d_weight - vector_at(pull + half * LANES));
+                });
+        float* dq = panel_of(this->dq, p, size);
+        product(0, size, stop - first, {keys + first * k_row, 1, k_row},
+                {d_scores + first * ROW, ROW}, [=](Index d, int half, Floats part) {
+                    vector_at(dq + d * PANEL + half * LANES) += part;
+                });
+    }
+
+    virtual void add_to_keys(Index band, Span rows, Span seen) {
+        add_to(dv, v_row, value_size, weights + rows.start - band, upstream_rows, rows, seen);
+        add_to(dk, k_row, size, d_scores + rows.start - band, query_rows, rows, seen);
     }
 
     void keep_tokens(Index p, Index width, float* rows) {
@@ -108,6 +135,16 @@ class Backward : public Walker {
             for (Index i = 0; i < PANEL; i++)
                 memcpy(rows + d * block_rows + (p * PANEL + i) * PANEL, token(i) + d,
                        PANEL * sizeof(float));
+    }
+
+   private:
+    void load(Index p) {
+        memset(panel_of(dq, p, size), 0, PANEL * whole_panels(size) * sizeof(float));
+        load_rows(p);
+        for (Index row = p * PANEL; row < p * PANEL + rows_in(p); row++) {
+            if (grads.grad_lse.data) pulls[row] -= *grads.grad_lse.at(b, h, top + row);
+            lses[row] = *call.lse.at(b, h, top + row);
+        }
     }
 
     void store(Index p) {
@@ -130,8 +167,8 @@ class Backward : public Walker {
             grads.dk.add(b, kv_h, call.slot(key), dk + j * k_row);
             grads.dv.add(b, kv_h, call.slot(key), dv + j * v_row);
         }
-        memset(dk, 0, (block.stop - block.start) * k_row * sizeof(float));
-        memset(dv, 0, (block.stop - block.start) * v_row * sizeof(float));
+        memset(dk, 0, whole_panels(block.stop - block.start) * k_row * sizeof(float));
+        memset(dv, 0, whole_panels(block.stop - block.start) * v_row * sizeof(float));
     }
 
     void add_band(Index band, Span rows, Span block) {
@@ -142,8 +179,7 @@ class Backward : public Walker {
         if (seen.start >= seen.stop) return;
         for (Index p = band / PANEL; p * PANEL < rows.stop; p++)
             add_panel(p, p * PANEL - band, seen, block);
-        add_to_keys(dv, v_row, value_size, weights + rows.start - band, upstream_rows, rows, seen);
-        add_to_keys(dk, k_row, size, d_scores + rows.start - band, query_rows, rows, seen);
+        add_to_keys(band, rows, seen);
     }
 
     // Adds to dq, and fills the panel's columns of `weights` and `d_scores` for the keys `of_band`.
@@ -151,41 +187,27 @@ class Backward : public Walker {
         const Sight& sight = sights[p];
         const auto [first, stop] = within(sight.any, block);
         float *weights = this->weights + column, *d_scores = this->d_scores + column;
+        if (first < stop) {
+            score(p, {first, stop}, weights);
+            const Floats lse[2] = {vector_at(lses + p * PANEL),
+                                   vector_at(lses + p * PANEL + LANES)};
+            for (Index j = first; j < stop; j++)
+                UNROLLED (half, 2) {
+                    Floats& weight = vector_at(weights + j * ROW + half * LANES);
+                    weight = exponential(sight.masked(weight - lse[half], block.start + j, half));
+                }
+            add_to_queries(p, {first, stop}, weights, d_scores);
+        }
         if (first > of_band.start || stop < of_band.stop)
             for (Index j = of_band.start; j < of_band.stop; j++)
                 if (j < first || j >= stop) {
                     memset(weights + j * ROW, 0, PANEL * sizeof(float));
                     memset(d_scores + j * ROW, 0, PANEL * sizeof(float));
                 }
-        if (first >= stop) return;
-
-        product(first, stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
-                [=](Index j, int half, Floats score) {
-                    vector_at(weights + j * ROW + half * LANES) = score;
-                });
-        const Floats lse[2] = {vector_at(lses + p * PANEL), vector_at(lses + p * PANEL + LANES)};
-        for (Index j = first; j < stop; j++)
-            UNROLLED (half, 2) {
-                Floats& weight = vector_at(weights + j * ROW + half * LANES);
-                weight = exponential(sight.masked(weight - lse[half], block.start + j, half));
-            }
-        const float* pull = pulls + p * PANEL;
-        product(first, stop, value_size, {values, v_row, 1},
-                {panel_of(upstream, p, value_size), PANEL},
-                [=](Index j, int half, Floats d_weight) {
-                    Index at = j * ROW + half * LANES;
-                    vector_at(d_scores + at) =
-                        vector_at(weights + at) * (d_weight - vector_at(pull + half * LANES));
-                });
-        float* dq = panel_of(this->dq, p, size);
-        product(0, size, stop - first, {keys + first * k_row, 1, k_row},
-                {d_scores + first * ROW, ROW}, [=](Index d, int half, Floats part) {
-                    vector_at(dq + d * PANEL + half * LANES) += part;
-                });
     }
 
-    void add_to_keys(float* total, Index row, Index width, const float* by_key, const float* by_row,
-                     Span rows, Span seen) {
+    void add_to(float* total, Index row, Index width, const float* by_key, const float* by_row,
+                Span rows, Span seen) {
         for (Index d = 0; d < width; d += PANEL)
             product(seen.start, seen.stop, rows.stop - rows.start, {by_key, ROW, 1},
                     {by_row + d * block_rows + rows.start * PANEL, PANEL},

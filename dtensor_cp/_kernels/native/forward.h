@@ -28,12 +28,32 @@ class Forward : public Walker {
         for (Index p = 0; rows_in(p) > 0; p++) store(p);
     }
 
-   private:
+   protected:
     // A row's state is sums / totals, with an lse of peaks + log(totals).
     float *const queries, *const sums, *const peaks, *const totals, *const weights;
 
+    virtual void load_queries(Index p) { read_panel(call.q, p, scale, panel_of(queries, p, size)); }
+
+    virtual void score(Index p, Span seen) {
+        float* weights = this->weights;
+        product(seen.start, seen.stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
+                [=](Index j, int half, Floats score) {
+                    vector_at(weights + j * PANEL + half * LANES) = score;
+                });
+    }
+
+    virtual void add_values(Index p, Span seen, const Floats (&decay)[2]) {
+        float* sums = panel_of(this->sums, p, value_size);
+        product(0, value_size, seen.stop - seen.start, {values + seen.start * v_row, 1, v_row},
+                {weights + seen.start * PANEL, PANEL}, [=](Index d, int half, Floats part) {
+                    Floats& sum = vector_at(sums + d * PANEL + half * LANES);
+                    sum = sum * decay[half] + part;
+                });
+    }
+
+   private:
     void load(Index p) {
-        read_panel(call.q, p, scale, panel_of(queries, p, size));
+        load_queries(p);
         read_panel(call.out, p, 1, panel_of(sums, p, value_size));
         for (Index row = p * PANEL; row < p * PANEL + rows_in(p); row++) {
             peaks[row] = *call.lse.at(b, h, top + row);
@@ -55,11 +75,8 @@ class Forward : public Walker {
         const Sight& sight = sights[p];
         const auto [first, stop] = within(sight.any, block);
         if (first >= stop) return;
-        float *weights = this->weights, *sums = panel_of(this->sums, p, value_size);
-        product(first, stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
-                [=](Index j, int half, Floats score) {
-                    vector_at(weights + j * PANEL + half * LANES) = score;
-                });
+        float* weights = this->weights;
+        score(p, {first, stop});
 
         Floats peak[2], base[2], decay[2], total[2] = {};
         UNROLLED (half, 2) peak[half] = vector_at(peaks + p * PANEL + half * LANES);
@@ -84,10 +101,6 @@ class Forward : public Walker {
             Floats& running = vector_at(totals + p * PANEL + half * LANES);
             running = running * decay[half] + total[half];
         }
-        product(0, value_size, stop - first, {values + first * v_row, 1, v_row},
-                {weights + first * PANEL, PANEL}, [=](Index d, int half, Floats part) {
-                    Floats& sum = vector_at(sums + d * PANEL + half * LANES);
-                    sum = sum * decay[half] + part;
-                });
+        add_values(p, {first, stop}, decay);
     }
 };

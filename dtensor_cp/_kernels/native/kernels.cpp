@@ -3,13 +3,32 @@
 #include "decode.h"
 #include "forward.h"
 
+// Older compilers come with assemblers that know no AMX.
+#if LANES == 16 && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#include "amx_attention.h"
+#else
+using AmxForward = Forward;
+using AmxBackward = Backward;
+inline bool amx_is_usable() { return false; }
+#endif
+
+// Forward and backward must agree, since the lse has to match the scores bit for bit.
+extern "C" bool runs_on_amx(const Attention* call) {
+    if (call->q.dtype != BFLOAT16) return false;
+    static const bool is_usable = amx_is_usable();
+    return is_usable;
+}
+
 extern "C" Status attend(const Attention* call) {
     if (!call->fits() || call->out.dtype != FLOAT32) return MISFIT;
-    return run_tasks<Forward>(*call, Forward::tasks(*call), call->threads);
+    auto run = runs_on_amx(call) ? run_tasks<AmxForward, Attention> : run_tasks<Forward, Attention>;
+    return run(*call, Forward::tasks(*call), call->threads);
 }
 
 extern "C" Status attend_backward(const Gradients* grads) {
-    return grads->fits() ? Backward::run_rounds(*grads) : MISFIT;
+    if (!grads->fits()) return MISFIT;
+    return runs_on_amx(&grads->attention) ? Backward::run_rounds<AmxBackward>(*grads)
+                                          : Backward::run_rounds<Backward>(*grads);
 }
 
 extern "C" Status decode(const Decoding* call) {

@@ -41,7 +41,7 @@ struct Attention {
     Index block_rows() const {
         return least(q.size[3] + v.size[3] > 256 ? 256 : 512, whole_panels(q.size[2]));
     }
-    Index block_keys() const { return least(KEYS, k.size[2]); }
+    Index block_keys() const { return least(KEYS, whole_panels(k.size[2])); }
     Index blocks() const { return (q.size[2] + block_rows() - 1) / block_rows(); }
     Index slot(Index key) const { return slots ? slots[key] : key; }
     Index group() const { return q.size[1] / k.size[1]; }
@@ -155,10 +155,13 @@ class Walker {
                     call.k.read(b, kv_h, call.slot(key), keys + (key - block.start) * k_row);
                     call.v.read(b, kv_h, call.slot(key), values + (key - block.start) * v_row);
                 }
+                prepare_keys(block.stop - block.start);
                 visit(rows, block);
             }
         }
     }
+
+    virtual void prepare_keys(Index count) {}
 
     // A tensor's rows lie in lanes as [panel][padded width][PANEL].
     float* new_lanes(Index width) {
