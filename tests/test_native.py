@@ -1,10 +1,13 @@
 """The compiled CPU kernels, against the definition in fp64. They do not take fp64 themselves."""
 
+import ctypes
 import math
 import os
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import decode_cases
 import mask_cases as cases
@@ -37,8 +40,13 @@ MASKS = {
 
 @cache
 def wide_kernels():
-    """AVX-512's vectors, split in two by the compiler, so that any machine checks their logic."""
-    return build.recipe(COMPILER, "-mavx2 -DLANES=16").built()
+    """For any machine: AVX-512's vectors, split in two by the compiler, and AMX in software."""
+    recipe, amx = (
+        build.recipe(COMPILER, "-mavx2 -DLANES=16"),
+        Path(__file__).parent / "emulated_amx.h",
+    )
+    flags = [*recipe.flags, "-I", str(recipe.source.parent), "-include", str(amx)]
+    return replace(recipe, flags=flags, basis=amx.read_text()).built()
 
 
 @pytest.fixture(params=["native", "16 lanes", "torch's"])
@@ -121,6 +129,58 @@ def test_half_precision_is_rounded_once(kernels, dtype):
     assert_near(actual, expected, eps)
 
 
+def assert_right_in_bf16(case, tensors):
+    actual, expected = ours(tensors, case.mask), reference(tensors, case.dense[:, None])
+    eps = torch.finfo(torch.bfloat16).eps
+    assert_near(actual, expected, eps)
+    assert_near(actual[1:2], expected[1:2])
+    # These two do not depend on the rounded output, and show whether the weights kept their bits.
+    for i, share in ((0, 1e-6), (4, 1e-4)):
+        atol = share * float(expected[i].abs().max())
+        torch.testing.assert_close(actual[i].double(), expected[i], rtol=eps / 2, atol=atol)
+
+
+@pytest.mark.parametrize("count", [1, 13])
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_in_bf16(kernels, name, count):
+    with threads(1 if kernels == "torch's" else count):
+        assert_right_in_bf16(MASKS[name](), inputs(dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(1, 1), (7, 33), (64, 64), (130, 8), (160, 130)])
+@pytest.mark.parametrize("length", [3, 270])
+def test_head_sizes_in_bf16(kernels, length, size, value_size):
+    assert_right_in_bf16(cases.causal(length), inputs(length, size, value_size, torch.bfloat16))
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [(torch.bfloat16, 2), (torch.float16, 0)])
+def test_only_bf16_runs_on_amx(monkeypatch, dtype, passes):
+    monkeypatch.setattr(build, "kernels", wide_kernels)
+    uses = ctypes.c_long.in_dll(wide_kernels(), "emulated_uses")
+    before = uses.value
+    ours(inputs(40, dtype=dtype), masks.causal())
+    assert uses.value - before == passes
+
+
+@pytest.mark.parametrize("kernels", ["native", "16 lanes"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+class TestRowsAtEdges:
+    def test_a_row_with_one_key_copies_it_and_gets_no_gradient(self, kernels, dtype):
+        q, k, v = leaves = [t.requires_grad_() for t in inputs(70, 24, 72, dtype)]
+        out = attention(q, k, v, cases.documents([[1] * 70] * 2, True).mask)
+        dq, dk, _ = torch.autograd.grad(out, leaves, randn(*out.shape, seed=9, dtype=dtype))
+        assert torch.equal(out, v.repeat_interleave(2, 1)) and not dq.any() and not dk.any()
+
+    def test_a_query_that_is_no_number_spares_other_documents(self, kernels, dtype):
+        mask, tensors = cases.documents([[200, 210, 190]] * 2, True).mask, inputs(dtype=dtype)
+        clean = ours(tensors, mask)
+        tensors[0][:, :, 200:410] = math.nan
+        for got, wanted in zip(ours(tensors, mask), clean, strict=True):
+            assert got[:, :, 200:410].isnan().all()
+            assert torch.equal(got[:, :, :200], wanted[:, :, :200])
+            assert torch.equal(got[:, :, 410:], wanted[:, :, 410:])
+
+
 @pytest.mark.parametrize("count", [1, 12])
 @pytest.mark.parametrize("name", ["causal", "window", "holes"])
 def test_keys_that_arrive_out_of_order(name, count):
@@ -160,17 +220,19 @@ def test_threads_that_share_a_kv_head_are_right_and_repeatable(name, count):
     assert all(map(torch.equal, first, second))
 
 
-def test_huge_scores_pick_one_key():
-    case, (q, k, v) = cases.causal(150), inputs(150)
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)])
+def test_huge_scores_pick_one_key(dtype, share):
+    case, (q, k, v) = cases.causal(150), inputs(150, dtype=dtype)
     tensors = [1e4 * q, 1e4 * k, v]
     out, _, _, _, dv = ours(tensors, case.mask)
     expected = reference(tensors, case.dense[:, None])
-    assert_near([out, dv], [expected[0], expected[4]])
+    assert_near([out, dv], [expected[0], expected[4]], share)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_key_that_is_no_number_shows_in_the_rows_that_see_it(poison):
-    q, k, v = inputs(200)
+def test_a_key_that_is_no_number_shows_in_the_rows_that_see_it(poison, dtype):
+    q, k, v = inputs(200, dtype=dtype)
     k[:, :, 150] = poison
     out = attention(q, k, v, masks.causal())
     assert out[:, :, 150:].isnan().all() and out[:, :, :150].isfinite().all()
