@@ -130,6 +130,18 @@ MUTANTS = {
         "False",
         "test_native.py -k masks",
     ),
+    "AMX: the weights lose bits": (
+        "_kernels/native/amx_attention.h",
+        "PARTS = 3;",
+        "PARTS = 2;",
+        "test_native.py -k in_bf16",
+    ),
+    "AMX: rows of another document take part": (
+        "_kernels/native/amx_attention.h",
+        "if (rows.start % PANEL || rows.stop % PANEL)",
+        "if (false)",
+        "test_native.py -k spares",
+    ),
     "head split: a shared KV head is lost": (
         "_planning/teams.py",
         "(start // group, -(-stop // group))",
