@@ -299,6 +299,18 @@ def test_each_target_compiles_and_is_kept(tmp_path, monkeypatch):
     assert first == second and [str(path) for path in tmp_path.glob("*/*")] == [first[0]]
 
 
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+@pytest.mark.filterwarnings("ignore:dtensor_cp could not build")
+def test_clang_builds_kernels_that_take_unaligned_tensors(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    if (found := find_kernels()) is None:
+        pytest.skip("clang++ needs its OpenMP library")
+    monkeypatch.setattr(build, "kernels", lambda: found)
+    case, tensors = cases.causal(90), inputs(90, 21, 35)
+    assert_near(ours(tensors, case.mask), reference(tensors, case.dense[:, None]))
+    assert_right_in_bf16(case, inputs(90, 21, 35, torch.bfloat16))
+
+
 @pytest.mark.parametrize("fault", ["open to others", "a file", "damaged"])
 def test_a_cache_that_cannot_be_used_is_passed_over(tmp_path, monkeypatch, fault):
     compiler = tmp_path / "copy"  # in place of a real one, which takes seconds

@@ -65,9 +65,12 @@ struct Tensor {
         float* to = at(b, h, token);
         Index d = 0, n = size[3];
         if (stride[3] == 1)
-            for (; d + LANES <= n; d += LANES)
-                vector_at(to + d) =
-                    ADDS ? vector_at(to + d) + vector_at(from + d) : vector_at(from + d);
+            for (; d + LANES <= n; d += LANES) {
+                Floats given, held;
+                memcpy(&given, from + d, sizeof given);
+                if (ADDS) memcpy(&held, to + d, sizeof held), given += held;
+                memcpy(to + d, &given, sizeof given);
+            }
         for (; d < n; d++) to[d * stride[3]] = ADDS ? to[d * stride[3]] + from[d] : from[d];
     }
 

@@ -57,7 +57,7 @@ struct Attention {
 
 // The keys that each row of a panel sees in one tile.
 struct Sight {
-    int32_t start[PANEL], stop[PANEL];
+    alignas(64) int32_t start[PANEL], stop[PANEL];
     Span any, every;  // what any row sees, and what every row does
 
     void set(const Tile& tile, const Span* spans, Index first_row) {

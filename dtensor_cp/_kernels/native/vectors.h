@@ -10,8 +10,8 @@
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 typedef int64_t Index;
-typedef float Floats __attribute__((vector_size(4 * LANES), may_alias, aligned(4)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias, aligned(4)));
+typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
 typedef __m256 Eight;
 
 // A product keeps SLIVER x 2 vectors in registers, of which AVX2 has 16.
@@ -22,6 +22,7 @@ INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 INLINE Index most(Index a, Index b) { return a > b ? a : b; }
 INLINE Index whole_panels(Index n) { return (n + PANEL - 1) / PANEL * PANEL; }
 
+// Only for scratch memory, which is aligned. Clang takes any reference to a vector to be.
 INLINE Floats& vector_at(float* p) { return *(Floats*)p; }
 INLINE Floats vector_at(const float* p) { return *(const Floats*)p; }
 INLINE Floats all(float x) { return x - Floats{}; }
