@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from dtensor_cp._cli.errors import RankError, UserError
 from dtensor_cp._cli.quiet import ignore_missing_numpy, stdout_to_stderr
 from dtensor_cp._launch.errors import SETTLE_S, death, failure, late, naming_the_stopped
+from dtensor_cp._launch.loading import loading_for_good
 from dtensor_cp._launch.server import exit_with_parent
 
 if TYPE_CHECKING:
@@ -148,7 +149,8 @@ def _rank_main(rank: int, size: int, timeout: timedelta, folder: str, pipe: Conn
     watcher.start()
     ignore_missing_numpy()
     try:
-        from dtensor_cp._launch.job import Job
+        with loading_for_good():
+            from dtensor_cp._launch.job import Job
 
         job = Job(rank, size, rank, size, timeout, store_file=os.path.join(folder, "store"))
         with stdout_to_stderr(), _naming_the_phase(job):

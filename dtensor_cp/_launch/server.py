@@ -22,6 +22,7 @@ from contextlib import suppress
 from typing import Any
 
 from dtensor_cp._launch.errors import RankError
+from dtensor_cp._launch.loading import loading_for_good
 
 # Slow to import, and safe to fork after. Users' modules are not: they may be edited between calls.
 _ALWAYS = ("dtensor_cp._launch.rank", "dtensor_cp._style.style")
@@ -112,7 +113,8 @@ class _Groups:
     def start(self, folder: str, size: int, preloaded: Sequence[str] | None) -> list[int]:
         ranks = self.ranks[folder] = []
         for name in preloaded or ():
-            with suppress(Exception):  # a rank that needs it meets the same error, and reports it
+            # A rank that needs it meets the same error, and reports it.
+            with suppress(Exception), loading_for_good():
                 importlib.import_module(name)
         context: Any = multiprocessing.get_context("spawn" if preloaded is None else "fork")
         for rank in range(size):
