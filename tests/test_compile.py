@@ -23,6 +23,7 @@ from stacks import IDS, gradient_sums, sharded, styled, train_step, trained
 from stacks.life_cycle import llama, needs, packed
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config as inductor_config
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
@@ -131,8 +132,9 @@ class TestCompile(ProcessTest):
         torch.compiler.reset()
         block = initialized(Block(rotary=False))
         compiled = torch.compile(block)
-        for length in (24, 31, 40):
-            self.check_block(compiled, block, ZigZagShard(1), length)
+        with inductor_config.patch({"cpp.vec_isa_ok": False}):  # scalar code builds twice as fast
+            for length in (24, 31, 40):
+                self.check_block(compiled, block, ZigZagShard(1), length)
 
     def test_whole_model_with_a_rank_that_has_no_token(self):
         for length in (1, 9):

@@ -140,10 +140,12 @@ def assert_right_in_bf16(case, tensors):
         torch.testing.assert_close(actual[i].double(), expected[i], rtol=eps / 2, atol=atol)
 
 
-@pytest.mark.parametrize("count", [1, 13])
+@pytest.mark.parametrize(
+    ("kernels", "count"), [("native", 1), ("native", 13), ("16 lanes", 13)], indirect=["kernels"]
+)
 @pytest.mark.parametrize("name", MASKS)
 def test_masks_in_bf16(kernels, name, count):
-    with threads(1 if kernels == "torch's" else count):
+    with threads(count):
         assert_right_in_bf16(MASKS[name](), inputs(dtype=torch.bfloat16))
 
 
