@@ -18,7 +18,9 @@ inline void meet_rows(const float* tokens, Index token_row, Span seen, const flo
 }
 
 // A scaled query would be no bf16, so the scores are scaled in its place.
-inline void scale_scores(float* scores, Index row, Span seen, float scale) {
+inline void score_on_amx(const float* keys, Index key_row, Span seen, const float* queries,
+                         Index size, float scale, float* scores, Index row) {
+    meet_rows(keys, key_row, seen, queries, size, scores, row);
     for (Index j = seen.start; j < seen.stop; j++)
         UNROLLED (half, 2) vector_at(scores + j * row + half * LANES) *= scale;
 }
@@ -67,8 +69,7 @@ class AmxForward : public Forward {
     }
 
     void score(Index p, Span seen) override {
-        meet_rows(keys, k_row, seen, panel_of(queries, p, size), size, weights, PANEL);
-        scale_scores(weights, PANEL, seen, scale);
+        score_on_amx(keys, k_row, seen, panel_of(queries, p, size), size, scale, weights, PANEL);
     }
 
     void add_values(Index p, Span seen, const Floats (&decay)[2]) override {
@@ -121,8 +122,7 @@ class AmxBackward : public Backward {
     }
 
     void score(Index p, Span seen, float* weights) override {
-        meet_rows(keys, k_row, seen, panel_of(queries, p, size), size, weights, ROW);
-        scale_scores(weights, ROW, seen, scale);
+        score_on_amx(keys, k_row, seen, panel_of(queries, p, size), size, scale, weights, ROW);
     }
 
     void add_to_queries(Index p, Span seen, const float* weights, float* d_scores) override {

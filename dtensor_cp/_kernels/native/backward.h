@@ -101,10 +101,7 @@ class Backward : public Walker {
     }
 
     virtual void score(Index p, Span seen, float* weights) {
-        product(seen.start, seen.stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
-                [=](Index j, int half, Floats score) {
-                    vector_at(weights + j * ROW + half * LANES) = score;
-                });
+        score_keys<ROW>(panel_of(queries, p, size), seen, weights);
     }
 
     // Also sets `d_scores`.
@@ -198,6 +195,7 @@ class Backward : public Walker {
                 }
             add_to_queries(p, {first, stop}, weights, d_scores);
         }
+        // Last, since AMX overwrites whole panels of keys.
         if (first > of_band.start || stop < of_band.stop)
             for (Index j = of_band.start; j < of_band.stop; j++)
                 if (j < first || j >= stop) {

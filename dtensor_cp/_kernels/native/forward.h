@@ -35,11 +35,7 @@ class Forward : public Walker {
     virtual void load_queries(Index p) { read_panel(call.q, p, scale, panel_of(queries, p, size)); }
 
     virtual void score(Index p, Span seen) {
-        float* weights = this->weights;
-        product(seen.start, seen.stop, size, {keys, k_row, 1}, {panel_of(queries, p, size), PANEL},
-                [=](Index j, int half, Floats score) {
-                    vector_at(weights + j * PANEL + half * LANES) = score;
-                });
+        score_keys<PANEL>(panel_of(queries, p, size), seen, weights);
     }
 
     virtual void add_values(Index p, Span seen, const Floats (&decay)[2]) {

@@ -163,6 +163,15 @@ class Walker {
 
     virtual void prepare_keys(Index count) {}
 
+    // For both passes: backward's scores must match the lse bit for bit.
+    template <Index ROW>
+    void score_keys(const float* queries, Span seen, float* scores) const {
+        product(seen.start, seen.stop, size, {keys, k_row, 1}, {queries, PANEL},
+                [=](Index j, int half, Floats score) {
+                    vector_at(scores + j * ROW + half * LANES) = score;
+                });
+    }
+
     // A tensor's rows lie in lanes as [panel][padded width][PANEL].
     float* new_lanes(Index width) {
         return scratch.floats(call.block_rows() * whole_panels(width));
