@@ -112,7 +112,7 @@ class _Groups:
 
     def start(self, folder: str, size: int, preloaded: Sequence[str] | None) -> list[int]:
         ranks = self.ranks[folder] = []
-        for name in preloaded or ():
+        for name in [name for name in preloaded or () if name not in sys.modules]:
             # A rank that needs it meets the same error, and reports it.
             with suppress(Exception), loading_for_good():
                 importlib.import_module(name)
