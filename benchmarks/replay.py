@@ -23,6 +23,7 @@ from statistics import median
 
 from tabulate import tabulate
 
+from dtensor_cp._cli.bench.timing import ratio, ratio_interval
 from dtensor_cp._cli.launcher import launch
 from dtensor_cp.replay import Row, Workload, replay
 
@@ -59,12 +60,6 @@ def replayed(operation, size, job):
     return replay(Workload([row, Row("epoch_end"), *[row] * CALLS[size]])).iteration_seconds[0]
 
 
-def median_and_interval(values):
-    """The interval is that of the sign test, so it assumes nothing of the noise's shape."""
-    values, outside = sorted(values), max(0, int(len(values) / 2 - 0.98 * len(values) ** 0.5))
-    return median(values), values[outside], values[-1 - outside]
-
-
 def overhead(seconds, job):
     if job.device.type == "cuda":
         raise SystemExit("This benchmark is for gloo. Set CUDA_VISIBLE_DEVICES to nothing.")
@@ -75,9 +70,9 @@ def overhead(seconds, job):
             while job.largest(time.monotonic() - start) < seconds:
                 for rival in (bare_loop, replayed, replayed, bare_loop):
                     times[rival].append(rival(operation, size, job))
-            ratios = [b / a for a, b in zip(*times.values(), strict=True)]
-            each = median(times[bare_loop]) / calls * 1e3
-            table.append([operation, size >> 20, len(ratios), each, *median_and_interval(ratios)])
+            bare, ours = times.values()
+            figures = ratio(ours, bare), *(ratio_interval(ours, bare) or (None, None))
+            table.append([operation, size >> 20, len(bare), median(bare) / calls * 1e3, *figures])
     headers = ["operation", "MiB", "rounds", "bare (ms a call)", "replay / bare", "from", "to"]
     idle = Workload([Row("computation", seconds=0)] * 10_000)
     each = median(replay(idle).iteration_seconds[0] for _ in range(5)) / 10_000

@@ -11,8 +11,9 @@ from dtensor_cp import Profile
 from dtensor_cp._cli.bench import attention, command, ideal
 from dtensor_cp._cli.bench.case import Case, Probe, WrongResult
 from dtensor_cp._cli.bench.emulation import Emulation
+from dtensor_cp._cli.bench.report import Report
 from dtensor_cp._cli.bench.settings import CaseText, Settings
-from dtensor_cp._cli.bench.timing import peak_memory
+from dtensor_cp._cli.bench.timing import peak_memory, ratio_interval
 from dtensor_cp._cli.main import build_parser, main
 from dtensor_cp._executor import tiles
 
@@ -77,6 +78,29 @@ def test_a_large_emulation_samples_ranks_and_says_so(monkeypatch):
     table = attention.emulate(case_of("causal", 512), settings, CPU)
     assert table.title.endswith("emulated") and len(table.rows) == 2
     assert "3 of the ranks ran" in table.notes[0] and "from its rate at" in table.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("repeats", "places"),  # from tables of the sign test
+    [(1, None), (5, None), (6, (1, 6)), (8, (1, 8)), (9, (2, 8)), (20, (6, 15)), (100, (40, 61))],
+)
+def test_the_interval_of_a_ratio(repeats, places):
+    drift = [2**i for i in range(repeats)]
+    times = [(repeats - i) * factor for i, factor in enumerate(drift)]
+    assert ratio_interval(times, drift) == places
+
+
+@pytest.mark.parametrize("repeats", [5, 6])
+def test_a_share_comes_with_its_interval_if_the_repeats_allow(repeats):
+    settings = Settings("attention", [], ["auto"], repeats, False, 2, None, None, None)
+    table = attention.emulate(case_of("causal", 32), settings, CPU)
+    made, row = Report("attention", 2, True, "cpu", 1, "", [table]), table.rows[0]
+    interval = json.loads(made.as_json())["tables"][0]["rows"][0]["share_interval"]
+    if repeats == 5:
+        assert interval is None and "interval" not in made.as_text()
+    else:
+        low, high = interval
+        assert low <= row.share_of_ideal <= high and f"{low:.0%} to {high:.0%}" in made.as_text()
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):

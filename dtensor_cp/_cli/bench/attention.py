@@ -15,7 +15,7 @@ from dtensor_cp._cli.bench.case import Case, Probe, require_right
 from dtensor_cp._cli.bench.emulation import Emulation
 from dtensor_cp._cli.bench.report import Row, Table
 from dtensor_cp._cli.bench.settings import Settings
-from dtensor_cp._cli.bench.timing import Step, Times, peak_memory, ratio
+from dtensor_cp._cli.bench.timing import Step, Times, peak_memory, ratio, ratio_interval
 from dtensor_cp._cli.bench.traffic import bytes_received
 from dtensor_cp._cli.plan_report import over_mean
 from dtensor_cp._launch.job import Job
@@ -224,5 +224,6 @@ def _row(
         forward,
         flops=case.flops / median(total),
         share_of_ideal=ratio(ideal_seconds, total) if ideal_seconds else None,
+        share_interval=ratio_interval(ideal_seconds, total) if ideal_seconds else None,
         slowdown=ratio(total, [times.total for times in yardstick]) if yardstick else None,
     )

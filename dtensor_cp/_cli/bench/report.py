@@ -18,6 +18,7 @@ class Row:
     forward_seconds: list[float] | None = None
     flops: float | None = None  # useful ones a second, over all ranks
     share_of_ideal: float | None = None
+    share_interval: tuple[float, float] | None = None  # its 95% confidence interval
     slowdown: float | None = None  # its time over that of our first row
     imbalance: float | None = None  # the most work of a rank, over the mean
     bytes_received: int | None = None  # by the rank that receives most
@@ -73,6 +74,7 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("forward,\nms", "forward_seconds", lambda each: _ms(median(each))),
     ("useful\nGFLOP/s", "flops", lambda rate: f"{rate / 1e9:,.0f}"),
     ("of\nideal", "share_of_ideal", "{:.1%}".format),
+    ("its 95%\ninterval", "share_interval", "{0[0]:.0%} to {0[1]:.0%}".format),
     ("time /\nours", "slowdown", "{:.2f}".format),
     ("of memory\nbandwidth", "share_of_bandwidth", "{:.0%}".format),
     ("work\n/ mean", "imbalance", "{:.3f}".format),

@@ -1,7 +1,6 @@
 """Measures a model's whole training step, on the job's ranks and in one process."""
 
 from copy import deepcopy
-from dataclasses import replace
 
 import torch
 from torch.distributed.tensor.parallel import parallelize_module
@@ -10,7 +9,7 @@ from dtensor_cp import ContextParallel
 from dtensor_cp._cli.bench.case import require_right
 from dtensor_cp._cli.bench.report import Row, Table
 from dtensor_cp._cli.bench.settings import CaseText, Settings
-from dtensor_cp._cli.bench.timing import ratio
+from dtensor_cp._cli.bench.timing import ratio, ratio_interval
 from dtensor_cp._cli.bench.traffic import bytes_received
 from dtensor_cp._cli.demo import huggingface
 from dtensor_cp._cli.demo.comparison import gradient_error
@@ -52,10 +51,10 @@ def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> T
         alone.append(job.alone(lambda: single.step()[1] if single else 0.0) or 0.0)
         for trainer, seconds in zip(trainers, together, strict=True):
             seconds.append(job.largest(trainer.step()[1]))
-    rows = [
-        replace(row, seconds=own, share_of_ideal=ratio(alone, own) / job.size)
-        for row, own in zip(rows, together, strict=True)
-    ]
+    ideal = [seconds / job.size for seconds in alone]
+    for row, own in zip(rows, together, strict=True):
+        row.seconds = own
+        row.share_of_ideal, row.share_interval = ratio(ideal, own), ratio_interval(ideal, own)
     rows.append(Row("one process", alone, activation_bytes=single_bytes))
     for row in rows if job.rank == 0 else ():
         row.slowdown = ratio(row.seconds or [], together[0])

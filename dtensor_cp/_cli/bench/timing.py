@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from math import comb
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -81,4 +83,22 @@ def peak_memory(work: Callable[[], Any], device: torch.device) -> int:
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
     """The median over repeats, since neighbours in time share most of the noise."""
-    return median(a / b for a, b in zip(numerators, denominators, strict=True))
+    return median(_ratios(numerators, denominators))
+
+
+def ratio_interval(
+    numerators: Sequence[float], denominators: Sequence[float]
+) -> tuple[float, float] | None:
+    """The 95% confidence interval of `ratio`, or None for fewer than six repeats.
+
+    It is that of the sign test, so it assumes nothing of the noise's shape.
+    """
+    ratios = sorted(_ratios(numerators, denominators))
+    repeats = len(ratios)
+    tails = accumulate(comb(repeats, below) for below in range(repeats))
+    place = sum(tail / 2**repeats <= 0.025 for tail in tails)
+    return (ratios[place - 1], ratios[-place]) if place else None
+
+
+def _ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
