@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._caching import sized_cache
+from dtensor_cp._uploads import Uploaded
 
 Run = tuple[int, int]
 Runs = tuple[Run, ...]
@@ -54,12 +55,20 @@ def runs_of(positions: Tensor) -> Runs:
     return tuple(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
-@sized_cache(256, lambda index: index.nbytes)
-@_compat.bookkeeping
 def as_index(runs: Runs, device: torch.device = CPU) -> Tensor:
     """The positions as an int64 tensor. Callers share it, so none may write to it."""
-    if device != CPU:
-        return as_index(runs).to(device)
+    return _on_host(runs) if device == CPU else _on_device(runs, device).tensor
+
+
+@sized_cache(256, lambda index: index.nbytes)
+@_compat.bookkeeping
+def _on_device(runs: Runs, device: torch.device) -> Uploaded:
+    return Uploaded(_on_host(runs), device)
+
+
+@sized_cache(256, lambda index: index.nbytes)
+@_compat.bookkeeping
+def _on_host(runs: Runs) -> Tensor:
     bounds = torch.tensor(runs, dtype=torch.int64, device=CPU).view(-1, 2)
     sizes = bounds[:, 1] - bounds[:, 0]
     shifts = bounds[:, 1] - sizes.cumsum(0)

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from dtensor_cp import LoadBalancedShard, attention, distribute_tensor, masks, plan
-from dtensor_cp._executor import tiles
+from dtensor_cp._kernels.tiled import backend as tiles
 from dtensor_cp.masks._function import FunctionMask
 
 N = 323

@@ -26,7 +26,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import dtensor_cp
 from dtensor_cp import ContextParallel, GatherWarning, ZigZagShard, distribute_tensor, masks
-from dtensor_cp._executor import tiles
+from dtensor_cp._kernels.tiled import backend as tiles
 
 
 def qkv(q_len, k_len=None, heads=4, kv_heads=4, head_dim=8, value_dim=8, batch=2):

@@ -15,7 +15,7 @@ from dtensor_cp._cli.bench.report import Report
 from dtensor_cp._cli.bench.settings import CaseText, Settings
 from dtensor_cp._cli.bench.timing import peak_memory, ratio_interval
 from dtensor_cp._cli.main import build_parser, main
-from dtensor_cp._executor import tiles
+from dtensor_cp._executor import sums
 
 CPU = Profile.typical("cpu")
 
@@ -105,8 +105,7 @@ def test_a_share_comes_with_its_interval_if_the_repeats_allow(repeats):
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
     case = case_of("causal")
-    monkeypatch.setattr(tiles, "zeros_to_accumulate", torch.ones_like)
-    monkeypatch.setattr("dtensor_cp._executor.stages.zeros_to_accumulate", torch.ones_like)
+    monkeypatch.setattr(sums, "zeros_to_accumulate", torch.ones_like)
     with pytest.raises(WrongResult):
         Emulation(case, case.plan(4, "ring", CPU)).checked_step(1)
 

@@ -1,9 +1,6 @@
 """The Triton kernels of decoding: on a GPU where there is one, and else in Triton's interpreter."""
 
 import math
-import os
-import subprocess
-import sys
 import threading
 from types import SimpleNamespace
 
@@ -12,43 +9,23 @@ import torch
 import torch.distributed as dist
 from decode_cases import attended, collectives_run, last_queries, merged
 from harness import on_threads, randn
+from stand_ins import DEVICE, gpu, run_in_the_interpreter, runs_kernels
 
 from dtensor_cp import all_reduce_state, merge_states, tree_decode
 from dtensor_cp._compat import symmetric
-from dtensor_cp._decode import fused
-
-triton = pytest.importorskip("triton")
-
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches():
     """The name and grid of each launch."""
-    if DEVICE == "cpu" and not INTERPRETED:
-        pytest.skip("runs in a process of its own, under TRITON_INTERPRET=1")
-    seen, launch, lock = [], fused._launch, threading.Lock()
-
-    def noted(name, grid, *args, **constants):
-        seen.append((name, grid))
-        with lock:  # the interpreter is not thread-safe
-            launch(name, grid, *args, **constants)
-
-    monkeypatch.setattr(fused, "_launch", noted)
-    if INTERPRETED:
-        monkeypatch.setattr(fused, "runs_on", lambda _: True)
-        monkeypatch.setattr(fused, "_processors", lambda _: 8)
-    return seen
+    if runs_kernels.args[0]:
+        pytest.skip(runs_kernels.kwargs["reason"])
+    with gpu() as seen:
+        yield seen
 
 
-@pytest.mark.skipif(INTERPRETED or DEVICE == "cuda", reason="the kernels run in this process")
 def test_in_the_interpreter():
-    # Triton reads the variable when it is imported.
-    command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "-pno:cacheprovider", __file__]
-    env = {**os.environ, "TRITON_INTERPRET": "1"}
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0 and " passed" in result.stdout, result.stdout
+    run_in_the_interpreter(__file__)
 
 
 def assert_near(actual, expected, dtype):
@@ -98,7 +75,9 @@ def test_the_keys_are_split(launches, heads, queries, dtype, options):
         k[row, :, length:] = v[row, :, length:] = math.nan
     out = tree_decode(*(t.to(DEVICE) for t in (q, k, v)), **options)
     assert_near(out, torch.cat(expected), dtype)
-    assert [name for name, _ in launches] == ["attend", "merge"] and launches[0][1][1] > 1
+    assert [name for name, _ in launches] == ["decode.attend", "decode.merge"] and launches[0][1][
+        1
+    ] > 1
 
 
 @pytest.mark.parametrize("symmetric_memory", [False, True])
@@ -123,35 +102,3 @@ def test_across_ranks(launches, monkeypatch, symmetric_memory):
 
     on_threads(3, run, DEVICE)
     assert len(launches) == 6
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(INTERPRETED, reason="it needs Triton's compiler")
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(
-    ("dtype", "head_dim"), [(torch.bfloat16, 128), (torch.float32, 256), (torch.float64, 64)]
-)
-def test_the_kernels_compile_for_gpus(monkeypatch, tmp_path, capability, dtype, head_dim):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import mangle_type
-
-    compiled = []
-
-    def compile_only(name, grid, *args, num_stages=3, **constants):
-        kernel = fused.kernel(name)
-        types = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False))
-        source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)
-        target, options = GPUTarget("cuda", capability, 32), {"num_stages": num_stages}
-        compiled.append(triton.compile(source, target, options))
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(fused, "_launch", compile_only)
-    monkeypatch.setattr(fused, "runs_on", lambda _: True)
-    monkeypatch.setattr(fused, "_processors", lambda _: 132)
-    q, k = randn(2, 8, 9, head_dim, dtype=dtype), randn(2, 2, 600, head_dim, dtype=dtype)
-    tree_decode(q, k, k, softcap=5.0)
-    merge_states([q, q], [q[..., 0].float()] * 2)
-    assert compiled
-    for kernel in compiled:  # 99 KiB is the least that such a GPU gives a block
-        assert kernel.asm["cubin"] and kernel.metadata.shared <= 99 * 1024

@@ -8,14 +8,17 @@ from harness import assert_matches, randint, randn
 from models import causal_mask, dense_attention
 
 from dtensor_cp import _compat, attention, masks
-from dtensor_cp._executor import tiles
-from dtensor_cp._kernels import choose_kernel, chunked, cuda
-from dtensor_cp._kernels.chunked import CHUNKED
-from dtensor_cp._kernels.cpu import CPU_FLASH
-from dtensor_cp._kernels.interface import Scoring, Upstream
+from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._kernels.tiled import backend as tiles
+from dtensor_cp._kernels.tiled import chunked, efficient
+from dtensor_cp._kernels.tiled.backend import choose_kernel
+from dtensor_cp._kernels.tiled.chunked import CHUNKED
+from dtensor_cp._kernels.tiled.cpu import CPU_FLASH
+from dtensor_cp._kernels.tiled.efficient import EFFICIENT
+from dtensor_cp._kernels.tiled.kernel import Scoring
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-CUDA_KERNELS = {"cudnn": cuda.CUDNN, "flash": cuda.FLASH, "efficient": cuda.EFFICIENT}
+CUDA_KERNELS = {"efficient": EFFICIENT, "chunked": CHUNKED}
 # rows, keys, kv heads, head size, value size, mask
 CASES = {
     "full": (70, 45, 4, 16, 16, None),
@@ -104,39 +107,6 @@ def by_document(lengths, causal):
     return visible.tril() if causal else visible
 
 
-def varlen_by_definition(q, k, v, bounds, _, most, most_keys, dropout, causal, debug, *, scale):
-    """What torch documents of its kernel: tokens first, and an lse of [heads, tokens]."""
-    assert most == most_keys == bounds.diff().max() and bounds.dtype == torch.int32
-    by_head = (t.transpose(0, 1) for t in (q, k, v))
-    out, lse = dense_attention(*by_head, by_document(bounds.diff().tolist(), causal), scale)
-    return out.transpose(0, 1), lse.contiguous(), "rng", "unused", None
-
-
-def varlen_backward_by_definition(grad_out, q, k, v, out, lse, *options, scale):
-    assert options[-2:] == ("rng", "unused") and lse.is_contiguous()
-    inputs = [t.detach().requires_grad_() for t in (q, k, v)]
-    state = varlen_by_definition(*inputs, *options[:-2], False, scale=scale)
-    assert_matches(out, state[0]), assert_matches(lse, state[1])
-    return torch.autograd.grad(state[0], inputs, grad_out)
-
-
-@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("case", ["causal", "odd sizes"])
-@pytest.mark.parametrize("causal", [True, False])
-def test_the_varlen_kernel(monkeypatch, device, case, causal):
-    if device == "cpu":
-        monkeypatch.setattr(cuda, "varlen_flash", varlen_by_definition)
-        monkeypatch.setattr(cuda, "varlen_flash_backward", varlen_backward_by_definition)
-    q, k, v, *_ = tile(case, torch.float64 if device == "cpu" else torch.float16, device)
-    lengths = (7, 1, q.size(2) - 8)
-    results = run(cuda.VARLEN, q, k, v, Scoring(0.25, causal, documents=lengths))
-    assert [t.shape for t in results[1:]] == [q.shape[:-1], q.shape, k.shape, v.shape]
-    if device != "meta":
-        exact = reference(q, k, v, by_document(lengths, causal))
-        for actual, truth in zip(results, exact, strict=True):
-            assert_matches(actual.cpu().double(), truth, 1e-2 if device == "cuda" else None)
-
-
 def test_the_chunked_kernel_bounds_its_scores():
     q, k = torch.empty(2, 8, 5000, 16), torch.empty(2, 8, 70000, 16)
     areas = [(r.stop - r.start) * (c.stop - c.start) for r, c in chunked._chunks(q, k, False)]
@@ -144,13 +114,9 @@ def test_the_chunked_kernel_bounds_its_scores():
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", CUDA_KERNELS)
-def test_cuda_kernels_call_torch_as_its_schemas_ask(name, case):
+def test_the_efficient_kernel_calls_torch_as_its_schemas_ask(case):
     q, k, v, scoring, _ = tile(case, torch.bfloat16, "meta")
-    if scoring.bias is not None and name != "efficient":
-        assert not CUDA_KERNELS[name].accepts(q, k, v, scoring)
-        return
-    results = run(CUDA_KERNELS[name], q, k, v, scoring)
+    results = run(EFFICIENT, q, k, v, scoring)
     rows = q.shape[:-1]
     assert [t.shape for t in results] == [(*rows, v.size(-1)), rows, q.shape, k.shape, v.shape]
     assert results[1].dtype == torch.float32
@@ -163,43 +129,29 @@ def test_the_efficient_kernel_gets_aligned_inputs_and_a_padded_lse(monkeypatch):
         "efficient_attention_backward",
         lambda *a, **k: calls.append(a) or backward(*a, **k),
     )
-    run(cuda.EFFICIENT, *tile("bool bias", torch.float16, "meta")[:4])
+    run(EFFICIENT, *tile("bool bias", torch.float16, "meta")[:4])
     _, q, k, v, bias, out, lse, *_ = calls[0]
     assert all(step % 8 == 0 for t in (q, k, v, bias) for step in t.stride()[:-1])
     assert (k.size(1), bias.shape, bias.dtype) == (4, (2, 4, 70, 45), torch.float16)
     assert lse.shape == (2, 4, 96) and out.transpose(1, 2).is_contiguous()
 
 
-@pytest.mark.parametrize(
-    ("capability", "case", "refusing", "expected"),
-    [
-        ((9, 0), "large causal", (), cuda.CUDNN),
-        ((8, 0), "large causal", (), cuda.FLASH),
-        ((9, 0), "causal", (), cuda.FLASH),
-        ((9, 0), "bool bias", (), cuda.EFFICIENT),
-        ((9, 0), "large causal", ("cudnn", "flash"), cuda.EFFICIENT),
-        ((9, 0), "large causal", ("cudnn", "flash", "efficient"), CHUNKED),
-    ],
-)
-def test_choice_among_cuda_kernels(monkeypatch, capability, case, refusing, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(cuda, "fastest_first", cuda.fastest_first.__wrapped__)
-    for name in CUDA_KERNELS:
-        answer = name not in refusing
-        monkeypatch.setattr(torch.backends.cuda, f"can_use_{name}_attention", lambda _, a=answer: a)
-    q, k, v, scoring, _ = tile(case, torch.bfloat16, "meta")
+@pytest.mark.parametrize(("allowed", "expected"), [(True, EFFICIENT), (False, CHUNKED)])
+def test_choice_among_cuda_kernels(monkeypatch, allowed, expected):
+    monkeypatch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda _: allowed)
+    q, k, v, scoring, _ = tile("bool bias", torch.bfloat16, "meta")
     with _compat.fake_mode():
         fakes = [torch.empty(t.shape, dtype=t.dtype, device="cuda") for t in (q, k, v)]
-    monkeypatch.setattr(cuda, "_probe", lambda _, shape: torch.empty(shape, device="meta"))
+    monkeypatch.setattr(efficient, "_probe", lambda _, shape: torch.empty(shape, device="meta"))
     assert choose_kernel(*fakes, scoring) is expected
 
 
 @needs_gpu
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("name", [*CUDA_KERNELS, "chunked"])
+@pytest.mark.parametrize("name", CUDA_KERNELS)
 def test_cuda_kernels(name, dtype, case):
-    kernel, (q, k, v, scoring, mask) = CUDA_KERNELS.get(name, CHUNKED), tile(case, dtype, "cuda")
+    kernel, (q, k, v, scoring, mask) = CUDA_KERNELS[name], tile(case, dtype, "cuda")
     if not kernel.accepts(q, k, v, scoring):
         pytest.skip("this kernel does not take these inputs")
     exact, rounded = reference(q, k, v, mask), reference(q, k, v, mask, dtype)
@@ -210,9 +162,9 @@ def test_cuda_kernels(name, dtype, case):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", [*CUDA_KERNELS, "chunked"])
+@pytest.mark.parametrize("name", CUDA_KERNELS)
 def test_cuda_dropout_follows_the_seed_and_is_the_same_in_backward(name):
-    kernel = CUDA_KERNELS.get(name, CHUNKED)
+    kernel = CUDA_KERNELS[name]
     q, k, v, _, _ = tile("large causal", torch.float16, "cuda")
     scorings = [Scoring(0.25, dropout_p=0.5, seed=seed) for seed in (1, 1, 2)]
     if not kernel.accepts(q, k, v, scorings[0]):

@@ -13,12 +13,12 @@ import decode_cases
 import mask_cases as cases
 import pytest
 import torch
+from dtensor_cp._decode.local import Scores, local_state
 from harness import on_threads, randn, shuffled, whole
 from models import dense_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import attention, distribute_tensor, masks
-from dtensor_cp._decode.local import Scores, local_state
 from dtensor_cp._kernels.native import attention as native
 from dtensor_cp._kernels.native import build
 

@@ -26,12 +26,13 @@ LAYERS = [
     "_tensor",
     "_executor",
     "_nodes",
-    "_collectives _planning _kernels",
+    "_kernels",
+    "_collectives _planning",
     "masks placements",
     "_drawing",
     "_layout",
     "_runs",
-    "_building",
+    "_building _uploads",
     "_caching _compat _failures _files _graphs _random _states _trees",
 ]
 DEPTHS = {part: depth for depth, row in enumerate(LAYERS) for part in row.split()}

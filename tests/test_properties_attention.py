@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from dtensor_cp import LoadBalancedShard, ZigZagShard, attention, distribute_tensor
 from dtensor_cp._executor import dispatch
-from dtensor_cp._planning.joining import Limits, with_documents_joined
+from dtensor_cp._kernels.tiled.joining import Limits, with_documents_joined
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import QUERIES, STRATEGIES, schedule_for
 from dtensor_cp._planning.teams import members, slots, split_heads

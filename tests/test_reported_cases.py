@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, ZigZagShard, attention, distribute_tensor, masks
-from dtensor_cp._kernels.interface import with_empty_rows
+from dtensor_cp._kernels.tiled.kernel import with_empty_rows
 
 IGNORED, RANKS = -100, 4
 

@@ -11,8 +11,8 @@ from harness import assert_matches, on_threads, placement_named, randint, randn,
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, ShardedKVCache, ZigZagShard, distribute_tensor, tree_decode
-from dtensor_cp._decode import local
 from dtensor_cp._decode.schedule import decoding_collectives
+from dtensor_cp._kernels.tiled import decode
 
 OPTIONS = {"scale": 0.7, "softcap": 2.0, "sinks": randn(6, seed=9)}
 
@@ -116,7 +116,7 @@ def test_a_step_is_one_collective_whose_size_ignores_the_keys(mesh, keys):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_long_rows_in_pieces(monkeypatch, heads, queries, dtype, transposed):
-    monkeypatch.setattr(local, "_SCORES_IN_PIECE", 2**13)
+    monkeypatch.setattr(decode, "_SCORES_IN_PIECE", 2**13)
     q = randn(2, heads, queries, 128, dtype=dtype)
     k, v = (randn(2, 4300, 2, 128, seed=seed, dtype=dtype).transpose(1, 2) for seed in (1, 2))
     k, v = (k, v) if transposed else (k.contiguous(), v.contiguous())

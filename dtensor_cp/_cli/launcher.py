@@ -38,14 +38,18 @@ _EXIT_S = 10  # for a rank that has finished to exit by itself
 
 
 def launch(
-    work: "Callable[[Job], T]", nproc: int | None = None, *, timeout: timedelta = _TIMEOUT
+    work: "Callable[[Job], T]",
+    nproc: int | None = None,
+    *,
+    timeout: timedelta = _TIMEOUT,
+    shares_gpus: bool = False,
 ) -> T | None:
     """Calls ``work(job)`` on every rank, and returns rank 0's result. Both must pickle.
 
     Under torchrun, the processes of the other ranks get None. ``timeout`` is the group's.
     """
     if (joined := torchrun_job()) is None:
-        return _start_ranks(work, nproc or DEFAULT_NPROC, timeout)
+        return _start_ranks(work, nproc or DEFAULT_NPROC, timeout, shares_gpus)
     rank, size = joined
     if nproc not in (None, size):
         raise UserError(f"--nproc is {nproc}, but this job has {size} ranks. Leave --nproc out.")
@@ -53,6 +57,7 @@ def launch(
 
     local_rank = int(os.environ.get("LOCAL_RANK", rank))
     job = Job(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)), timeout)
+    job.shares_gpus = shares_gpus
     with stdout_to_stderr(), _naming_the_phase(job):
         result = job.run(work)
     return result if rank == 0 else None
@@ -75,7 +80,7 @@ def _naming_the_phase(job: "Job") -> Iterator[None]:
         raise failure(job.rank, job.phase) from error
 
 
-def _start_ranks(work: "Callable[[Job], T]", size: int, timeout: timedelta) -> T:
+def _start_ranks(work: "Callable[[Job], T]", size: int, timeout: timedelta, shares_gpus: bool) -> T:
     context = multiprocessing.get_context("spawn")
     ranks: dict[Connection, BaseProcess] = {}
     with (
@@ -87,7 +92,7 @@ def _start_ranks(work: "Callable[[Job], T]", size: int, timeout: timedelta) -> T
         try:
             for rank in range(size):
                 reader, writer = context.Pipe(duplex=False)
-                args = rank, size, timeout, folder, writer
+                args = rank, size, timeout, shares_gpus, folder, writer
                 process = context.Process(target=_rank_main, args=args, name=f"rank {rank}")
                 # Ranks inherit this, so Ctrl-C reaches only us, even while they start.
                 with _handling(signal.SIGINT, signal.SIG_IGN), writer:
@@ -144,7 +149,9 @@ def _results(ranks: dict[Connection, BaseProcess], timeout: timedelta) -> list[A
     return [results[pipe] for pipe in ranks]
 
 
-def _rank_main(rank: int, size: int, timeout: timedelta, folder: str, pipe: Connection) -> None:
+def _rank_main(
+    rank: int, size: int, timeout: timedelta, shares_gpus: bool, folder: str, pipe: Connection
+) -> None:
     watcher = threading.Thread(target=exit_with_parent, args=(folder,), daemon=True)
     watcher.start()
     ignore_missing_numpy()
@@ -153,6 +160,7 @@ def _rank_main(rank: int, size: int, timeout: timedelta, folder: str, pipe: Conn
             from dtensor_cp._launch.job import Job
 
         job = Job(rank, size, rank, size, timeout, store_file=os.path.join(folder, "store"))
+        job.shares_gpus = shares_gpus
         with stdout_to_stderr(), _naming_the_phase(job):
             result = job.run(pickle.loads(Path(folder, "work").read_bytes()))
             pipe.send((None, result if rank == 0 else None))

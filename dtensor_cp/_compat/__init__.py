@@ -36,6 +36,7 @@ in_transform = torch._C._are_functorch_transforms_active
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 unflatten_like = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
+without_modes = _disable_current_modes
 make_wrapper: Any = Tensor._make_wrapper_subclass
 _STRIDED = torch.strided
 _NOTHING = nullcontext()

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_cp._decode.checks import check_attention, check_options, check_window, integers
 from dtensor_cp._decode.layer import SEQ, Layer, window_start
-from dtensor_cp._decode.local import Scores
 from dtensor_cp._decode.tree import causal_mask
+from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._tensor.attention import attention
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.sharded import Sharded, whole_of

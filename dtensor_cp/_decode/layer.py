@@ -11,11 +11,13 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_cp._collectives import Split
 from dtensor_cp._decode.checks import check_attention, check_keys
-from dtensor_cp._decode.local import Scores, local_state, merged
 from dtensor_cp._decode.merge import refuse_grad
 from dtensor_cp._decode.pages import Pages
 from dtensor_cp._decode.reduce import mesh_ranks
 from dtensor_cp._decode.tree import finished
+from dtensor_cp._kernels.interface import Scores
+from dtensor_cp._kernels.merging import merged
+from dtensor_cp._kernels.registry import decoded_state
 from dtensor_cp._layout import Layout, window, zigzag
 from dtensor_cp._runs import as_index, runs_of
 from dtensor_cp._tensor import factories
@@ -127,7 +129,7 @@ class Layer:
         check_attention(q, *self.filled().sample)
         refuse_grad("ShardedKVCache", q, sinks)
         parts = self.filled().parts(start)
-        state = merged([local_state(q, k, v, mask_at(at), scores) for k, v, at in parts])
+        state = merged([decoded_state(q, k, v, mask_at(at), scores) for k, v, at in parts])
         return finished(state, self.ranks, sinks, self._symmetric_memory).to(q.dtype)
 
     def as_sharded(self, start: int) -> tuple[Sharded, Sharded]:

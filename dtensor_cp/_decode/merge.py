@@ -1,15 +1,13 @@
 """Merging attention states on one device."""
 
 import math
-import operator
 from collections.abc import Sequence
-from functools import reduce
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dtensor_cp._decode import fused
+from dtensor_cp._kernels.merging import merge_stacks, needs_grad
 
 OUT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LSE_DTYPES = (torch.float32, torch.float64)
@@ -83,10 +81,6 @@ def check_plain(**tensors: Tensor) -> None:
             )
 
 
-def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
 def refuse_grad(what: str, *tensors: Tensor | None) -> None:
     if needs_grad(*tensors):
         raise RuntimeError(
@@ -97,26 +91,3 @@ def refuse_grad(what: str, *tensors: Tensor | None) -> None:
 
 def _described(out: Tensor, lse: Tensor) -> str:
     return f"{tuple(out.shape)} in {out.dtype} with a {lse.dtype} lse on {out.device}"
-
-
-def merge_stacks(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], base: float = math.e
-) -> tuple[Tensor, Tensor]:
-    """Each tensor stacks equally many states along its first dimension."""
-    if fused.runs_on(outs[0]) and outs[0].numel() and not needs_grad(*outs, *lses):
-        return fused.merge(outs, lses, math.log(base))
-    out, lse = (parts[0] if len(parts) == 1 else torch.cat(list(parts)) for parts in (outs, lses))
-    dtype, to_natural = torch.promote_types(out.dtype, lse.dtype), math.log(base)
-    is_empty = lse == -math.inf
-    all_empty = is_empty.all(0)
-    top = lse.detach().amax(0).masked_fill(all_empty, 0).to(dtype)
-    weights = ((lse.to(dtype) - top) * to_natural).exp()
-    total = _sum_in_order(weights).masked_fill(all_empty, 1)
-    shares = out.masked_fill(is_empty[..., None], 0) * (weights / total)[..., None]
-    merged_lse = (top + total.log() / to_natural).masked_fill(all_empty, -math.inf)
-    return _sum_in_order(shares).to(out.dtype), merged_lse.to(lse.dtype)
-
-
-def _sum_in_order(stack: Tensor) -> Tensor:
-    """The order of `Tensor.sum` depends on the number of threads, and ranks need the same bits."""
-    return reduce(operator.add, stack.unbind())

@@ -10,11 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Ranks
 from dtensor_cp._compat import symmetric
-from dtensor_cp._decode import fused
-from dtensor_cp._decode.merge import check_state, merge_stacks, refuse_grad
+from dtensor_cp._decode.merge import check_state, refuse_grad
 from dtensor_cp._decode.nodes import peers_of
 from dtensor_cp._decode.schedule import Collective, Move, Packing, collectives
 from dtensor_cp._failures import doing
+from dtensor_cp._kernels.merging import merge_stacks
+from dtensor_cp._kernels.triton import launching
 from dtensor_cp._tensor.context import ranks_of
 
 
@@ -120,7 +121,7 @@ def _unpacked(blocks: Tensor, block: Packing) -> tuple[Tensor, Tensor]:
 def _merged_from_peers(
     out: Tensor, lse: Tensor, state: Packing, ranks: Ranks, base: float
 ) -> tuple[Tensor, Tensor]:
-    if not fused.runs_on(out):
+    if not launching.runs_on(out):
         raise ValueError(
             "symmetric_memory=True needs Triton, and tensors on a GPU of compute capability 8.0 or "
             f"more, but they lie on {out.device}. Leave it out."

@@ -9,10 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Ranks
 from dtensor_cp._decode.checks import check_attention, check_options, integers, sent_to
-from dtensor_cp._decode.local import Scores, State, local_state
 from dtensor_cp._decode.merge import check_plain, refuse_grad
 from dtensor_cp._decode.reduce import mesh_ranks, reduced
 from dtensor_cp._failures import doing
+from dtensor_cp._kernels.interface import Scores
+from dtensor_cp._kernels.registry import decoded_state
 from dtensor_cp._tensor.attention import autocasted
 
 
@@ -93,7 +94,7 @@ def tree_decode(
             start = end - queries if start is None else start
         in_reach = causal_mask(start, queries, positions, window)
         mask = in_reach if mask is None else mask & in_reach
-    state = local_state(q, k, v, mask, Scores(scale, softcap))
+    state = decoded_state(q, k, v, mask, Scores(scale, softcap))
     return finished(state, ranks, sinks, symmetric_memory).to(q.dtype)
 
 
@@ -106,7 +107,10 @@ def causal_mask(start: Tensor | int, queries: int, positions: Tensor, window: in
 
 
 def finished(
-    state: State, ranks: Ranks | None, sinks: Tensor | None, symmetric_memory: bool = False
+    state: tuple[Tensor, Tensor],
+    ranks: Ranks | None,
+    sinks: Tensor | None,
+    symmetric_memory: bool = False,
 ) -> Tensor:
     """The output over all ranks' keys, from this rank's state."""
     if ranks is not None and ranks.size > 1:

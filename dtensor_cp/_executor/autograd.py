@@ -12,10 +12,11 @@ from dtensor_cp import _compat
 from dtensor_cp._compat.selective import kept_or_computed
 from dtensor_cp._executor import stages
 from dtensor_cp._executor.exchange import Transport
-from dtensor_cp._executor.tiles import Operands, Problem, TileWork, Trace
-from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._executor.sums import new_state, result_of
+from dtensor_cp._executor.work import work_for
+from dtensor_cp._kernels.interface import Operands, Problem, Upstream
+from dtensor_cp._kernels.triton.glue import new_rows
 from dtensor_cp._planning.rank_plan import RankPlan
-from dtensor_cp._states import empty_state
 
 
 def attend(
@@ -37,22 +38,22 @@ class _Attention(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         (q, k, v), sinks = map(Tensor.detach, tensors[:3]), tensors[3]
 
-        def compute() -> tuple[Tensor, Tensor, Trace]:
-            work = TileWork(problem, Trace())
-            out, lse = empty_state(q, v.size(-1))
+        def compute() -> tuple[Tensor, Tensor, Any]:
+            work, saved = work_for(q, k, v, problem, plan), dict[Any, Any]()
+            state = new_state(q, v.size(-1), work.has_lazy_sums)
             if sinks is not None:
-                lse.copy_(sinks.detach()[:, None])
-            stages.forward(
-                work, Operands(0, plan.rows, plan.keys, q, k, v), plan, transport, out, lse
-            )
-            return out if out.dtype is q.dtype else out.to(q.dtype), lse, work.trace
+                state.lse.copy_(sinks.detach()[:, None])
+            own = Operands(problem, problem.heads.query[0], q, k, v)
+            stages.forward(work, own, transport, state, saved)
+            out = result_of(state.out)
+            return out if out.dtype is q.dtype else out.to(q.dtype), state.lse, (work, saved)
 
         with _without_autocast(q):
-            out, lse, trace = kept_or_computed(compute, q.device)
+            out, lse, chosen = kept_or_computed(compute, q.device)
         captured = problem.score_mod.captured if problem.score_mod else []
         read = *problem.mask.tensors, *captured  # so that a change to one raises
         ctx.save_for_backward(*tensors[:3], out, lse, sinks, *read)
-        ctx.call = problem, plan, transport, trace
+        ctx.call = problem, transport, *chosen
         ctx.set_materialize_grads(False)
         return out, lse
 
@@ -62,19 +63,20 @@ class _Attention(torch.autograd.Function):
             return once_differentiable(_Attention.backward)(ctx, grad_out, grad_lse)
         *saved, sinks = ctx.saved_tensors[:6]
         q, k, v, out, lse = map(Tensor.detach, saved)
-        problem, plan, transport, trace = ctx.call
+        problem, transport, work, kept = ctx.call
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        if grad_lse is None and problem.returns_lse and plan.moves_queries:
+        if grad_lse is None and problem.returns_lse and work.moves_queries:
             grad_lse = torch.zeros_like(lse)  # it travels, and another rank may have one
         with _without_autocast(q):
             # exp(-inf - 0) is 0, so an empty row gets no gradient.
-            upstream = Upstream(out, lse.nan_to_num(math.nan, math.inf, 0.0), grad_out, grad_lse)
-            work = TileWork(problem, trace, with_gradients=True)
-            own = Operands(0, plan.rows, plan.keys, q, k, v)
-            grads = stages.backward(work, own, plan, transport, upstream)
+            finite = new_rows(lse, lse.dtype) if work.has_lazy_sums else torch.empty_like(lse)
+            torch.nan_to_num(lse, math.nan, math.inf, 0.0, out=finite)
+            upstream = Upstream(out, finite, grad_out, grad_lse)
+            own = Operands(problem, problem.heads.query[0], q, k, v)
+            grads, d_learned = stages.backward(work, own, transport, upstream, kept)
             d_sinks = _sink_gradient(sinks, upstream) if ctx.needs_input_grad[6] else None
         # Autograd rounds each gradient to its input's dtype, once.
-        return None, None, None, *grads, d_sinks, *work.d_learned
+        return None, None, None, *grads, d_sinks, *d_learned
 
 
 _attention = _compat.quick_apply(_Attention)

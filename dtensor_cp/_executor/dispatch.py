@@ -11,7 +11,7 @@ from dtensor_cp._compat.profiling import phase
 from dtensor_cp._executor.autograd import attend
 from dtensor_cp._executor.exchange import Transport, over
 from dtensor_cp._executor.teams import attend_in_teams
-from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._kernels.interface import Problem
 from dtensor_cp._layout import Layout
 from dtensor_cp._nodes import ranks_per_node
 from dtensor_cp._planning.choice import choose
@@ -19,7 +19,6 @@ from dtensor_cp._planning.cost import Shape
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import SPARSE, Schedule, schedule_for
-from dtensor_cp.masks._base import Tile
 
 # From this rank's q, k and v to its rows of `(out, lse)`.
 Prepared = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -28,7 +27,6 @@ Prepared = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 def prepare_across_ranks(
     tensors: tuple[Tensor, Tensor, Tensor],
     problem: Problem,
-    tiles: tuple[Tile, ...],
     layouts: tuple[Layout, Layout | int],
     ranks: Ranks,
     strategy: str,
@@ -36,34 +34,32 @@ def prepare_across_ranks(
 ) -> Prepared:
     """For tensors like these. An int for the keys' layout says that they are whole."""
     (q, k, v), (rows, keys), schedule = tensors, layouts, SPARSE
-    if isinstance(keys, Layout) and ranks.size > 1 and tiles:
+    if isinstance(keys, Layout) and ranks.size > 1 and problem.tiles:
         node = ranks_per_node(ranks, q.device) if strategy in ("auto", "hybrid") else 1
         if strategy == "auto":
             shape = Shape(q.size(0), q.size(1), k.size(1), q.size(3), v.size(3), q.element_size())
             profile = _on_nodes_of(profile or Profile.typical(q.device.type), node)
             with phase("choose"):
-                schedule = choose(tiles, rows, keys, shape, profile).schedule
+                schedule = choose(problem.tiles, rows, keys, shape, profile).schedule
         else:
             schedule = schedule_for(strategy, ranks.size, node)
-    return _prepare(problem, tiles, layouts, ranks.rank, schedule, over(ranks.group))
+    return _prepare(problem, layouts, ranks.rank, schedule, over(ranks.group))
 
 
 def run_schedule(
     tensors: tuple[Tensor, Tensor, Tensor],
     problem: Problem,
-    tiles: tuple[Tile, ...],
     layouts: tuple[Layout, Layout | int],
     rank: int,
     schedule: Schedule,
     transport: Transport,
 ) -> tuple[Tensor, Tensor]:
     """It needs no process group, so one process can also run it for each rank in turn."""
-    return _prepare(problem, tiles, layouts, rank, schedule, transport)(*tensors)
+    return _prepare(problem, layouts, rank, schedule, transport)(*tensors)
 
 
 def _prepare(
     problem: Problem,
-    tiles: tuple[Tile, ...],
     layouts: tuple[Layout, Layout | int],
     rank: int,
     schedule: Schedule,
@@ -71,7 +67,7 @@ def _prepare(
 ) -> Prepared:
     rows, keys = layouts
     with phase("plan"):
-        plan = plan_rank(tiles, rows, keys, rank, schedule)
+        plan = plan_rank(problem.tiles, rows, keys, rank, schedule)
     if schedule.team_size == 1:
         return lambda q, k, v: attend(q, k, v, problem, plan, transport)
     assert isinstance(keys, Layout)

@@ -2,79 +2,77 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from dtensor_cp._executor.buffers import one_pass, zeros_to_accumulate
 from dtensor_cp._executor.exchange import Fetcher, Returner, Transport
-from dtensor_cp._executor.tiles import Operands, TileWork
-from dtensor_cp._kernels.interface import Upstream
-from dtensor_cp._planning.rank_plan import RankPlan, Stage
-from dtensor_cp._runs import Runs, add_at, put_at, select
+from dtensor_cp._executor.routes import Fields, Route
+from dtensor_cp._executor.sums import new_gradients, result_of
+from dtensor_cp._executor.work import RankWork
+from dtensor_cp._kernels.interface import Operands, RunningState, Sum, Totals, Upstream
+from dtensor_cp._runs import put_at, select
 from dtensor_cp._states import merge_into, wide
 
 
 @one_pass()
 def forward(
-    work: TileWork, own: Operands, plan: RankPlan, transport: Transport, out: Tensor, lse: Tensor
+    work: RankWork, own: Operands, transport: Transport, state: RunningState, saved: dict[Any, Any]
 ) -> None:
-    """Merges into ``out`` and ``lse`` the states of all keys that the rank's rows see."""
-    stages = work.trace.stages = (
-        plan.stages if plan.moves_queries else work.as_taken(own, plan.stages)
-    )
-    if not plan.moves_queries:
-        remote = Fetcher([own.k, own.v], own.q.dtype, stages, transport)
-        work.forward(plan.early_tiles, own, out, lse)
-        work.forward(plan.late_tiles, own, out, lse)
-        for i, stage in enumerate(stages, start=1):
-            work.forward(stage.tiles, _with_keys(own, i, stage, remote.take(i)), out, lse)
+    """Merges into ``state`` the states of all keys that the rank's rows see."""
+    work.upload.use()
+    if not work.moves_queries:
+        remote = Fetcher([own.k, own.v], own.q.dtype, work.routes, transport)
+        work.early.forward(own, state, saved)
+        work.late.forward(own, state, saved)
+        for i, steps in enumerate(work.remote):
+            steps.forward(Operands(*own[:3], *remote.take(i)), state, saved)
         return
 
-    remote = Fetcher([own.q], own.q.dtype, stages, transport)
-    returner = Returner([out, lse[..., None]], _merge_at, transport, "returning partial outputs")
-    work.forward(plan.early_tiles, own, out, lse)
-    for i, stage in enumerate(stages, start=1):
-        visitors = Operands(i, stage.positions, own.keys, remote.take(i)[0], own.k, own.v)
-        states, (their_out, their_lse) = returner.blank(stage)
-        work.forward(stage.tiles, visitors, their_out, their_lse[..., 0].fill_(-math.inf))
-        returner.send(stage, states)
-    work.forward(plan.late_tiles, own, out, lse)
+    remote = Fetcher([own.q], own.q.dtype, work.routes, transport)
+    totals = [state.out, Sum(state.lse[..., None])]
+    returner = Returner(totals, transport, _merge_replies, "returning partial outputs")
+    work.early.forward(own, state, saved)
+    for i, (steps, route) in enumerate(zip(work.remote, work.routes, strict=True)):
+        visitors = own._replace(q=remote.take(i)[0])
+        states, (out, lse) = returner.blank(route)
+        steps.forward(visitors, RunningState(out, lse.value[..., 0].fill_(-math.inf)), saved)
+        returner.send(route, states)
+    work.late.forward(own, state, saved)
     returner.finish()
 
 
 @one_pass()
 def backward(
-    work: TileWork, own: Operands, plan: RankPlan, transport: Transport, upstream: Upstream
-) -> list[Tensor]:
-    """The gradients of the rank's q, k and v, in fp32 or wider. It fetches the tokens again."""
-    stages = work.trace.stages
-    if plan.moves_queries:
+    work: RankWork, own: Operands, transport: Transport, upstream: Upstream, saved: dict[Any, Any]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The gradients of q, k and v, and those of `Problem.learned`. It fetches the tokens again."""
+    work.upload.use()
+    if work.moves_queries:
         of_rows = (t if t.ndim == 4 else t[..., None] for t in upstream if t is not None)
-        remote = Fetcher([own.q, *of_rows], wide(own.q.dtype), stages, transport)
+        remote = Fetcher([own.q, *of_rows], wide(own.q.dtype), work.routes, transport)
     else:
-        remote = Fetcher([own.k, own.v], own.q.dtype, stages, transport)
-    dq, dk, dv = grads = [zeros_to_accumulate(t) for t in (own.q, own.k, own.v)]
-    returner = Returner([dq] if plan.moves_queries else [dk, dv], _add_at, transport)
+        remote = Fetcher([own.k, own.v], own.q.dtype, work.routes, transport)
+    dq, dk, dv = new_gradients([own.q, own.k, own.v], work.has_lazy_sums)
+    learned = [zeros_to_accumulate(tensor) for tensor in own.problem.learned]
+    totals = Totals(dq, dk, dv, learned)
+    returner = Returner([dq] if work.moves_queries else [dk, dv], transport)
 
-    work.backward(plan.early_tiles, own, upstream, grads)
-    for i, stage in enumerate(stages, start=1):
+    work.early.backward(own, upstream, totals, saved)
+    for i, (steps, route) in enumerate(zip(work.remote, work.routes, strict=True)):
         received = remote.take(i)
-        message, theirs = returner.blank(stage)
-        if plan.moves_queries:
+        message, theirs = returner.blank(route)
+        if work.moves_queries:
             q, their_upstream = _unpacked(received, own.q)
-            visitors = Operands(i, stage.positions, own.keys, q, own.k, own.v)
-            work.backward(stage.tiles, visitors, their_upstream, [*theirs, dk, dv])
+            steps.backward(own._replace(q=q), their_upstream, totals._replace(q=theirs[0]), saved)
         else:
-            visitors = _with_keys(own, i, stage, received)
-            work.backward(stage.tiles, visitors, upstream, [dq, *theirs])
-        returner.send(stage, message)
-    work.backward(plan.late_tiles, own, upstream, grads)
+            visitors = Operands(*own[:3], *received)
+            steps.backward(visitors, upstream, Totals(dq, theirs[0], theirs[1], learned), saved)
+        returner.send(route, message)
+    work.late.backward(own, upstream, totals, saved)
     returner.finish()
-    return grads
-
-
-def _with_keys(own: Operands, i: int, stage: Stage, received: Sequence[Tensor]) -> Operands:
-    return Operands(i, own.rows, stage.positions, own.q, received[0], received[1], stage.unsorted)
+    return [result_of(total) for total in (dq, dk, dv)], learned
 
 
 def _unpacked(received: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Upstream]:
@@ -83,15 +81,11 @@ def _unpacked(received: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Upstrea
     return q, Upstream(out, lse[..., 0].contiguous(), grad_out, *(t[..., 0] for t in grad_lse))
 
 
-def _add_at(totals: Sequence[Tensor], offsets: Runs, parts: Sequence[Tensor]) -> None:
-    for total, part in zip(totals, parts, strict=True):
-        add_at(total, 2, offsets, part)
-
-
-def _merge_at(totals: Sequence[Tensor], offsets: Runs, state: Sequence[Tensor]) -> None:
-    out, lse = totals[0], totals[1][..., 0]
-    own_out, own_lse = select(out, 2, offsets), select(lse, 2, offsets)
-    merge_into(own_out, own_lse, state[0], state[1][..., 0])
-    if len(offsets) > 1:  # otherwise those were views
-        put_at(out, 2, offsets, own_out)
-        put_at(lse, 2, offsets, own_lse)
+def _merge_replies(route: Route, totals: Sequence[Sum], fields: Fields, message: Tensor) -> None:
+    out, lse = totals[0].value, totals[1].value[..., 0]
+    for offsets, (their_out, their_lse) in route.replies(message, fields):
+        own_out, own_lse = select(out, 2, offsets), select(lse, 2, offsets)
+        merge_into(own_out, own_lse, their_out, their_lse[..., 0])
+        if len(offsets) > 1:  # otherwise those were views
+            put_at(out, 2, offsets, own_out)
+            put_at(lse, 2, offsets, own_lse)

@@ -17,7 +17,9 @@ from dtensor_cp._compat.profiling import phase
 from dtensor_cp._executor.autograd import attend
 from dtensor_cp._executor.buffers import new_buffer
 from dtensor_cp._executor.exchange import InFlight, Transport
-from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._executor.fused_swap import fused_swap
+from dtensor_cp._kernels.interface import Problem
+from dtensor_cp._kernels.triton import launching
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.rank_plan import RankPlan
 from dtensor_cp._planning.teams import members, slots, split_heads
@@ -40,8 +42,8 @@ def attend_in_teams(
     heads = split_heads(q.size(1), k.size(1), team_size)
     row_slots, key_slots = (slots(layout, rank, team_size) for layout in layouts)
     order = sorted(range(3), key=q.stride, reverse=True)
-    rows = _Shares([own.query for own in heads], row_slots, [*order, 3])
-    keys = _Shares([own.kv for own in heads], key_slots, [*order, 3])
+    rows = _Shares(tuple(own.query for own in heads), row_slots, [*order, 3])
+    keys = _Shares(tuple(own.kv for own in heads), key_slots, [*order, 3])
     team = _Team(transport, layouts[0].world_size, members(rank, team_size), rank % team_size)
 
     q, k, v = _Swap.apply(team, (rows, keys, keys), True, q, k, v)
@@ -55,8 +57,8 @@ def attend_in_teams(
 class _Shares(NamedTuple):
     """Of one tensor, for each member."""
 
-    heads: Sequence[Run]
-    slots: Sequence[Runs]
+    heads: tuple[Run, ...]
+    slots: tuple[Runs, ...]
     memory_order: list[int]
 
 
@@ -90,7 +92,7 @@ class _Team:
             shapes.append([(len(x), stop - start, tokens, x.size(3)) for start, stop in heads])
         for (heads, _, order), pieces in zip(shares, self._swap(sent, shapes), strict=True):
             like, all_heads = pieces[0], max(stop for _, stop in heads)
-            overlap = count(tuple(heads)) > all_heads
+            overlap = count(heads) > all_heads
             shape = len(like), all_heads, *like.shape[2:]
             dtype = wide(like.dtype) if overlap else like.dtype
             result = torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
@@ -100,6 +102,47 @@ class _Team:
                 (Tensor.add_ if overlap else Tensor.copy_)(result[:, slice(*run)], piece)
             results.append(result.to(like.dtype))
         return results
+
+    def fused(
+        self, tensors: Sequence[Tensor], shares: Sequence[_Shares], to_heads: bool
+    ) -> list[Tensor]:
+        """`to_heads` or `to_tokens`, with Triton kernels."""
+        like, results = tensors[0], []
+        for x, (heads, places, order) in zip(tensors, shares, strict=True):
+            sides = max(stop for _, stop in heads), count(places[self.member])
+            if to_heads:
+                sides = count((heads[self.member],)), sum(map(count, places))
+            shape = len(x), *sides, x.size(3)
+            results.append(torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device))
+        sizes = tuple(x.size(3) for x in tensors)
+        swap = fused_swap(
+            tuple(share[:2] for share in shares), self.member, len(like), sizes, like.device
+        )
+        swap.upload.use()
+        ways = swap.by_tokens.entries, swap.by_heads.entries
+        (own, *outgoing), (_, *incoming) = ways if to_heads else ways[::-1]
+        message, received = (like.new_empty(own + sum(way)) for way in (outgoing, incoming))
+        (swap.copy_tokens if to_heads else swap.copy_heads).pack(tensors, [message] * len(tensors))
+        send, receive = map(self._by_rank, (outgoing, incoming))
+        in_flight = InFlight(
+            message[own:], send, receive, self.transport, "swapping heads", received[own:]
+        )
+        received[:own].copy_(message[:own])
+        in_flight.wait()
+        if to_heads:
+            swap.copy_heads.unpack(results, [received] * len(results))
+        else:
+            swap.unpack_tokens(results, received)
+        return results
+
+    def _by_rank(self, of_others: list[int]) -> list[int]:
+        entries = [0] * self.world_size
+        entries[self.members.start : self.members.stop] = (
+            *of_others[: self.member],
+            0,
+            *of_others[self.member :],
+        )
+        return entries
 
     def _swap(
         self, sent: list[list[Tensor]], shapes: Sequence[Sequence[tuple[int, ...]]]
@@ -130,6 +173,8 @@ class _Swap(torch.autograd.Function):
     def forward(ctx: Any, team: _Team, shares: Any, to_heads: bool, *tensors: Tensor) -> Any:
         ctx.back = team, shares, not to_heads
         with _compat.outside_selective_checkpoint(), phase("swap heads"):
+            if launching.runs_on(tensors[0]) and tensors[0].dtype != torch.float64:
+                return tuple(team.fused(tensors, shares, to_heads))
             return tuple((team.to_heads if to_heads else team.to_tokens)(tensors, shares))
 
     @staticmethod

@@ -1,123 +1,223 @@
-"""Compiled flex_attention, for tiles with a ``score_mod`` on a GPU.
+"""Compiled flex_attention, for any mask and any ``score_mod``.
 
-Positions, the bias and captured tensors are inputs of the compiled code, and a tile's sides are
-dynamic. So a new batch, packing or placement compiles nothing.
+A launch takes the blocks of rows and keys that have work, gathered into dense tensors of at least
+two whole blocks. Positions, block lists and captured tensors are inputs of the compiled code, and
+their sizes are dynamic. So a new packing, length or placement compiles nothing.
 """
 
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
-from dtensor_cp._kernels.interface import Gradients, Kernel, Scoring, State, Upstream, additive
-from dtensor_cp.masks._recorded import Program
+from dtensor_cp._kernels import blocks
+from dtensor_cp._kernels.blocks import BLOCK
+from dtensor_cp._kernels.interface import (
+    Backend,
+    Launch,
+    Operands,
+    Pairs,
+    RunningState,
+    Totals,
+    Upstream,
+)
+from dtensor_cp._kernels.request import Request, declined_by_fused_kernels
+from dtensor_cp._kernels.selection import Format, Selection, Tokens
+from dtensor_cp._runs import CPU, Ascending, as_index, runs_of
+from dtensor_cp._uploads import Upload, keep_if_capturing
+from dtensor_cp.masks._base import Kind, Mod
 
-_BLOCK = 128
+_NARROWEST_HEAD = 16
+_WORTH_HALVING = 1024  # blocks
+_compiling = threading.Lock()  # while one thread traces, torch refuses compiled calls in others
 
 
-class Flex(Kernel):
-    def __init__(self, backend: Any = "inductor") -> None:
-        self._backend = backend
+class Flex(Backend):
+    name = "flex"
 
-    def accepts(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
-        # Inductor limits how a tensor that needs a gradient may be indexed.
-        learns = scoring.learned_bias or scoring.learned
-        return (
-            scoring.modifier is not None
-            and not (learns or scoring.dropout_p or scoring.shift is not None)
-            and q.dtype != torch.float64
-            and all(16 <= t.size(-1) <= 256 for t in (q, v))
-            and find_spec("triton") is not None
-        )
+    def declines(self, request: Request, pairs: Pairs) -> str | None:
+        if reason := declined_by_fused_kernels(request):
+            return reason
+        if request.dropout:
+            return "it has no dropout"
+        is_simple = all(len(tiles) <= 2 for tiles in pairs.groups) and pairs.spans is not None
+        is_simple = is_simple and all(tile.kind is not Kind.PARTIAL for tile in pairs.tiles)
+        if (
+            is_simple
+            and request.dtype == torch.float32
+            and request.is_plain
+            and not request.returns_lse
+        ):
+            return "a tile or two in fp32 need nothing compiled"
+        return None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
-        return State(*self._attend(scoring, *map(_dense_copy, (q, k, v))))
+    def prepare(self, request: Request, pairs: Pairs, upload: Upload) -> list[Launch]:
+        grid = blocks.grid_of(pairs.tiles, request.batch, len(pairs.rows), len(pairs.keys))
+        work = grid.count_nonzero((0, 2))
+        busy, above = work.nonzero().flatten(), work.cumsum(0)
+        halves = [busy]
+        if pairs.in_halves and above[-1] >= _WORTH_HALVING:
+            is_early = 2 * above[busy] <= above[-1]
+            halves = [busy[is_early], busy[~is_early]]
+        return [_Blocks(request, pairs, grid, half, upload) for half in halves if len(half)]
+
+
+class _Taken:
+    """The tokens of some blocks, and then zeros."""
+
+    def __init__(self, numbers: Tensor, stored: Ascending) -> None:
+        offsets = (numbers[:, None] * BLOCK + torch.arange(BLOCK, device=CPU)).flatten()
+        self.offsets, self.blocks = offsets[offsets < len(stored)], max(len(numbers), 2)
+        self.zeros = self.blocks * BLOCK - len(self.offsets)
+        self.positions = F.pad(as_index(stored.runs)[self.offsets], (0, self.zeros), value=-1)
+
+    def tokens(self, batch: int) -> list[Tokens]:
+        runs = (*runs_of(self.offsets), *[(-self.zeros, 0)] * bool(self.zeros))
+        return [Tokens(b, run) for b in range(batch) for run in runs]
+
+
+class _Blocks(Launch):
+    def __init__(
+        self, request: Request, pairs: Pairs, grid: Tensor, row_blocks: Tensor, upload: Upload
+    ) -> None:
+        key_blocks = grid[:, row_blocks].count_nonzero((0, 1)).nonzero().flatten()
+        rows, keys = _Taken(row_blocks, pairs.rows), _Taken(key_blocks, pairs.keys)
+        widths = max(request.head_dim, _NARROWEST_HEAD), max(request.value_dim, _NARROWEST_HEAD)
+        form = Format(widths, is_batched=True, takes_views=False, always_gathers=True)
+        tokens = rows.tokens(request.batch), keys.tokens(request.batch)
+        self._selection = Selection(request, form, *tokens, (0, request.kv_heads), upload)
+        spare = 0, keys.blocks - len(key_blocks), 0, rows.blocks - len(row_blocks)
+        grid = F.pad(grid[:, row_blocks][:, :, key_blocks], spare)
+        self._lists = [upload.add(t) for side in (grid, grid.mT) for t in blocks.lists_of(side)]
+        self._positions = upload.add(rows.positions), upload.add(keys.positions)
+        self._spans = []
+        for edge in pairs.spans or ():
+            own = torch.searchsorted(keys.offsets, edge[:, rows.offsets], out_int32=True)
+            self._spans.append(upload.add(F.pad(own, (0, rows.zeros)).expand(request.batch, -1)))
+
+    def forward(self, given: Operands, state: RunningState, saved: dict[Any, Any]) -> None:
+        out, lse = self._run(given, self._selection.of_operands(given))
+        self._selection.merge(state, out, lse, base=2)
 
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
-    ) -> Gradients:
-        """Flex's backward takes no outside lse. So the tile runs again, and the merge is undone."""
-        inputs = [_dense_copy(tensor).requires_grad_() for tensor in (q, k, v)]
-        with torch.enable_grad():
-            out, lse = self._attend(scoring, *inputs)
-        share = (lse - upstream.lse).exp()
-        grad_out = upstream.grad_out.to(lse.dtype)
-        grad_lse = (grad_out * (out.to(lse.dtype) - upstream.out)).sum(-1)
-        own = (grad_out * share[..., None]).to(out.dtype), grad_lse * share
-        dq, dk, dv = torch.autograd.grad((out, lse), inputs, own)
-        return Gradients(dq, dk, dv)
-
-    def _attend(self, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        assert scoring.modifier is not None
-        program, captured, (batches, _, rows, keys) = scoring.modifier
-        rows, keys, bias = rows.clone(), keys.clone(), scoring.bias
-        varying = [(q, 2), (k, 2), (v, 2), (rows, 0), (keys, 0)]
-        if bias is not None:
-            bias = additive(bias, torch.float32).expand(-1, -1, len(rows), len(keys))
-            bias = _dense_copy(bias).expand(*q.shape[:2], -1, -1)
-            varying += [(bias, 2), (bias, 3)]
-        blocks = None
-        if scoring.causal:
-            blocks = torch.arange(-(-len(rows) // _BLOCK), dtype=torch.int32, device=q.device)
-            varying.append((blocks, 0))
-        for tensor, dim in varying:
-            _compat.mark_size_dynamic(tensor, dim)
-        variant = scoring.scale, scoring.causal, bias is None, torch.is_grad_enabled()
-        attend = _compiled(program, *variant, self._backend)
-        captured = [tensor.detach() for tensor in captured]
-        return attend(q, k, v, blocks, bias, batches.clone(), rows, keys, *captured)
-
-
-def _dense_copy(tensor: Tensor) -> Tensor:
-    """Compiled code guards on strides and offsets."""
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
-
-
-@lru_cache(maxsize=64)
-def _compiled(
-    program: Program, scale: float, causal: bool, unbiased: bool, backward: bool, backend: Any
-) -> Callable[..., Any]:
-    """Each variant is a function of its own, so that none uses up another's recompile limit."""
-    modify = program.function
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, blocks: Any, bias: Any, *rest: Tensor) -> Any:
-        batches, rows, keys, *captured = rest
-
-        def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            score = modify(score, batches[b], h, rows[i], keys[j], *captured)
-            if unbiased:
-                return score
-            return torch.where(bias[b, h, i, j] == -math.inf, -math.inf, score + bias[b, h, i, j])
-
-        mask = _causal_mask(blocks, q.size(2)) if causal else None
-        result: Any = flex_attention(
-            q, k, v, score_mod, mask, scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        self, given: Operands, upstream: Upstream, totals: Totals, saved: dict[Any, Any]
+    ) -> None:
+        self._selection.add(
+            totals, self._run(given, self._selection.with_upstream(given, upstream))
         )
-        out, aux = result
-        return out, aux.lse
+
+    def _run(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
+        problem, device = given.problem, given.q.device
+        heads = as_index(((given.first_head, given.first_head + given.q.size(1)),), device)
+        at = [heads, *(table.tensor for table in self._positions)]
+        mods = [Mod(*mod) for mod in (problem.score_mod, problem.mask.score_mod) if mod]
+        score = Mod(
+            _ScoreMod(tuple((mod.function, len(mod.captured)) for mod in mods)),
+            [*at, *(tensor for mod in mods for tensor in mod.captured)] if mods else [],
+        )
+        if self._spans:
+            mask = Mod(_in_spans, [table.tensor for table in self._spans])
+        else:
+            function, captured = problem.mask.mask_mod(device) or (None, ())
+            mask = Mod(_MaskMod(function), [*at, *captured])
+        keep_if_capturing(mask.captured)
+        return run(tensors, [table.tensor for table in self._lists], score, mask, problem.scale)
+
+
+def _global(b: Tensor, h: Tensor, i: Tensor, j: Tensor, *at: Tensor) -> tuple[Tensor, ...]:
+    """The batch row, head, query and key, as one device would number them."""
+    return b.long(), at[0][h], at[1][i].clamp(min=0), at[2][j].clamp(min=0)
+
+
+class _ScoreMod(NamedTuple):
+    mods: tuple[tuple[Callable[..., Tensor], int], ...]  # each with the number of its tensors
+
+    def __call__(self, score: Tensor, *rest: Tensor) -> Tensor:
+        tensors = rest[7:]
+        for mod, count in self.mods:
+            # A copy, since the function may change its argument in place.
+            score = mod(score.float().clone(), *_global(*rest[:7]), *tensors[:count]).float()
+            tensors = tensors[count:]
+        return score
+
+
+class _MaskMod(NamedTuple):
+    mod: Callable[..., Tensor] | None
+
+    def __call__(self, b: Tensor, h: Tensor, i: Tensor, j: Tensor, *rest: Tensor) -> Tensor:
+        is_real = (rest[1][i] >= 0) & (rest[2][j] >= 0)
+        if self.mod is None:
+            return is_real
+        return is_real & self.mod(*_global(b, h, i, j, *rest[:3]), *rest[3:]).bool()
+
+
+def _in_spans(b: Tensor, h: Tensor, i: Tensor, j: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
+    return (j >= starts[b, i]) & (j < stops[b, i])
+
+
+def run(
+    tensors: list[Tensor], lists: list[Tensor], score: Mod, mask: Mod, scale: float
+) -> Sequence[Tensor]:
+    """``(out, lse)`` in base 2 for q, k and v; their gradients if the upstream comes too."""
+    device = tensors[0].device
+    captured = [t.detach().to(device, non_blocking=True) for t in (*score.captured, *mask.captured)]
+    for tensor in tensors:
+        _compat.mark_size_dynamic(tensor, 1 if tensor.ndim == 4 else 2)
+    for tensor, first in [*((t, 2) for t in lists), *((t, 0) for t in captured)]:
+        for dim in range(first, tensor.ndim):
+            _compat.mark_size_dynamic(tensor, dim)
+    kinds = [(t.dtype, t.size(0), t.shape[2:] if t.ndim == 4 else ()) for t in tensors]
+    kinds += [(t.dtype, t.ndim, ()) for t in captured]
+    with _compiling, _compat.without_modes(), torch.inference_mode(False), torch.no_grad():
+        variant = _Variant(score.function, len(score.captured), mask.function, scale, tuple(kinds))
+        return _compiled(variant)(tensors, lists, captured)
+
+
+class _Variant(NamedTuple):
+    score_mod: Callable[..., Tensor]
+    score_tensors: int
+    mask_mod: Callable[..., Tensor]
+    scale: float
+    kinds: tuple[Any, ...]  # all that is static in the tensors
+
+    def attend(
+        self, tensors: Sequence[Tensor], lists: Sequence[Tensor], captured: Sequence[Tensor]
+    ) -> list[Tensor]:
+        from dtensor_cp._compat import flex
+
+        q, k, v, *upstream = (t.transpose(1, 2) if t.ndim == 4 else t for t in tensors)
+        sides = q.size(2), k.size(2)
+        block_mask = BlockMask(sides, *lists, (BLOCK, BLOCK), _plain(self.mask_mod))  # type: ignore[call-arg, arg-type]
+        first, second = captured[: self.score_tensors], captured[self.score_tensors :]
+        scores = flex.FlexScores(_plain(self.score_mod), first, block_mask, second, self.scale)
+        if upstream:
+            out, grad_out, lse, *grad_lse = upstream
+            in_base_2 = grad_lse[0] * math.log(2) if grad_lse else None
+            results = flex.backward(q, k, v, out, lse / math.log(2), grad_out, in_base_2, scores)
+        else:
+            results = flex.forward(q, k, v, scores)  # type: ignore[assignment]
+        return [t.transpose(1, 2).contiguous() if t.ndim == 4 else t for t in results]
+
+
+def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch would take a tuple that can be called for a tree of arguments."""
+    return lambda *args: function(*args)
+
+
+@lru_cache(maxsize=128)
+def _compiled(variant: _Variant) -> Callable[..., Sequence[Tensor]]:
+    """Each variant is a function of its own, so that none uses up another's recompile limit."""
+    traced = torch.compiler.allow_in_graph(lambda *groups: variant.attend(*groups))
+
+    def attend(tensors: Any, lists: Any, captured: Any) -> Any:
+        return traced(tensors, lists, captured)
 
     attend.__code__ = attend.__code__.replace()
-    return torch.compile(attend, backend=backend)
-
-
-def _on_or_below_diagonal(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
-    return key <= row
-
-
-def _causal_mask(blocks: Tensor, side: int) -> BlockMask:
-    """``blocks`` numbers the blocks of a side. Row i has i full ones, then a partial one."""
-    diagonal_first = (blocks[:, None] + blocks) % len(blocks)
-    lists = torch.ones_like(blocks), diagonal_first, blocks, blocks.repeat(len(blocks), 1)
-    counts, indices, full_counts, full_indices = (t[None, None] for t in lists)
-    return BlockMask.from_kv_blocks(
-        counts, indices, full_counts, full_indices, _BLOCK, _on_or_below_diagonal, (side, side)
-    )
-
-
-FLEX = Flex()
+    return torch.compile(attend, fullgraph=True)

@@ -1,152 +1,180 @@
-"""What every kernel takes and gives. Tensors are ``[batch, heads, seq, head_dim]``, never empty."""
+"""What a backend takes and gives. Tensors are ``[batch, heads, tokens, size]``."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dtensor_cp._states import merge_into
-from dtensor_cp.masks._recorded import Program
-
-
-class Modifier(NamedTuple):
-    """A ``score_mod``, on one tile."""
-
-    program: Program
-    captured: Sequence[Tensor]  # leaves
-    indices: Sequence[Tensor]  # the global batch rows, heads, rows and keys
+from dtensor_cp._kernels.request import Request
+from dtensor_cp._kernels.sequences import Segment, segments_of
+from dtensor_cp._kernels.spans import Spans, spans_of, transposed
+from dtensor_cp._planning.teams import Heads
+from dtensor_cp._runs import Ascending, Runs
+from dtensor_cp._uploads import Upload
+from dtensor_cp.masks._bands import ClosedForm
+from dtensor_cp.masks._base import Mask, Tile
+from dtensor_cp.masks._recorded import RecordedMod
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """How a tile's scores are formed: scaled, modified, masked, shifted, in that order."""
+class Problem:
+    """All of an attention call but its tensors and their layouts."""
 
+    mask: Mask
+    tiles: tuple[Tile, ...]  # the mask's, in global positions
     scale: float
-    causal: bool = False  # the tile is square then, and has no bias
-    bias: Tensor | None = None  # 4-D, bool or additive
-    shift: Tensor | None = None
-    modifier: Modifier | None = None
+    heads: Heads  # those of this rank's tensors
+    score_mod: RecordedMod | None = None
     dropout_p: float = 0.0
     seed: int = 0
-    learned_bias: bool = False
-    documents: tuple[int, ...] = ()  # if given, only the diagonal squares of these sides count
+    sinks: Tensor | None = None  # [all heads]: the score of one more key, whose value is zero
+    returns_lse: bool = False
 
     @property
     def learned(self) -> list[Tensor]:
-        """The captured tensors that need gradients."""
-        return [t for t in self.modifier.captured if t.requires_grad] if self.modifier else []
+        """The tensors besides q, k and v that need gradients: the bias, then captured ones."""
+        bias = self.mask.learned_bias
+        captured = self.score_mod.captured if self.score_mod else []
+        return ([] if bias is None else [bias]) + [t for t in captured if t.requires_grad]
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """The visible pairs of one stage: all that the mask shows between its rows and its keys."""
+
+    stage: int  # the rank's own tokens are stage 0
+    # Clipped tiles. Two groups ask for two launches, so that backward can hide two transfers.
+    groups: tuple[tuple[Tile, ...], ...]
+    rows: Ascending
+    keys: Ascending
+    batch: int
+    closed_form: ClosedForm | None = None  # of the whole mask
+    unsorted: Runs = ()  # where the keys belong, if they lie in the order of their arrival
 
     @property
-    def fusable(self) -> bool:
-        return self.shift is None and self.modifier is None and not self.learned_bias
+    def tiles(self) -> list[Tile]:
+        return [tile for group in self.groups for tile in group]
 
-    def without_documents(self, device: torch.device) -> "Scoring":
-        """The same scores, for a kernel that needs a bias to keep documents apart."""
-        if not self.documents:
-            return self
-        numbers = torch.repeat_interleave(torch.tensor(self.documents, device=device))
-        visible = (numbers[:, None] == numbers)[None, None]
-        bias = visible.tril_() if self.causal else visible
-        return replace(self, causal=False, bias=bias, documents=())
+    @property
+    def in_halves(self) -> bool:
+        return len(self.groups) > 1
+
+    @cached_property
+    def spans(self) -> Spans | None:
+        """None unless each row is known to see one run of keys."""
+        return spans_of(self.tiles, self.rows, self.keys, self.batch, self.closed_form)
+
+    @cached_property
+    def key_spans(self) -> Spans | None:
+        """The run of rows that sees each key, if there is one."""
+        return None if self.spans is None else transposed(self.spans, len(self.keys))
+
+    @cached_property
+    def segments(self) -> list[list[Segment]]:
+        """Those of the spans, for each batch row that these have."""
+        return [] if self.spans is None else segments_of(self.spans)
 
 
-class State(NamedTuple):
-    """A row with no visible key has zeros and an lse of -inf."""
+class Operands(NamedTuple):
+    problem: Problem
+    first_head: int  # the global number of q's first head
+    q: Tensor
+    k: Tensor
+    v: Tensor
 
-    out: Tensor
+
+class Sum(NamedTuple):
+    """A running sum, in fp32 or wider.
+
+    Note [Lazy sums]
+    With short documents, zeroing an fp32 tensor, adding to it and rounding it take a third as long
+    as the attention itself. But most rows get only one part. So a lazy sum starts uninitialised, in
+    the result's dtype, and counts each row's parts. The first is stored in ``value``. Later ones
+    are added in ``wide``, and ``value`` gets the rounded total. A plain sum is only ``value``.
+    """
+
+    value: Tensor
+    wide: Tensor | None = None
+    counts: Tensor | None = None  # [batch, heads, tokens]: 0, 1, or 2 for more
+
+    def of_heads(self, heads: slice) -> "Sum":
+        return Sum._make(t if t is None else t[:, heads] for t in self)
+
+
+class RunningState(NamedTuple):
+    """A row that has seen no key has an lse of -inf."""
+
+    out: Sum
     lse: Tensor  # natural logarithm, [batch, heads, rows], fp32 or wider
-    saved: Any = None  # small; handed back to `Kernel.backward`
 
 
 class Upstream(NamedTuple):
-    """The merged state of a tile's rows, over all keys, and its gradient."""
+    """The merged state of a stage's rows, over all keys, and its gradient."""
 
     out: Tensor
     lse: Tensor  # finite: 0 stands for an empty row
     grad_out: Tensor
-    grad_lse: Tensor | None = None  # only the chunked kernel takes one
+    grad_lse: Tensor | None = None
 
 
-class Gradients(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor | None = None
-    learned: Sequence[Tensor] = ()
+class Totals(NamedTuple):
+    """The gradients so far."""
+
+    q: Sum
+    k: Sum
+    v: Sum
+    learned: Sequence[Tensor] = ()  # as `Problem.learned`
 
 
-class Kernel(ABC):
-    def accepts(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
-        return True
+class Launch(ABC):
+    """Attention over a stage, or over half of one. It is cached, and holds no tensor of a call.
+
+    ``saved`` is the call's own: its stage's launches keep small things there for later.
+    """
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State: ...
+    def forward(self, given: Operands, state: RunningState, saved: dict[Any, Any]) -> None:
+        """Merges the state of its pairs into ``state``."""
 
     @abstractmethod
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
-    ) -> Gradients:
-        """This tile's part of the gradients."""
-
-    def add_state(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
-    ) -> Any:
-        """Merges `forward` into a running state, and returns what `backward` wants back.
-
-        A kernel that works in several parts overrides this and the next, to spare a buffer.
-        """
-        state = self.forward(q, k, v, scoring)
-        merge_into(out, lse, state.out, state.lse)
-        return state.saved
-
-    def add_gradients(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scoring: Scoring,
-        upstream: Upstream,
-        saved: Any,
-        totals: Sequence[Tensor],
-    ) -> Gradients | None:
-        """Adds `backward` to the totals for q, k and v. The result holds any other gradients."""
-        grads = self.backward(q, k, v, scoring, upstream, saved)
-        for total, part in zip(totals, grads[:3], strict=True):
-            total.add_(part)
-        return grads
+        self, given: Operands, upstream: Upstream, totals: Totals, saved: dict[Any, Any]
+    ) -> None:
+        """Adds the gradients of its pairs to ``totals``."""
 
 
-def additive(bias: Tensor, dtype: torch.dtype) -> Tensor:
-    if bias.dtype != torch.bool:
-        return bias.to(dtype)
-    return torch.full_like(bias, -math.inf, dtype=dtype).masked_fill_(bias, 0)
+class Scores(NamedTuple):
+    """How a decoding step's scores are formed."""
+
+    scale: float | None = None
+    softcap: float | None = None
 
 
-def with_empty_rows(out: Tensor, lse: Tensor, bias: Tensor | None, saved: Any = None) -> State:
-    """Fused kernels report 0, +inf or -inf for an empty row, and 0 is also a real lse."""
-    if bias is None:
-        return State(out, lse, saved)
-    empty = bias.amax(-1) == -math.inf
-    if empty.is_cpu and not empty.any():  # elsewhere, asking would stall the device
-        return State(out, lse, saved)
-    return State(out.masked_fill(empty[..., None], 0), lse.masked_fill(empty, -math.inf), saved)
+class Backend(ABC):
+    name: str
+    takes_lazy_sums = True
 
+    @abstractmethod
+    def declines(self, request: Request, pairs: Pairs) -> str | None:
+        """Why it does not take this stage, or None if it does."""
 
-def widened(tensor: Tensor, head_size: int) -> Tensor:
-    """Zero-padded to ``head_size``, which changes no score, and with a last stride of 1."""
-    if tensor.size(-1) != head_size:
-        tensor = F.pad(tensor, (0, head_size - tensor.size(-1)))
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    @abstractmethod
+    def prepare(self, request: Request, pairs: Pairs, upload: Upload) -> list[Launch]:
+        """The launches of a stage that has pairs. Their index tensors go into ``upload``."""
 
+    def reads_unsorted_keys(self, request: Request, pairs: Pairs) -> bool:
+        """Whether it finds keys that lie in the order of their arrival."""
+        return False
 
-def trimmed(grads: Sequence[Tensor], q: Tensor, v: Tensor) -> Gradients:
-    """Undoes `widened` on the gradients of q, k and v."""
-    dq, dk, dv = grads[:3]
-    if dq.size(-1) == q.size(-1) == v.size(-1):
-        return Gradients(dq, dk, dv)
-    return Gradients(dq[..., : q.size(-1)], dk[..., : q.size(-1)], dv[..., : v.size(-1)])
+    def declines_decoding(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> str | None:
+        """As `declines`, for a few queries against many keys."""
+        return "it has no decoding kernel"
+
+    def decode(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float | None
+    ) -> tuple[Tensor, Tensor]:
+        """A stack of states in fp32 or wider, one for each split of the keys."""
+        raise NotImplementedError

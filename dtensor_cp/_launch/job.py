@@ -28,7 +28,8 @@ class Job:
     timeout: timedelta
     store_file: str | None = None  # None: meet where torchrun's variables say
     phase: str = "joining the group"  # set it as work goes on: a failure's message names it
-    device_type: str | None = None  # None: GPUs, if each local rank can have one
+    device_type: str | None = None  # None: GPUs, if each rank can have its own
+    shares_gpus: bool = False  # whether ranks that cannot would rather share them, over gloo
     device: torch.device = field(init=False)
     mesh: DeviceMesh = field(init=False)
     _host_group: Any = field(init=False)  # gloo, which waits asleep where NCCL spins
@@ -48,22 +49,37 @@ class Job:
             torch.set_num_threads(max(1, cores // self.local_size))
         if self.local_size == self.size:
             _listen_on_loopback()
-        on_gpus = self.device_type == "cuda"
-        if self.device_type is None:
-            on_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= self.local_size
-        self.device = torch.device("cuda", self.local_rank) if on_gpus else torch.device("cpu")
-        if on_gpus:
+        store = dist.FileStore(self.store_file, self.size) if self.store_file else None
+        self.device, backend = torch.device("cpu"), "gloo"
+        if self.device_type != "cpu" and (gpus := torch.cuda.device_count()):
+            store = (
+                store
+                or next(dist.rendezvous("env://", self.rank, self.size, timeout=self.timeout))[0]
+            )
+            gpu = torch.device("cuda", self.local_rank % gpus)
+            if self._has_own_gpu(gpu, store) and dist.is_nccl_available():
+                self.device, backend = gpu, "nccl"
+            elif self.shares_gpus:
+                self.device = gpu
+        if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         dist.init_process_group(
-            "nccl" if on_gpus else "gloo",
-            store=dist.FileStore(self.store_file, self.size) if self.store_file else None,
+            backend,
+            store=store,
             rank=self.rank,
             world_size=self.size,
             timeout=self.timeout,
-            device_id=self.device if on_gpus else None,
+            device_id=self.device if backend == "nccl" else None,
         )
         self._host_group = dist.new_group(backend="gloo", timeout=self.timeout)
         self.mesh = init_device_mesh(self.device.type, (self.size,))
+
+    def _has_own_gpu(self, gpu: torch.device, store: dist.Store) -> bool:
+        """Whether every rank has. A count would not tell: under Slurm, each may see just one."""
+        keys = [f"dtensor_cp/gpu/{rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], str(torch.cuda.get_device_properties(gpu).uuid))
+        store.wait(keys, self.timeout)
+        return len(set(store.multi_get(keys))) == self.size
 
     def barrier(self) -> None:
         self.largest(0)

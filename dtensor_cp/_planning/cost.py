@@ -62,8 +62,7 @@ def forward_seconds(load: Load, shape: Shape, profile: Profile, parts: int = 1) 
     """A kernel call also reads its tokens, and adds its results to running sums."""
     width = shape.head_dim + shape.value_dim
     touched = (shape.heads * load.rows + shape.kv_heads * load.keys / 2) * width
-    # Our CPU kernel takes all tiles of a stage at once.
-    calls = min(load.calls, 1) if profile.device_type == "cpu" else load.calls
+    calls = min(load.tiles, 1)  # a kernel takes all tiles of a stage at once
     return (
         shape.heads * load.pairs * (2 * width / profile.attention_flops + profile.score_time)
         + touched * shape.wide_itemsize / profile.memory_bandwidth
@@ -84,9 +83,9 @@ def stage_work(outline: Outline, member: Shape, profile: Profile) -> list[list[f
     work = [[0.0] * len(loads) for _ in outline.stages]
     work += [[forward_seconds(own[i], member, profile, parts) for own in loads] for i in (0, 1)]
     for team, ((*_, remote), own) in enumerate(zip(loads, received, strict=True)):
-        if remote.calls:
-            calls = remote.calls + len(own) - 1
-            split = remote._replace(rows=remote.rows * calls // remote.calls, calls=calls)
+        if remote.tiles:
+            tiles = remote.tiles + len(own) - 1
+            split = remote._replace(rows=remote.rows * tiles // remote.tiles, tiles=tiles)
             each = forward_seconds(split, member, profile, parts) / own.total()
             for i, n in own.items():
                 work[i][team] = n * each

@@ -43,7 +43,7 @@ def work_above(layers: Layers, length: int, rows: Sequence[int], exact: bool) ->
     totals = [0] * len(rows)
     for mask, times in layers:
         weight = times * batch_size_of(layers) // (mask.batch_size or 1)
-        pairs = pairs_above(mask, length, rows, exact)
+        pairs = pairs_above(mask, length, rows, exact and not isinstance(mask, _Tiled))
         totals = [total + weight * more for total, more in zip(totals, pairs, strict=True)]
     return totals
 

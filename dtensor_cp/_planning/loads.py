@@ -1,21 +1,18 @@
 """How much kernel work falls to each rank, on its own tokens and on those that it receives."""
 
-import sys
 from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.clipping import clip, halve
-from dtensor_cp._planning.joining import Limits, with_documents_joined
 from dtensor_cp._planning.schedules import QUERIES, SPARSE
 from dtensor_cp._planning.traffic import Owners, messages
 from dtensor_cp._runs import Ascending, Runs, union
-from dtensor_cp.masks._base import LONGEST_JOINED_DOCUMENT, Kind, Tile
+from dtensor_cp.masks._base import Kind, Tile
 
 _DIAGONAL = 64  # kernels compute whole blocks of about this side on the diagonal
 _PARTIAL_COST = 1.5  # building and reading the mask included
-_JOINED = Limits(LONGEST_JOINED_DOCUMENT, sys.maxsize)
 
 
 class Load(NamedTuple):
@@ -24,7 +21,7 @@ class Load(NamedTuple):
     pairs: float
     rows: int
     keys: int
-    calls: int  # on a GPU
+    tiles: int
 
 
 def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
@@ -38,7 +35,7 @@ def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
         else:
             pairs += times * height * width * (_PARTIAL_COST if tile.kind is Kind.PARTIAL else 1)
         rows, keys = rows + times * height, keys + times * width
-    return Load(pairs, rows, keys, len(with_documents_joined(tiles, _JOINED)))
+    return Load(pairs, rows, keys, len(tiles))
 
 
 @lru_cache(maxsize=16)

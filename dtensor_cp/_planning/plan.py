@@ -11,7 +11,14 @@ from torch.distributed.tensor import Placement
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.balance import WORK_SLACK
 from dtensor_cp._planning.cost import Estimate, Shape
-from dtensor_cp._planning.demand import Layers, batch_size_of, checked_sizes, layers_of, work_above
+from dtensor_cp._planning.demand import (
+    Layers,
+    as_values,
+    batch_size_of,
+    checked_sizes,
+    layers_of,
+    work_above,
+)
 from dtensor_cp._planning.forecast import Forecast
 from dtensor_cp._planning.picture import draw_plan
 from dtensor_cp._planning.profile import GivenProfile, Profile, as_profile
@@ -206,6 +213,12 @@ def plan(
     forecast = made._forecast
     received, sent = _traffic(layers, forecast.layout, forecast.schedule(strategy))
     return replace(made, keys_received=received, keys_sent=sent)
+
+
+def placement_for(mask: Any, seq_len: int, world_size: int) -> Placement:
+    """As `plan` chooses it, but from tiles alone, since evaluating a mask waits for its device."""
+    layers = as_values(layers_of(mask, seq_len), seq_len)
+    return _cached_plan(layers, seq_len, world_size, None).placement
 
 
 def _shape_of(

@@ -1,6 +1,6 @@
 """One rank's part in an attention call. Ranks derive matching plans without talking."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
 
@@ -23,7 +23,6 @@ class Stage:
     arrival: Runs  # where each received token goes in the sorted order
     tiles: tuple[Tile, ...]
     in_pairs: bool  # whether each rank of the group has at most one sender, and one receiver
-    unsorted: Runs = ()  # in place of `arrival`, if the kernel finds the keys by itself
 
     @cached_property
     def sent_offsets(self) -> Runs:
@@ -34,13 +33,8 @@ class Stage:
     def sent_counts(self) -> tuple[int, ...]:
         return tuple(map(count, self.send))
 
-    @cached_property
-    def as_it_arrives(self) -> "Stage":
-        """The same, but no message is sorted."""
-        return replace(self, arrival=(), unsorted=self.arrival) if len(self.arrival) > 1 else self
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RankPlan:
     """Under a schedule with teams, the rank's own rows and keys are the team's pooled ones."""
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp._integrations.transformers.model import TransformersModel
-from dtensor_cp._planning.plan import Plan, plan
+from dtensor_cp._planning.plan import Plan, placement_for
 from dtensor_cp._tensor.sharded import Sharded, whole_of
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
@@ -59,7 +59,7 @@ class Hints:
 
     def placement(self, dim: int, world_size: int) -> _Split:
         try:
-            chosen: Any = plan(self._masks(), self._length, world_size).placement
+            chosen: Any = placement_for(self._masks(), self._length, world_size)
         except (TypeError, ValueError):  # the hints are not what they seem
             return ZigZagShard(dim)
         return _along(chosen, dim)

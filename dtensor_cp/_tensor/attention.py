@@ -13,8 +13,8 @@ from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, move
 from dtensor_cp._executor.dispatch import prepare_across_ranks, run_schedule
 from dtensor_cp._executor.exchange import over
-from dtensor_cp._executor.tiles import Problem
 from dtensor_cp._failures import refuse_jit_trace
+from dtensor_cp._kernels.interface import Problem
 from dtensor_cp._layout import Layout, consecutive, zigzag
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._planning.schedules import SPARSE, check_strategy
@@ -137,8 +137,12 @@ def sharded_attention(
         whole = whole_of(adopted(tensor))
         return context.share(whole) if context else whole
 
+    mask = as_mask(mask, q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1)), q.device, shared)
+    mask.check_batch(q.size(0))
+    tiles = mask.tiles(q.size(_SEQ), k.size(_SEQ))
     problem = Problem(
-        mask=as_mask(mask, q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1)), q.device, shared),
+        mask=mask,
+        tiles=tiles if q.numel() and v.numel() else (),
         scale=q.size(-1) ** -0.5 if scale is None else float(scale),
         heads=split_heads(q.size(1), k.size(1), 1)[0],
         score_mod=score_mod and record(score_mod, q.device, shared, wide(q.dtype)),
@@ -152,14 +156,10 @@ def sharded_attention(
             "With sinks, a row of an additive mask must not consist of huge negative numbers. "
             "Hide keys with -inf, or with a bool mask."
         )
-    problem.mask.check_batch(q.size(0))
-    tiles = problem.mask.tiles(q.size(_SEQ), k.size(_SEQ))
-    if not (q.numel() and v.numel()):
-        tiles = ()
 
     if context is None:
         whole = consecutive([q.size(_SEQ)]), k.size(_SEQ)
-        out, lse = run_schedule((q, k, v), problem, tiles, whole, 0, SPARSE, over(None))
+        out, lse = run_schedule((q, k, v), problem, whole, 0, SPARSE, over(None))
     else:
         rows = Split(_SEQ, _ascending_layout([q], context))
         keys: Layout | int = k.size(_SEQ)
@@ -171,9 +171,7 @@ def sharded_attention(
         else:
             k, v = shared(k), shared(v)
         tensors, layouts = (part_of(q, rows, context), k, v), (rows.layout, keys)
-        prepared = prepare_across_ranks(
-            tensors, problem, tiles, layouts, context.ranks, strategy, profile
-        )
+        prepared = prepare_across_ranks(tensors, problem, layouts, context.ranks, strategy, profile)
         if key is not None:
             keep(context.memo.attention, key, prepared, _MOST_KEPT)
         out, lse = prepared(*tensors)

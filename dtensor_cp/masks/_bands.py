@@ -4,9 +4,16 @@ A span's edges are vertical or follow a diagonal, so it is a trapezoid. The inte
 union of two such shapes are such shapes again, of a size that does not depend on the length.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby, pairwise
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._runs import CPU
 
 HIDDEN, SOME, ALL = range(3)
 
@@ -37,6 +44,40 @@ class Band(NamedTuple):
 
 # The bands ascend, none is without rows, and together they hold every row.
 Shape = list[Band]
+
+
+class ClosedForm:
+    """The shape of each batch row, or one for all."""
+
+    def __init__(self, shapes: Sequence[Shape]) -> None:
+        self._shapes = shapes
+
+    @cached_property
+    def has_one_span(self) -> bool:
+        """Whether each row sees one run of keys, or none."""
+        spans = (band.spans for shape in self._shapes for band in shape)
+        return all(not own or (len(own) == 1 and own[0].level == ALL) for own in spans)
+
+    def spans_at(self, rows: Tensor) -> Tensor:
+        """``[2, batch or 1, rows]``: where that run starts and stops."""
+        edges = []
+        for tops, numbers in self._tables:
+            own = numbers[:, torch.searchsorted(tops, rows, right=True) - 1]
+            edges.append(own[::2] + own[1::2] * rows)
+        return torch.stack(edges, 1)
+
+    @cached_property
+    @_compat.bookkeeping
+    def _tables(self) -> list[tuple[Tensor, Tensor]]:
+        tables = []
+        for shape in self._shapes:
+            bands = [
+                (top, *own[0].start, *own[0].stop) if own else (top, 0, 0, 0, 0)
+                for top, _, own in shape
+            ]
+            numbers = torch.tensor(bands, dtype=torch.int64, device=CPU).T.contiguous()
+            tables.append((numbers[0], numbers[1:]))
+        return tables
 
 
 def uniform(q_len: int, *spans: Span) -> Shape:

@@ -1,7 +1,7 @@
 """What the layers above ask of a mask."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp._runs import Run, Runs
-
-# On a GPU, a longer one repays a call of its own, which may go to a faster kernel.
-LONGEST_JOINED_DOCUMENT = 4096
+from dtensor_cp.masks._bands import ClosedForm
 
 
 class Kind(Enum):
@@ -53,6 +51,8 @@ def batch_run(batch: int | None, batch_size: int) -> Run:
 class Tiles(tuple[Tile, ...]):
     """Hashed once, since every layer looks its plan up by them."""
 
+    closed_form: ClosedForm | None = None  # of the same pairs, where it is known
+
     @cached_property
     def _hash(self) -> int:
         return super().__hash__()
@@ -68,6 +68,13 @@ class Piece(NamedTuple):
     shift: Tensor | None = None  # see Note [Swamped rows]
 
 
+class Mod(NamedTuple):
+    """A flex ``mask_mod`` or ``score_mod`` that is given its tensors as further arguments."""
+
+    function: Callable[..., Tensor]  # hashable: equal ones share compiled code
+    captured: Sequence[Tensor]
+
+
 class Mask(ABC):
     """Which keys each query sees, in global positions."""
 
@@ -80,6 +87,15 @@ class Mask(ABC):
     ) -> Piece:
         """The inside of a partial tile at these positions; ``batch`` is the tile's."""
         raise NotImplementedError
+
+    def mask_mod(self, device: torch.device) -> Mod | None:
+        """What `piece` hides, pair by pair, unless `score_mod` hides it."""
+        raise NotImplementedError
+
+    @property
+    def score_mod(self) -> Mod | None:
+        """What `piece` adds to the scores, pair by pair."""
+        return None
 
     @property
     def batch_size(self) -> int | None:

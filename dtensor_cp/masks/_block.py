@@ -1,7 +1,7 @@
 """flex_attention's ``BlockMask``."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,9 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
 from dtensor_cp._runs import Runs, as_index
-from dtensor_cp.masks._base import Mask, Piece, Tiles, batch_slice
+from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_slice
 from dtensor_cp.masks._function import FunctionMask
-from dtensor_cp.masks._grid import tiles_of_grid
+from dtensor_cp.masks._grid import Lookup, tiles_of_grid
 from dtensor_cp.masks._intervals import simplified
 
 
@@ -69,6 +69,24 @@ class FlexMask(Mask):
         grids = self._blocks.partial, self._blocks.full
         partial, full = (grid[batches, :, row_blocks, key_blocks] for grid in grids)
         return Piece(full | (partial & seen))
+
+    def mask_mod(self, device: torch.device) -> Mod:
+        function, captured = self._mask_mod.mask_mod(device)
+        (partial, dims), (full, _) = map(Lookup.of, (self._blocks.partial, self._blocks.full))
+        return Mod(_InBlocks(function, dims, tuple(self._size)), [partial, full, *captured])
+
+
+@dataclass(frozen=True)
+class _InBlocks:
+    mask_mod: Callable[..., Tensor]
+    lookup: Lookup
+    size: tuple[int, ...]
+
+    def __call__(self, b: Tensor, h: Tensor, i: Tensor, j: Tensor, *tensors: Tensor) -> Tensor:
+        partial, full, *captured = tensors
+        block = b, h, i // self.size[0], j // self.size[1]
+        seen = self.mask_mod(b, h, i, j, *captured).bool()
+        return self.lookup(*block, full) | (self.lookup(*block, partial) & seen)
 
 
 @_compat.bookkeeping

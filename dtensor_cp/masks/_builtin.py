@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp import _compat
 from dtensor_cp._runs import Runs, as_index
 from dtensor_cp.masks._bands import Shape, columns, combine
-from dtensor_cp.masks._base import Mask, Piece, Tiles, batch_run
-from dtensor_cp.masks._grid import tiles_of_batch
-from dtensor_cp.masks._tiling import tiles_of_shape
+from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
+from dtensor_cp.masks._recorded import record
+from dtensor_cp.masks._tiling import tiles_of_shapes
 
 
 class Builtin(Mask):
@@ -49,6 +51,9 @@ class Builtin(Mask):
         seen = self(b.view(-1, 1, 1, 1), b, q_idx.view(1, 1, -1, 1), kv_idx.view(1, 1, 1, -1))
         return Piece(seen.expand(-1, 1, len(q_idx), len(kv_idx)))
 
+    def mask_mod(self, device: torch.device) -> Mod:
+        return _mask_mod(self, device)
+
     def __and__(self, other: Builtin) -> Builtin:
         return Both(self, other)
 
@@ -71,7 +76,23 @@ def _shapes(mask: Builtin, q_len: int, k_len: int) -> tuple[Shape, ...]:
 
 @lru_cache(maxsize=16)
 def _tiles(mask: Builtin, q_len: int, k_len: int) -> Tiles:
-    return tiles_of_batch([tiles_of_shape(shape) for shape in mask.shapes(q_len, k_len)])
+    return tiles_of_shapes(mask.shapes(q_len, k_len))
+
+
+@lru_cache(maxsize=16)
+@_compat.bookkeeping
+def _mask_mod(mask: Builtin, device: torch.device) -> Mod:
+    return Mod(*record(_with_tensors(mask, device), device, Tensor.detach))
+
+
+def _with_tensors(value: Any, device: torch.device) -> Any:
+    """A copy with tensors for its numbers, so that compiled code serves any window or prefix."""
+    if type(value) is int:
+        return torch.full((), value, device=device)
+    if isinstance(value, Builtin):
+        value = copy.copy(value)
+        vars(value).update({name: _with_tensors(x, device) for name, x in vars(value).items()})
+    return value
 
 
 @dataclass(frozen=True)

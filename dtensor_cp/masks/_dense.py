@@ -9,13 +9,14 @@ the wrong weights. So the row's largest entry, its *shift*, is taken off after t
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dtensor_cp._runs import Runs, select
-from dtensor_cp.masks._base import Mask, Piece, Tile
-from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid
+from dtensor_cp.masks._base import Mask, Mod, Piece, Tile
+from dtensor_cp.masks._grid import BLOCK, Lookup, any_in_blocks, tiles_of_grid
 
 _SWAMPED_BELOW = -1e3
 _HIDDEN_BELOW = -1e9
@@ -77,11 +78,33 @@ class DenseMask(Mask):
         shift = None if self._shift is None else of_rows(self._shift)
         return Piece(bias.masked_fill(hidden, -math.inf), shift)
 
+    def mask_mod(self, device: torch.device) -> Mod | None:
+        values, lookup = Lookup.of(self._values)
+        return Mod(lookup, [values]) if values.dtype == torch.bool else None
+
+    @property
+    def score_mod(self) -> Mod | None:
+        if self._values.dtype == torch.bool:
+            return None
+        terms = [self._values] if self._shift is None else [self._values, -self._shift]
+        tensors, lookups = zip(*map(Lookup.of, terms), strict=True)
+        return Mod(_Added(lookups), tensors)
+
     @staticmethod
     def _hidden(values: Tensor, row_max: Tensor) -> Tensor:
         gap = max(_HIDDEN_BELOW, torch.finfo(values.dtype).min / 2)
         # Adding the gap to a huge maximum changes nothing, hence the second condition.
         return values.isneginf() | ((values <= row_max + gap) & (values < row_max))
+
+
+@dataclass(frozen=True)
+class _Added:
+    lookups: tuple[Lookup, ...]
+
+    def __call__(self, score: Tensor, *rest: Tensor) -> Tensor:
+        for lookup, tensor in zip(self.lookups, rest[4:], strict=True):
+            score = score + lookup(*rest[:4], tensor).to(score.dtype)
+        return score
 
 
 def _unless_broadcast(tensor: Tensor, dim: int, runs: Runs) -> Tensor:

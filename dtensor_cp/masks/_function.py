@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dtensor_cp import _caching, _compat
 from dtensor_cp._runs import Runs, as_index
-from dtensor_cp.masks._base import Mask, Piece, Tiles, batch_run
+from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
 from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
 from dtensor_cp.masks._intervals import simplified
 from dtensor_cp.masks._recorded import RecordedMod
@@ -61,6 +61,9 @@ class FunctionMask(Mask):
         return Piece(
             without_repeats(self._mod.program.evaluate(indices, self._mod.captured)).bool()
         )
+
+    def mask_mod(self, device: torch.device) -> Mod:
+        return Mod(*self._mod)
 
     def _search(self, q_len: int, k_len: int) -> Tiles:
         if not (q_len and k_len and self._batch and self._heads):

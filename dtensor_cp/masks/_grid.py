@@ -1,5 +1,6 @@
 """From a grid of blocks, each hidden, partial or full, to few large tiles."""
 
+from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 import torch
@@ -26,6 +27,20 @@ def any_in_blocks(flags: Tensor) -> Tensor:
 def without_repeats(tensor: Tensor) -> Tensor:
     """Undoes `expand`."""
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Reads one entry of a tensor that broadcasts to ``[batch, heads, rows, keys]``."""
+
+    dims: tuple[int, ...]  # those that it has
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> tuple[Tensor, "Lookup"]:
+        return tensor.squeeze(), cls(tuple(i for i, n in enumerate(tensor.shape) if n != 1))
+
+    def __call__(self, b: Tensor, h: Tensor, i: Tensor, j: Tensor, tensor: Tensor) -> Tensor:
+        return tensor[tuple((b, h, i, j)[dim] for dim in self.dims)] if self.dims else tensor
 
 
 def tiles_of_grid(

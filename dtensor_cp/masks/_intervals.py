@@ -9,8 +9,7 @@ from torch import Tensor
 
 from dtensor_cp.masks._bands import Band, Edge, Shape, Span, columns, combine
 from dtensor_cp.masks._base import Kind, Mask, Tiles, batch_slice
-from dtensor_cp.masks._grid import tiles_of_batch
-from dtensor_cp.masks._tiling import tiles_of_shape
+from dtensor_cp.masks._tiling import tiles_of_shapes
 
 _ROWS_PER_BAND = 16  # with shorter bands on average, blocks are the larger tiles
 _CHECK_EVERY = 64  # partial tiles, since a check waits for the device
@@ -49,7 +48,7 @@ def simplified(tiles: Tiles, mask: Mask, q_len: int, k_len: int, device: torch.d
     shapes = [_shape(*row, k_len) for row in zip(first.cpu(), end.cpu(), strict=True)]
     if any(shape is None for shape in shapes):
         return tiles
-    closed = tiles_of_batch([tiles_of_shape(shape or []) for shape in shapes])
+    closed = tiles_of_shapes([shape or [] for shape in shapes])
     return closed if len(closed) <= len(tiles) else tiles
 
 

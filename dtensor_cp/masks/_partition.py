@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._runs import CPU
+from dtensor_cp._uploads import Uploaded
 
 Lengths = tuple[tuple[int, ...], ...]
 
@@ -18,17 +19,22 @@ class Partition:
         self.lengths = lengths
         self._hash = hash(lengths)
         self._numbers = {CPU: _numbered(lengths)}
+        self._uploads: dict[torch.device, Uploaded] = {}
         # A compiled flex kernel cannot copy between devices, so the copy has to be there before.
         if torch.cuda.is_initialized():
             self.numbers(torch.device("cuda", torch.cuda.current_device()))
 
     def numbers(self, device: torch.device) -> Tensor:
         """``[rows, length]``: for each position, which of its row's parts holds it."""
-        if device in self._numbers:
-            return self._numbers[device]
         if torch.compiler.is_compiling():
-            return self._numbers[CPU].to(device)
-        return self._numbers.setdefault(device, _moved(self._numbers[CPU], device))
+            return (
+                self._numbers[device] if device in self._numbers else self._numbers[CPU].to(device)
+            )
+        if device == CPU:
+            return self._numbers[CPU]
+        if device not in self._uploads:
+            self._uploads[device] = _compat.bookkeeping(Uploaded)(self._numbers[CPU], device)
+        return self._numbers.setdefault(device, self._uploads[device].tensor)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Partition) and self.lengths == other.lengths
@@ -47,8 +53,3 @@ class Partition:
 def _numbered(lengths: Lengths) -> Tensor:
     rows = [torch.tensor(row, dtype=torch.int32, device=CPU) for row in lengths]
     return torch.stack([torch.repeat_interleave(row) for row in rows])
-
-
-@_compat.bookkeeping
-def _moved(table: Tensor, device: torch.device) -> Tensor:
-    return table.to(device, non_blocking=True)

@@ -48,6 +48,9 @@ class Program:
         """Takes the function's own arguments, then the captured tensors."""
         return _as_function(self)
 
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
+
     def evaluate(
         self, indices: Sequence[Tensor], captured: Sequence[Tensor], scores: Tensor | None = None
     ) -> Tensor:
@@ -79,7 +82,7 @@ def record(
 
     ``resolve`` turns each captured tensor into the plain one to use in its place.
     """
-    inputs = [torch.zeros((), dtype=torch.int64, device=device) for _ in range(4)]
+    inputs = [t.detach() for t in torch.zeros(4, dtype=torch.int64, device=device).unbind()]
     if score_dtype is not None:
         inputs.insert(0, torch.zeros((), dtype=score_dtype, device=device))
     # The trial run belongs to no graph: what it would save must not count in a checkpoint.
@@ -151,7 +154,7 @@ class _Recorder(TorchFunctionMode):
                 "A score_mod or mask_mod turned a score or an index into a Python value, as `if`, "
                 "`and`, `or` and slices do. Use torch.where, & and | instead."
             )
-        result = func(*args, **kwargs)
+        result = _tried(func, args, kwargs)
         results = tensors_in(result)
         if not varies and len(results) == 1 and not tensors_in(arguments):
             return result  # made from Python data, which may not print exactly: so it is captured
@@ -174,6 +177,17 @@ class _Recorder(TorchFunctionMode):
         self._made.add(id(result))
         self._varying.update([id(result)] * varies)
         return result
+
+
+def _tried(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch reads a scalar index on the host, which would wait for a GPU. Any index will do."""
+
+    def on_host(index: Tensor) -> Any:
+        return index if index.is_cpu or index.ndim or index.dtype == torch.bool else 0
+
+    if func is Tensor.__getitem__:
+        return func(args[0], map_tensors(on_host, args[1]))
+    return func(*args, **kwargs)
 
 
 def _slices_by_tensors(args: Any) -> bool:

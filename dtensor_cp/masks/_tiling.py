@@ -4,20 +4,27 @@ Kernels know rectangles and lower triangles. A diagonal *start* of a span is nei
 are cut into strips there, and in each strip only the keys that the edge crosses are partial.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from dtensor_cp._runs import Run, Runs, union
-from dtensor_cp.masks._bands import SOME, Band, Shape, Span
-from dtensor_cp.masks._base import Kind, Tile
-from dtensor_cp.masks._grid import bounded
+from dtensor_cp.masks._bands import SOME, Band, ClosedForm, Shape, Span
+from dtensor_cp.masks._base import Kind, Tile, Tiles
+from dtensor_cp.masks._grid import bounded, tiles_of_batch
 
 # A strip wastes about its height over the span's width; each one costs a few kernel calls.
 _STRIPS_PER_WIDTH = 8
 _MIN_HEIGHT, _MAX_HEIGHT = 128, 1024
 
 
-def tiles_of_shape(shape: Shape) -> list[Tile]:
+def tiles_of_shapes(shapes: Sequence[Shape]) -> Tiles:
+    """Of each batch row's shape, or of one for all."""
+    tiles = tiles_of_batch([_tiles_of_shape(shape) for shape in shapes])
+    tiles.closed_form = ClosedForm(shapes)
+    return tiles
+
+
+def _tiles_of_shape(shape: Shape) -> list[Tile]:
     return _stacked(
         tile for band in shape for rows in _strips(band) for tile in _tiles(rows, band.spans)
     )

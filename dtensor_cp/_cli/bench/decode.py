@@ -16,10 +16,12 @@ from dtensor_cp._cli.bench.report import Row, Table
 from dtensor_cp._cli.bench.settings import CaseText, Settings
 from dtensor_cp._cli.bench.timing import peak_memory, ratio, seconds
 from dtensor_cp._cli.bench.traffic import bytes_received
-from dtensor_cp._decode.local import Scores, local_state
+from dtensor_cp._kernels.interface import Scores
+from dtensor_cp._kernels.registry import decoded_state
 from dtensor_cp._launch.job import Job
 
 _OURS, _READ = "dtensor_cp, tree_decode", "summing K and V"
+_GRAPH_BYTES, _IN_A_ROW = 2**30, 10
 
 
 def measure(text: CaseText, settings: Settings, job: Job) -> Table:
@@ -70,7 +72,30 @@ def measure(text: CaseText, settings: Settings, job: Job) -> Table:
         rows[name].peak_bytes = int(job.largest(peak_memory(together[name], job.device)))
     rate = job.size * (k.nbytes + v.nbytes) / median(times[_READ])
     note = f"The bandwidth is that of all ranks summing their K and V: {rate / 1e9:,.1f} GB/s."
-    return Table(str(text).removeprefix("causal, "), text._asdict(), list(rows.values()), [note])
+    table = Table(str(text).removeprefix("causal, "), text._asdict(), list(rows.values()), [note])
+    if job.device.type == "cuda" and job.size == 1:
+        _add_graph(table, q, k, v, settings.repeats)
+    return table
+
+
+def _add_graph(table: Table, q: Tensor, k: Tensor, v: Tensor, repeats: int) -> None:
+    """As a server decodes: layers in one CUDA graph, with more K/V than the GPU's cache holds."""
+    size, source = k.nbytes + v.nbytes, torch.ones(_GRAPH_BYTES // 4, device=q.device)
+    layers = [(k.clone(), v.clone()) for _ in range(min(max(_GRAPH_BYTES // size, 1), 64))]
+    graph, target = torch.cuda.CUDAGraph(), torch.empty_like(source)
+    with torch.cuda.graph(graph):
+        for layer in layers:
+            tree_decode(q, *layer)
+
+    def each(work: Callable[[], Any]) -> list[float]:
+        in_a_row = partial(seconds, lambda: [work() for _ in range(_IN_A_ROW)], q.device)
+        return [in_a_row() / _IN_A_ROW for _ in range(1 + repeats)][1:]
+
+    rate = 2 * source.nbytes / median(each(partial(target.copy_, source)))
+    steps = [total / len(layers) for total in each(graph.replay)]
+    row = Row(f"{_OURS}, in a CUDA graph", steps, share_of_bandwidth=size / median(steps) / rate)
+    table.rows.insert(1, row)
+    table.notes.append(f"For the graph, it is that of a large copy: {rate / 1e9:,.1f} GB/s.")
 
 
 def _shard(text: CaseText, job: Job, rank: int) -> tuple[Tensor, Tensor]:
@@ -94,7 +119,7 @@ def _ring(q: Tensor, k: Tensor, v: Tensor, job: Job) -> Tensor:
             dist.all_to_all_single(new, old, receive, send, async_op=True)
             for new, old in zip(coming, held, strict=False)
         ]
-        states.append(local_state(q, held[0], held[1], None, Scores()))
+        states.append(decoded_state(q, held[0], held[1], None, Scores()))
         for move in moves:
             move.wait()
         held = coming

@@ -14,8 +14,8 @@ from dtensor_cp._cli.bench.case import Case, Probe, Tensors, at, require_right
 from dtensor_cp._cli.bench.rivals import Rival
 from dtensor_cp._cli.bench.timing import Step
 from dtensor_cp._executor.dispatch import run_schedule
-from dtensor_cp._executor.exchange import goes_by_head
-from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._executor.routes import goes_by_head
+from dtensor_cp._kernels.interface import Problem
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.teams import members, split_heads
 from dtensor_cp._runs import as_index
@@ -63,9 +63,9 @@ class Emulation:
     def _step(self, rank: int, whole: Tensors) -> Step:
         text, layouts = self._case.text, (self._layout, self._layout)
         heads = split_heads(text.heads, text.kv_heads, 1)[0]
-        problem = Problem(self._case.mask, text.head_dim**-0.5, heads)
+        problem = Problem(self._case.mask, self._tiles, text.head_dim**-0.5, heads)
         transport = _Scripted(cycle(list(self._messages(rank, whole))))
-        run = partial(run_schedule, problem=problem, tiles=self._tiles, layouts=layouts, rank=rank)
+        run = partial(run_schedule, problem=problem, layouts=layouts, rank=rank)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return run((q, k, v), schedule=self._schedule, transport=transport)[0]

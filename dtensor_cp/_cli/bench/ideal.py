@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from inspect import signature
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from dtensor_cp import attention
 from dtensor_cp._cli.bench.case import Case, Probe, Tensors, at, require_right
 from dtensor_cp._cli.bench.rivals import block_mask, compiled_flex
 from dtensor_cp._cli.bench.timing import Step
-from dtensor_cp._kernels.interface import additive
+from dtensor_cp._kernels.tiled.kernel import additive
 from dtensor_cp._runs import Run
+from dtensor_cp.masks._window import Window
 
 OURS_ALONE = "dtensor_cp on one device"
 _BACKENDS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
@@ -35,6 +37,8 @@ def candidates(case: Case) -> Iterator[tuple[str, Callable[[], list[Piece]]]]:
             yield f"SDPA, {backend.name.lower()}", partial(_by_document, documents, backend)
         if len(documents) > 1:
             yield "varlen_attn", lambda: [Piece(whole, whole, _varlen(case))]
+    elif isinstance(case.mask, Window) and not case.mask.after and case.device.type == "cuda":
+        yield "varlen_attn", lambda: [Piece(whole, whole, _varlen(case, case.mask.before))]
     elif documents is not None:
         yield "SDPA", partial(_by_document, documents, None)
     else:
@@ -85,17 +89,18 @@ def _by_document(lengths: list[int], backend: SDPBackend | None) -> list[Piece]:
     return [Piece(run, run, attend) for run in pairwise(accumulate(lengths, initial=0))]
 
 
-def _varlen(case: Case) -> Callable[..., Tensor]:
+def _varlen(case: Case, keys_before: int = -1) -> Callable[..., Tensor]:
     from torch.nn.attention.varlen import varlen_attn
 
-    lengths = (case.documents or []) * case.text.batch
+    lengths = (case.documents or [case.text.seq_len]) * case.text.batch
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=case.device)
-    options: Any = {"enable_gqa": True} if case.text.heads != case.text.kv_heads else {}
+    # torch 2.11 takes grouped heads without being told.
+    options: Any = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 
     def attend(*tensors: Tensor) -> Tensor:
         q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in tensors)
         sizes = bounds, bounds, max(lengths), max(lengths)
-        out: Any = varlen_attn(q, k, v, *sizes, window_size=(-1, 0), **options)
+        out: Any = varlen_attn(q, k, v, *sizes, window_size=(keys_before, 0), **options)
         return out.unflatten(0, (case.text.batch, -1)).transpose(1, 2)
 
     return attend

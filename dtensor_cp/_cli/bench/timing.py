@@ -15,6 +15,8 @@ from dtensor_cp._cli.bench.case import Tensors, at
 from dtensor_cp._cli.bench.rivals import Rival
 from dtensor_cp._compat.experimental import TensorMemory
 
+_SHORT_STEP_MS, _IN_A_ROW = 50, 4
+
 
 class Times(NamedTuple):
     forward: float
@@ -25,6 +27,10 @@ def now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
+
+
+def _event() -> Any:
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
 def seconds(work: Callable[[], Any], device: torch.device) -> float:
@@ -49,24 +55,39 @@ class Step:
 
     def results(self) -> list[list[Tensor]]:
         """For each call, the local output and the gradients of q, k and v."""
-        return self._run()[0]
+        return self._run(lambda: None)[0]
 
     def times(self) -> Times:
-        return self._run()[1]
+        if self.device.type == "cuda":
+            return self._times_on_gpu()
+        start, middle, end = self._run(time.perf_counter)[1]
+        return Times(middle - start, end - start)
 
-    def _run(self) -> tuple[list[list[Tensor]], Times]:
+    def _times_on_gpu(self) -> Times:
+        """Short steps run back to back, as a model's layers do, so that the host is ahead."""
+        steps = [self._run(_event)[1]]
+        torch.cuda.synchronize(self.device)
+        if steps[0][0].elapsed_time(steps[0][2]) < _SHORT_STEP_MS:
+            steps = [self._run(_event)[1] for _ in range(1 + _IN_A_ROW)][1:]
+            torch.cuda.synchronize(self.device)
+        forward = sum(start.elapsed_time(middle) for start, middle, _ in steps)
+        return Times._make(
+            ms / 1e3 / len(steps) for ms in (forward, steps[0][0].elapsed_time(steps[-1][2]))
+        )
+
+    def _run(self, clock: Callable[[], Any]) -> tuple[list[list[Tensor]], tuple[Any, Any, Any]]:
         leaves = [
             [t.detach().requires_grad_(self.has_backward) for t in tensors[:3]]
             for _, tensors in self.calls
         ]
         inputs = [list(map(self.wrap, own)) for own in leaves] if self.wrap else leaves
-        start = now(self.device)
+        start = clock()
         results = [[attend(*own)] for (attend, _), own in zip(self.calls, inputs, strict=True)]
-        middle = now(self.device)
+        middle = clock()
         if self.has_backward:
             for result, own, (_, tensors) in zip(results, leaves, self.calls, strict=True):
                 result += torch.autograd.grad(result[0], own, tensors[3])
-        return results, Times(middle - start, now(self.device) - start)
+        return results, (start, middle, clock())
 
 
 def peak_memory(work: Callable[[], Any], device: torch.device) -> int:

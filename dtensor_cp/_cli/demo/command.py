@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     steps = args.steps or (_STEPS if args.model is None else _STEPS_WITH_MODEL)
     with stdout_to_stderr():
         task = prepare(args.model, args.text, args.seq_len, steps, args.new_tokens)
-    report = launch(partial(_on_rank, task), args.nproc)
+    report = launch(partial(_on_rank, task), args.nproc, shares_gpus=True)
     if report is None:
         return 0
     print(report.as_json() if args.json else report.as_text())

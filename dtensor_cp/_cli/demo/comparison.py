@@ -1,9 +1,11 @@
 """What each rank runs: every step twice, on rank 0 alone and then on all ranks."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, GatherWarning
+from dtensor_cp._cli.bench.settings import PACKED
 from dtensor_cp._cli.demo import huggingface
 from dtensor_cp._cli.demo.generation import Generated, generate
 from dtensor_cp._cli.demo.report import Generation, Report, Step
@@ -36,10 +39,13 @@ def compare(task: Task, job: Job) -> Report | None:
     # Dropout would draw other masks on the ranks than in one process.
     model.eval().to(job.device)
     tokens = torch.tensor([task.tokens], device=job.device)
-    single = Trainer(deepcopy(model), tokens) if job.rank == 0 else None
-    parallel = Trainer(parallelize_module(model, job.mesh, ContextParallel()), tokens)
+    positions = _packed_positions(model, tokens) if task.folder else None
+    single = Trainer(deepcopy(model), tokens, positions) if job.rank == 0 else None
+    parallel = Trainer(parallelize_module(model, job.mesh, ContextParallel()), tokens, positions)
 
     steps, generation, notes = [], None, list(task.notes)
+    if positions is not None:
+        notes.append(f"The text is packed as {int((positions == 0).sum())} documents.")
     with _collecting_gather_warnings() as gathers:
         begin("warm-up, one process")
         single_bytes = job.alone(lambda: single.warm_up() if single else None)
@@ -88,6 +94,16 @@ def compare(task: Task, job: Job) -> Report | None:
         gather_warnings=gathers,
         notes=[*notes, *_notes(task, model, job)],
         generation=generation,
+    )
+
+
+def _packed_positions(model: nn.Module, tokens: Tensor) -> Tensor | None:
+    """They restart with each document. None if the model takes no positions."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return None
+    ends = (end * tokens.size(1) // sum(PACKED) for end in accumulate(PACKED, initial=0))
+    return torch.cat([torch.arange(stop - start) for start, stop in pairwise(ends)])[None].to(
+        tokens
     )
 
 
@@ -180,8 +196,8 @@ def _notes(task: Task, model: nn.Module, job: Job) -> Iterator[str]:
     if task.folder is not None and huggingface.has_dropout(model):
         yield "Dropout is switched off, so that the two runs can be compared."
     if job.device.type != "cpu":
+        if dist.get_backend() == "gloo":
+            yield "The ranks shared GPUs, over gloo: that shows their results, but not their speed."
         return
-    if gpus := torch.cuda.device_count():
-        yield f"The ranks ran on the CPU: NCCL needs a GPU for each, and this machine has {gpus}."
     if (threads := job.local_size * torch.get_num_threads()) > usable_cores():
         yield f"{threads} threads shared {usable_cores()} cores, which limits the speed-up."

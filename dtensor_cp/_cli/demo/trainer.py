@@ -11,8 +11,9 @@ from dtensor_cp._cli.demo.transformer import Transformer
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, tokens: Tensor) -> None:
+    def __init__(self, model: nn.Module, tokens: Tensor, positions: Tensor | None = None) -> None:
         self.model, self._tokens = model, tokens
+        self._packing = {} if positions is None else {"position_ids": positions}
         self._is_built_in = isinstance(model, Transformer)
         # Pretrained weights need far smaller steps than random ones.
         self._optimizer = torch.optim.SGD(model.parameters(), lr=0.1 if self._is_built_in else 1e-3)
@@ -21,7 +22,7 @@ class Trainer:
         tokens = self._tokens
         if self._is_built_in:
             return F.cross_entropy(self.model(tokens)[:, :-1].flatten(0, 1), tokens[0, 1:])
-        return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        return self.model(input_ids=tokens, labels=tokens, use_cache=False, **self._packing).loss
 
     def warm_up(self) -> int:
         """Runs forward and backward without an update, and returns the bytes of activations.

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from dtensor_cp import _compat
 from dtensor_cp._compat.stand_ins import no_torch_function
 from dtensor_cp._decode.layer import SEQ, Layer
-from dtensor_cp._decode.local import Scores
 from dtensor_cp._integrations.transformers.attention import heeded_options
 from dtensor_cp._integrations.transformers.lazy import LazyMask
+from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._tensor.attention import autocasted
 from dtensor_cp._tensor.context import GatherWarning
 from dtensor_cp._tensor.sharded import whole_of

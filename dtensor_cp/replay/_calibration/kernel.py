@@ -14,7 +14,7 @@ from torch import Tensor
 from dtensor_cp import masks
 from dtensor_cp._executor.dispatch import run_schedule
 from dtensor_cp._executor.exchange import over
-from dtensor_cp._executor.tiles import Problem
+from dtensor_cp._kernels.interface import Problem
 from dtensor_cp._layout import zigzag
 from dtensor_cp._planning.cost import estimate
 from dtensor_cp._planning.outline import Shape
@@ -113,9 +113,9 @@ class _Call:
             for heads in (case.heads, case.kv_heads, case.kv_heads, case.heads)
         ]
         heads = split_heads(case.heads, case.kv_heads, 1)[0]
-        problem = Problem(case.mask, case.head_dim**-0.5, heads)
         tiles = case.mask.tiles(case.length, case.length)
-        self._call = problem, tiles, (layout, layout), rank, schedule_for(case.strategy, _RANKS)
+        problem = Problem(case.mask, tiles, case.head_dim**-0.5, heads)
+        self._call = problem, (layout, layout), rank, schedule_for(case.strategy, _RANKS)
         self._device = device
 
     @torch.enable_grad()

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor_cp._kernels.interface import Gradients, Kernel, Scoring, State, Upstream
+from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._kernels.tiled.kernel import Gradients, Kernel, Scoring, State
 from dtensor_cp._random import derive_seed
 from dtensor_cp._states import empty_state, merge_into, wide
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._kernels.interface import (
+from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._kernels.tiled.kernel import (
     Gradients,
     Kernel,
     Scoring,
     State,
-    Upstream,
     additive,
     trimmed,
     widened,

@@ -1,30 +1,21 @@
-"""When and how the Triton kernels are launched. Triton is imported only for a CUDA tensor."""
+"""Decoding on a GPU: the keys are split among all processors, and their states merged."""
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_MERGE_TILE = 2048  # elements of the output for each program
+from dtensor_cp._kernels.triton import launching
+from dtensor_cp._kernels.triton.launching import power_of_two
+
+_MERGE_TILE = 2048  # elements that a program loads at once
+_MERGE_PROGRAMS = 256  # not the device's number: unlike GPUs must add in one order
+_NARROWEST_MERGE = 16  # columns
 _KEY_TILE_BYTES = 2**14
-_MIN_KEYS_IN_SPLIT = 256
-_PROGRAMS_FOR_EACH_PROCESSOR = 4
+_PROGRAMS_FOR_EACH_PROCESSOR = 2
 _MIN_DOT_SIDE = 16
-_MAX_HEAD_DIM = 256
-
-
-def runs_on(tensor: Tensor) -> bool:
-    return tensor.is_cuda and _supports(tensor.device)
-
-
-@cache
-def _supports(device: torch.device) -> bool:
-    return find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+_LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], log_base: float) -> tuple[Tensor, Tensor]:
@@ -33,10 +24,14 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], log_base: float) -> tu
     rows = math.prod(shape)
     outs, lses = _with_one_stride(outs), _with_one_stride(lses)
     out, lse = outs[0].new_empty((*shape, head_dim)), lses[0].new_empty(shape)
-    columns = min(_power_of_two(head_dim), _MERGE_TILE)
-    block_rows = min(_MERGE_TILE // columns, 64)
-    _launch(
-        "merge",
+    # A decoding step has few rows and many splits, so programs take few cells of many states.
+    levels = 1 if depth == 1 else 8 if depth <= 8 else 32
+    fair_share = power_of_two(rows * head_dim // _MERGE_PROGRAMS)
+    cells = max(min(_MERGE_TILE // levels, fair_share), _NARROWEST_MERGE)
+    columns = min(power_of_two(head_dim), cells)
+    block_rows = cells // columns
+    launching.launch(
+        "decode.merge",
         (-(-rows // block_rows), -(-head_dim // columns)),
         *(out, lse, tuple(outs), tuple(lses)),
         *(depth, outs[0].stride(0), lses[0].stride(0), rows, head_dim),
@@ -44,6 +39,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], log_base: float) -> tu
         DOUBLE=torch.float64 in (out.dtype, lse.dtype),
         ROWS=block_rows,
         COLUMNS=columns,
+        LEVELS=levels,
     )
     return out, lse
 
@@ -55,11 +51,6 @@ def _with_one_stride(stacks: Sequence[Tensor]) -> Sequence[Tensor]:
     return [stack.contiguous() for stack in stacks]
 
 
-def attends(q: Tensor, v: Tensor) -> bool:
-    fits = q.dtype != torch.float64 and 0 < q.size(3) <= _MAX_HEAD_DIM >= v.size(3)
-    return fits and runs_on(q)
-
-
 def split_states(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -67,58 +58,32 @@ def split_states(
     batch, heads, queries, head_dim = q.shape
     _, kv_heads, keys, value_dim = v.shape
     rows = heads // kv_heads * queries
-    widths = [max(_power_of_two(size), _MIN_DOT_SIDE) for size in (head_dim, value_dim)]
-    block_rows = min(max(_power_of_two(rows), _MIN_DOT_SIDE), 32)
+    widths = [max(power_of_two(size), _MIN_DOT_SIDE) for size in (head_dim, value_dim)]
+    block_rows = min(max(power_of_two(rows), _MIN_DOT_SIDE), 32)
     block_keys = min(_KEY_TILE_BYTES // (max(widths) * k.element_size()), 128)
     programs = batch * kv_heads * -(-rows // block_rows)
-    wanted = -(-_PROGRAMS_FOR_EACH_PROCESSOR * _processors(q.device) // programs)
-    # A power of two, so that a growing cache seldom needs the kernel compiled again.
-    split_keys = max(_power_of_two(keys // wanted + 1) // 2, _MIN_KEYS_IN_SPLIT)
+    # All programs run at once, and end together.
+    wanted = max(_PROGRAMS_FOR_EACH_PROCESSOR * launching.processors(q.device) // programs, 1)
+    split_keys = -(-keys // (wanted * block_keys)) * block_keys
     splits = -(-keys // split_keys)
 
     lse = q.new_empty((splits, batch, heads, queries), dtype=torch.float32)
     out = lse.new_empty((*lse.shape, value_dim))
     spread = q if bias is None else bias.expand(batch, heads, queries, keys)
-    _launch(
-        "attend",
+    launching.launch(
+        "decode.attend",
         (programs, splits),
         out,
         *(lse, q.contiguous(), k, v, spread, *k.stride(), *v.stride(), *spread.stride()),
-        *(batch, kv_heads, rows, queries, keys, float(scale), float(softcap or 0)),
+        *(batch, kv_heads, rows, queries, keys, split_keys, float(scale), float(softcap or 0)),
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
         BIASED=bias is not None,
         CAPPED=softcap is not None,
         ROWS=block_rows,
-        SPLIT_KEYS=split_keys,
         KEYS=block_keys,
         KEY_COLUMNS=widths[0],
         VALUE_COLUMNS=widths[1],
-        num_stages=2,
+        **_LAUNCH,
     )
     return out, lse
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def _launch(name: str, grid: tuple[int, ...], out: Tensor, *args: Any, **constants: Any) -> None:
-    on_device: AbstractContextManager[Any] = (
-        torch.cuda.device(out.device) if out.is_cuda else nullcontext()
-    )
-    with on_device:
-        kernel(name)[grid](out, *args, **constants)
-
-
-@cache
-def kernel(name: str) -> Any:
-    import triton
-
-    from dtensor_cp._decode import triton_kernels
-
-    return triton.jit(getattr(triton_kernels, name))

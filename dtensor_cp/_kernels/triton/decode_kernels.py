@@ -1,14 +1,11 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The source of the Triton kernels. `fused` compiles and launches them."""
+"""The kernels that `decode` launches."""
 
-from __future__ import annotations
-
-from contextlib import suppress
-
-with suppress(ImportError):  # tools that import every module may lack Triton
-    import triton.language as tl
+import triton
+import triton.language as tl
 
 
+@triton.jit(do_not_specialize=["depth", "rows"])
 def merge(
     out,
     lse,
@@ -23,6 +20,7 @@ def merge(
     DOUBLE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LEVELS: tl.constexpr,
 ):
     """``outs`` and ``lses`` are tuples of buffers, each ``depth`` states deep. One pass."""
     dtype: tl.constexpr = tl.float64 if DOUBLE else tl.float32
@@ -37,20 +35,19 @@ def merge(
     total = tl.full([ROWS], 0, dtype)
     mixed = tl.full([ROWS, COLUMNS], 0, dtype)
     for buffer in tl.static_range(len(outs)):
-        next_out, next_lse = outs[buffer], lses[buffer]
-        level = tl.full([], 0, tl.int32)
-        while level < depth:  # Triton 3.6 cannot interpret a `range` up to an argument
-            own_lse = tl.load(next_lse + row, is_row, float("-inf")).to(dtype)
-            is_filled = own_lse != float("-inf")
-            own = tl.load(next_out + cell, is_cell & is_filled[:, None], 0).to(dtype)
-            new_top = tl.maximum(top, own_lse)
+        for first in range(0, depth, LEVELS):
+            level = (first + tl.arange(0, LEVELS)).to(tl.int64)[:, None]
+            own_lse = tl.load(
+                lses[buffer] + level * lse_stride + row, (level < depth) & is_row, float("-inf")
+            )
+            own_lse = own_lse.to(dtype)
+            is_filled = (own_lse != float("-inf"))[:, :, None] & is_cell
+            own = tl.load(outs[buffer] + level[:, :, None] * out_stride + cell, is_filled, 0)
+            new_top = tl.maximum(top, tl.max(own_lse, 0))
             shift = tl.where(new_top == float("-inf"), 0, new_top)
-            kept, weight = tl.exp((top - shift) * log_base), tl.exp((own_lse - shift) * log_base)
-            mixed = mixed * kept[:, None] + own * weight[:, None]
-            total, top = total * kept + weight, new_top
-            next_out += out_stride
-            next_lse += lse_stride
-            level += 1
+            kept, weights = tl.exp((top - shift) * log_base), tl.exp((own_lse - shift) * log_base)
+            mixed = mixed * kept[:, None] + tl.sum(own.to(dtype) * weights[:, :, None], 0)
+            total, top = total * kept + tl.sum(weights, 0), new_top
 
     total = tl.where(total == 0, 1, total)
     tl.store(out + cell, mixed / total[:, None], is_cell)
@@ -58,6 +55,7 @@ def merge(
         tl.store(lse + row, top + tl.log(total) / log_base, is_row)
 
 
+@triton.jit(do_not_specialize=["keys", "split_keys"])
 def attend(
     out,
     lse,
@@ -82,6 +80,7 @@ def attend(
     rows,
     queries,
     keys,
+    split_keys,
     scale,
     softcap,
     HEAD_DIM: tl.constexpr,
@@ -89,7 +88,6 @@ def attend(
     BIASED: tl.constexpr,
     CAPPED: tl.constexpr,
     ROWS: tl.constexpr,
-    SPLIT_KEYS: tl.constexpr,
     KEYS: tl.constexpr,
     KEY_COLUMNS: tl.constexpr,
     VALUE_COLUMNS: tl.constexpr,
@@ -112,8 +110,9 @@ def attend(
     top = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.full([ROWS], 0, tl.float32)
     mixed = tl.full([ROWS, VALUE_COLUMNS], 0, tl.float32)
-    for offset in range(0, SPLIT_KEYS, KEYS):
-        key = split * SPLIT_KEYS + offset + tl.arange(0, KEYS)
+    first = tl.program_id(1) * split_keys
+    for left in range(first, tl.minimum(first + split_keys, keys), KEYS):
+        key = (left + tl.arange(0, KEYS)).to(tl.int64)
         is_read = key < keys
         is_seen = is_row & is_read[None, :]
         if BIASED:

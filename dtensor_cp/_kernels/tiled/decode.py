@@ -1,19 +1,14 @@
-"""A few queries against one rank's keys. Grouped heads become rows, so a key is read once."""
+"""Decoding with plain torch ops. Grouped heads become rows, so a key is read once."""
 
 import math
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import NamedTuple
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._decode import fused
-from dtensor_cp._decode.merge import merge_stacks
-from dtensor_cp._kernels.interface import additive
-from dtensor_cp._kernels.native import decode as native
+from dtensor_cp._kernels.merging import merged
 from dtensor_cp._states import empty_state, wide
 
 State = tuple[Tensor, Tensor]
@@ -24,48 +19,17 @@ _LONG_ROW = 2**18  # elements of keys from which a batch row, or a head, repays 
 _KEYS_IN_BAG = 256
 
 
-class Scores(NamedTuple):
-    scale: float | None = None
-    softcap: float | None = None
-
-
-def local_state(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scores: Scores) -> State:
-    """In fp32 or wider. ``mask`` is 4-D, and bool or additive.
-
-    A key that a batch row never sees may hold anything, as the unused slots of a buffer do.
-    """
-    if not (k.size(2) and math.prod(q.shape[:-1]) and v.size(3)):
-        return empty_state(q, v.size(3))
-    scale = max(q.size(3), 1) ** -0.5 if scores.scale is None else scores.scale
-    if kernel := _kernel_for(q, k, v, scores.softcap):
-        bias = None if mask is None else additive(mask, torch.float32)
-        outs, lses = kernel(q, k, v, bias, scale)
-        return (outs[0], lses[0]) if len(outs) == 1 else merge_stacks([outs], [lses])
+def state_from_torch_ops(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float | None
+) -> State:
     with torch.autocast(q.device.type, enabled=False):
         q = q.to(wide(q.dtype)) * scale
         if len(q) == 1 or k[0].numel() < _LONG_ROW:
-            return _in_pieces(q, k, v, mask, scores.softcap)
+            return _in_pieces(q, k, v, mask, cap)
         masks = [None] * len(q) if mask is None else mask.expand(len(q), -1, -1, -1).split(1)
         rows = zip(q.split(1), k.split(1), v.split(1), masks, strict=True)
-        outs, lses = map(
-            torch.cat, zip(*(_in_pieces(*r, scores.softcap) for r in rows), strict=True)
-        )
+        outs, lses = map(torch.cat, zip(*(_in_pieces(*r, cap) for r in rows), strict=True))
         return outs, lses
-
-
-def merged(states: list[State]) -> State:
-    if len(states) == 1:
-        return states[0]
-    return merge_stacks([out[None] for out, _ in states], [lse[None] for _, lse in states])
-
-
-def _kernel_for(
-    q: Tensor, k: Tensor, v: Tensor, cap: float | None
-) -> Callable[..., tuple[Tensor, Tensor]] | None:
-    """It gives a stack of states, one for each split of the keys."""
-    if fused.attends(q, v):
-        return partial(fused.split_states, softcap=cap)
-    return native.split_states if cap is None and native.accepts(q, k, v) else None
 
 
 def _in_pieces(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cap: float | None) -> State:

@@ -1,0 +1,50 @@
+"""The running sums of a pass, from their start to their result. See Note [Lazy sums]."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dtensor_cp._executor.buffers import zeros_to_accumulate
+from dtensor_cp._kernels.interface import RunningState, Sum
+from dtensor_cp._kernels.triton import glue
+from dtensor_cp._states import empty_state, wide
+
+
+def new_state(q: Tensor, value_size: int, is_lazy: bool) -> RunningState:
+    if not is_lazy:
+        out, lse = empty_state(q, value_size)
+        return RunningState(Sum(out), lse)
+    order = sorted(range(3), key=q.stride, reverse=True)
+    out = torch.empty_permuted(
+        (*q.shape[:3], value_size), [*order, 3], dtype=q.dtype, device=q.device
+    )
+    return RunningState(_lazy([out])[0], glue.new_rows(q, torch.float32).fill_(-math.inf))
+
+
+def new_gradients(tensors: Sequence[Tensor], is_lazy: bool) -> list[Sum]:
+    if not is_lazy:
+        return [Sum(zeros_to_accumulate(tensor)) for tensor in tensors]
+    return _lazy([torch.empty_like(tensor) for tensor in tensors])
+
+
+def result_of(total: Sum) -> Tensor:
+    if total.counts is not None:
+        glue.zero_the_rest(total)
+    return total.value
+
+
+def _lazy(values: list[Tensor]) -> list[Sum]:
+    shapes = [(*value.shape[:2], glue.aligned(value.size(2))) for value in values]
+    sizes = list(map(math.prod, shapes))
+    all_counts = values[0].new_zeros(sum(sizes), dtype=torch.int8).split(sizes)
+    return [
+        Sum(value, _wide_twin(value), counts.view(shape))
+        for value, counts, shape in zip(values, all_counts, shapes, strict=True)
+    ]
+
+
+def _wide_twin(value: Tensor) -> Tensor:
+    dtype = wide(value.dtype)
+    return value if dtype == value.dtype else torch.empty_like(value, dtype=dtype)

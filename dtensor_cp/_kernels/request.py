@@ -1,0 +1,118 @@
+"""All that the choice of a backend depends on, as a value that can key a cache."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.backends import cuda as settings
+from torch.nn.attention import current_flash_attention_impl
+
+from dtensor_cp import _compat
+from dtensor_cp._kernels.native import library
+from dtensor_cp._kernels.triton import launching
+from dtensor_cp.masks._bands import ClosedForm
+from dtensor_cp.masks._base import Kind, Tile
+from dtensor_cp.masks._builtin import Builtin
+
+_ROUND = 128  # tokens
+
+
+class Hardware(NamedTuple):
+    """What can run on the tensors' device."""
+
+    native: bool = False  # our CPU kernels
+    triton: bool = False
+    capability: tuple[int, int] = (0, 0)
+    # Whether torch's settings and its own checks allow these for such tensors.
+    flash: bool = False
+    cudnn: bool = False
+    flash_version: str | None = None  # "FA3" or "FA4", if the user has activated one
+
+
+HOPPER = Hardware(triton=True, capability=(9, 0), flash=True, cudnn=True)
+
+
+class Request(NamedTuple):
+    hardware: Hardware
+    dtype: torch.dtype
+    batch: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    builtin: Builtin | None = None  # the mask, if it is one of ours
+    closed_form: ClosedForm | None = None
+    recurs: bool = False  # whether later batches are likely to have the same shapes
+    score_mod: bool = False
+    dropout: bool = False
+    learns: bool = False  # whether a bias or a captured tensor needs a gradient
+    returns_lse: bool = False
+    positive_scale: bool = True
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a tile that needs no mask is attention and nothing more."""
+        return not (self.score_mod or self.dropout or self.learns)
+
+
+def may_recur(tiles: Sequence[Tile]) -> bool:
+    """Whether later batches are likely to have the shapes that these global tiles give.
+
+    Documents and padding change with each batch, and so does a length that is not round. Counting
+    calls would tell better, but a recomputation must run the kernels that its forward did.
+    """
+    if len(tiles) != 1 or tiles[0].kind is Kind.PARTIAL:
+        return False
+    return not any(edge % _ROUND for edge in (*tiles[0].rows, *tiles[0].keys))
+
+
+def hardware_for(q: Tensor, k: Tensor, v: Tensor) -> Hardware:
+    if not launching.runs_on(q) or not type(q) is type(k) is type(v):
+        return Hardware(native=library.reads(q, k, v))
+    switches = settings.flash_sdp_enabled(), settings.cudnn_sdp_enabled()
+    switches += torch.are_deterministic_algorithms_enabled(), current_flash_attention_impl()  # type: ignore[assignment]
+    return _gpu(q.device, q.dtype, max(q.size(3), v.size(3)), switches)
+
+
+@lru_cache(maxsize=64)
+@_compat.bookkeeping
+def _gpu(
+    device: torch.device, dtype: torch.dtype, head_dim: int, switches: tuple[Any, ...]
+) -> Hardware:
+    """torch knows which of its kernels fail on which GPU, so it is asked, about backward too."""
+    size = head_dim + -head_dim % 8
+    with torch.enable_grad():
+        probe = torch.empty(size, dtype=dtype, device=device).expand(1, 1, 1024, size)
+        probe.requires_grad_()
+        call = settings.SDPAParams(probe, probe, probe, None, 0.0, True, False)
+        flash, cudnn = settings.can_use_flash_attention, settings.can_use_cudnn_attention
+        capability = torch.cuda.get_device_capability(device)
+        return Hardware(False, True, capability, flash(call), cudnn(call), switches[-1])
+
+
+def declined_by_fused_kernels(request: Request) -> str | None:
+    """What keeps any of the GPU backends from a call."""
+    if not request.hardware.triton:
+        return "it needs Triton, and a GPU of compute capability 8.0 or more"
+    if request.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return f"it takes no {request.dtype}"
+    if max(request.head_dim, request.value_dim) > 256:
+        return "it takes heads of up to 256"
+    if request.learns:
+        return "a bias or a captured tensor needs a gradient"
+    return None
+
+
+def declined_by_vendor_kernels(request: Request) -> str | None:
+    """What keeps FlashAttention and cuDNN from a call."""
+    if reason := declined_by_fused_kernels(request):
+        return reason
+    if request.dtype == torch.float32:
+        return "it takes only fp16 and bf16"
+    if request.score_mod:
+        return "it takes no score_mod"
+    if request.returns_lse:
+        return "its backward takes no gradient of the lse"
+    return None if request.positive_scale else "it needs a positive scale"

@@ -1,0 +1,48 @@
+"""Where Triton kernels can run, and the one function that launches them."""
+
+from contextlib import nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def runs_on(tensor: Tensor) -> bool:
+    return tensor.is_cuda and type(tensor) is Tensor and _supports(tensor.device)
+
+
+@cache
+def _supports(device: torch.device) -> bool:
+    return find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def power_of_two(size: int) -> int:
+    """The least that is not below ``size``."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def descriptor(tensor: Tensor, block: list[int]) -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(tensor, block)
+
+
+def launch(name: str, grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
+    """``name`` is as in ``"glue.copy"``. It runs on the device of its first argument."""
+    is_elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
+    with torch.cuda.device(first.device) if is_elsewhere else nullcontext():
+        kernel(name)[grid](first, *args, **constants)
+
+
+@cache
+def kernel(name: str) -> Any:
+    module, function = name.split(".")
+    return getattr(import_module(f"{__package__}.{module}_kernels"), function)
