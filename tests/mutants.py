@@ -186,7 +186,7 @@ MUTANTS = {
     ),
     "Transformers: sinks are forgotten": (
         "_integrations/transformers/attention.py",
-        'sinks=options.get("s_aux"),',
+        "sinks=plain.sinks,",
         "",
         "test_transformers.py -k gpt_oss",
     ),

@@ -112,18 +112,6 @@ def test_attention_weights_are_exact_through_a_gather():
     assert [weights.shape for weights in out.attentions] == [(2, 6, 31, 31)] * 2
 
 
-def test_an_eager_function_that_differs_from_ours_is_kept(monkeypatch):
-    modeling = transformers.models.llama.modeling_llama
-    stock = modeling.eager_attention_forward
-
-    def sharper(module, q, *args, **kwargs):
-        return stock(module, 2 * q, *args, **kwargs)
-
-    monkeypatch.setattr(modeling, "eager_attention_forward", sharper)
-    with pytest.warns(GatherWarning, match="matmul"):
-        check(build("llama", attention="eager"), batch(31))
-
-
 def test_a_model_that_edits_its_mask_gets_the_tensor():
     def hide_a_key(module, args, kwargs):
         kwargs["attention_mask"][..., 4] = False

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from dtensor_cp import _compat
 from dtensor_cp._compat.stand_ins import no_torch_function
 from dtensor_cp._decode.layer import SEQ, Layer
-from dtensor_cp._integrations.transformers.attention import heeded_options
 from dtensor_cp._integrations.transformers.lazy import LazyMask
+from dtensor_cp._integrations.transformers.recognition import as_plain_attention
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._tensor.attention import autocasted
 from dtensor_cp._tensor.context import GatherWarning
@@ -85,13 +85,13 @@ def decode(
     else:
         is_ours = is_ours and type(mask) is Tensor and mask.ndim == 4
     kind = torch.bool if mask is None or not is_ours else mask.dtype
-    is_ours = is_ours and not (options.get("dropout") or options.get("output_attentions"))
-    heeded = heeded_options(original, module, q, k, v, kind, options) if is_ours else None
-    if heeded is None:
+    is_ours = is_ours and not options.get("output_attentions")
+    plain = as_plain_attention(original, module, (q, k, v, mask), options) if is_ours else None
+    if plain is None or plain.dropout_p:
         return original(module, q, _real(k), _real(v), mask, **options)
 
     assert isinstance(k, CachedTensor)
-    start, sinks, dtype = k.start, options.get("s_aux"), autocasted(q).dtype
+    start, sinks, dtype = k.start, plain.sinks, autocasted(q).dtype
     q = whole_of(q).to(k.dtype)
     if kind != torch.bool and sinks is None:
         q, mask = _without_swamped_rows(q, mask)
@@ -99,7 +99,7 @@ def decode(
     def mask_at(positions: Tensor) -> Tensor | None:
         return None if mask is None else mask.index_select(3, positions - start)
 
-    scores = Scores(heeded.get("scaling"), heeded.get("softcap"))
+    scores = Scores(plain.scale, plain.softcap)
     out = k.layer.decode(q, start, mask_at, scores, sinks)
     return out.to(dtype).transpose(1, 2).contiguous(), None
 
