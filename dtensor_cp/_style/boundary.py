@@ -23,6 +23,7 @@ from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
 from dtensor_cp._style.replicas import buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
+from dtensor_cp._tensor import encoder
 from dtensor_cp._tensor.context import LastMemo
 from dtensor_cp._tensor.sharded import whole_of, wrap
 from dtensor_cp._tensor.views import resplit
@@ -67,6 +68,7 @@ class Boundary:
         if (body := TransformersModel.body_of(module)) is not None:
             body.register_forward_pre_hook(partial(warn_if_peft_bypasses, self))
         TransformersModel.route_generate(module, _generation)
+        encoder.install()  # now, since an encoder packs its input before a styled layer sees it
 
     @property
     def is_idle(self) -> bool:

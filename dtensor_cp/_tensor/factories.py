@@ -277,6 +277,7 @@ def _as_replicated(x: Any) -> Any:
 @cache
 def _install_patches() -> None:
     from dtensor_cp._compat.opaque import trace_as_one_node
+    from dtensor_cp._tensor import encoder
     from dtensor_cp._tensor.attention import attention
     from dtensor_cp._tensor.compiled import SHARD_AWARE, attention_example, compile_graph
     from dtensor_cp._tensor.flex import flex_attention
@@ -285,3 +286,4 @@ def _install_patches() -> None:
     patches.trace_as_plain([Sharded, ShardedDTensor], compile_graph, SHARD_AWARE)
     trace_as_one_node(attention, attention_example, {"q", "k", "v", "return_lse"})
     patches.route_flex_attention(Sharded, flex_attention)
+    encoder.install()
