@@ -99,6 +99,10 @@ PRIVATE = {
     "torch.utils.checkpoint:_CachingTorchDispatchMode": "policy_fn storage",
     "transformers:GenerationMixin": """_get_logits_processor _get_stopping_criteria
         _prepare_cache_for_generation(self,generation_config,model_kwargs)""",
+    "transformers:Trainer": """_load_best_model _load_from_checkpoint _load_optimizer_and_scheduler
+        _save_optimizer_and_scheduler""",
+    "accelerate.utils.operations": "_gpu_gather(tensor) _gpu_gather_object(object)",
+    "trl:GRPOTrainer": "_logs",
     "transformers:PreTrainedConfig": "_attn_implementation",
     "transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS": "get_interface",
     "transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS": "get_interface",

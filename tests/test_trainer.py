@@ -1,21 +1,20 @@
 """Transformers' Trainer on several processes, against the stock Trainer on one."""
 
-import contextlib
+import copy
 import itertools
+import math
 import os
 import random
-import shutil
 import tempfile
-from unittest import mock
 
 import numpy
 import pytest
 import torch
 import torch.distributed as dist
 from harness import ProcessTest, assert_matches, randint
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor.parallel import parallelize_module
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from dtensor_cp import ContextParallel, ZigZagShard, parallelize_trainer, share_batches
 from dtensor_cp._tensor.sharded import Sharded
@@ -25,6 +24,7 @@ accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 
 from families import VOCABULARY, tiny  # noqa: E402
+from trainers import context_mesh, fsdp_on_cpus, job, logged, shared_folder  # noqa: E402
 
 LENGTH = 21
 
@@ -57,24 +57,6 @@ def lora(base=None):
     return peft.get_peft_model(base or llama(), config)
 
 
-@contextlib.contextmanager
-def job(processes):
-    """What torchrun tells a job of this many processes."""
-    rank = dist.get_rank()
-    told = {"WORLD_SIZE": processes, "RANK": rank, "LOCAL_RANK": rank if processes > 1 else -1}
-    told |= {"LOCAL_WORLD_SIZE": processes, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": 1}
-    with mock.patch.dict(os.environ, {name: str(value) for name, value in told.items()}):
-        try:
-            yield
-        finally:
-            accelerate.state.AcceleratorState._reset_state(True)
-            accelerate.state.GradientState._reset_state()
-
-
-def logged(trainer, name):
-    return torch.tensor([entry[name] for entry in trainer.state.log_history if name in entry])
-
-
 def accuracy(prediction):
     hits = prediction.predictions.argmax(-1)[:, :-1] == prediction.label_ids[:, 1:]
     return {"hits": int(hits.sum()), "rows": len(hits)}
@@ -83,20 +65,7 @@ def accuracy(prediction):
 class TrainerChecks:
     """For a `ProcessTest` whose context groups have two ranks."""
 
-    @contextlib.contextmanager
-    def folder(self):
-        path = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(path)
-        yield path[0]
-        dist.barrier()
-        if dist.get_rank() == 0:
-            shutil.rmtree(path[0])
-
-    def groups(self, data, names=("dp", "cp")):
-        shape = [data if name == "dp" else self.world_size // data for name in names]
-        return init_device_mesh("cpu", tuple(shape), mesh_dim_names=names)["cp"]
-
-    def trainer(self, model, batch_size=2, parts=None, **settings):
+    def trainer(self, model, batch_size=2, parts=None, kind=transformers.Trainer, **settings):
         defaults = {
             "output_dir": tempfile.gettempdir(),
             "save_strategy": "no",
@@ -111,7 +80,7 @@ class TrainerChecks:
             "report_to": "none",
         }
         args = transformers.TrainingArguments(**defaults | settings)
-        trainer = transformers.Trainer(model, args, **parts or {"train_dataset": rows(36)})
+        trainer = kind(model, args, **parts or {"train_dataset": rows(36)})
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
 
@@ -136,8 +105,8 @@ class TrainerChecks:
         assert logged(reference, "loss")[-4:].mean() < logged(reference, "loss")[:4].mean() - 0.1
 
         groups = self.world_size // 2
-        mesh, size, seen = self.groups(groups), 4 // groups, set()
-        with job(self.world_size), self.folder() as folder:
+        mesh, size, seen = context_mesh(groups), 4 // groups, set()
+        with job(self.world_size), shared_folder() as folder:
             settings |= {"output_dir": folder, "save_strategy": "steps", "save_steps": 17}
             trainer = parallelize_trainer(self.trainer(lora(), size, **settings), mesh)
             head = trainer.model.get_output_embeddings()
@@ -156,6 +125,121 @@ class TrainerChecks:
             loaded = peft.PeftModel.from_pretrained(llama(), saved)
             for p, expected in zip(loaded.parameters(), resumed.model.parameters(), strict=True):
                 assert torch.equal(p, expected)
+
+    def check_fsdp_checkpoints(self, make, state_dict_type):
+        class Keeper(transformers.TrainerCallback):
+            def on_evaluate(self, args, state, control, model, metrics, **_):
+                weights[metrics["eval_loss"]] = copy.deepcopy(model.state_dict())
+
+        settings = {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "adam_epsilon": 1e-4}
+        parts, weights = {"train_dataset": rows(8), "eval_dataset": rows(4, equal_labels=True)}, {}
+        with job(1):
+            reference = self.trainer(make(), 4, {**parts, "callbacks": [Keeper]}, **settings)
+            reference.train()
+        # The highest loss counts as the best, so that it is not the last.
+        assert max(weights) == next(iter(weights))
+        reference.model.load_state_dict(weights[max(weights)])
+        settings |= {"save_strategy": "steps", "save_steps": 2, "load_best_model_at_end": True}
+        settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
+
+        groups = self.world_size // 2
+        mesh, config = context_mesh(groups), {"version": 2, "state_dict_type": state_dict_type}
+        with fsdp_on_cpus(), shared_folder() as folder:
+            settings |= {"output_dir": folder, "fsdp": True}
+            for checkpoint in (None, os.path.join(folder, "checkpoint-2")):
+                with job(self.world_size):
+                    trainer = self.trainer(
+                        make(), 4 // groups, parts, fsdp_config=dict(config), **settings
+                    )
+                    parallelize_trainer(trainer, mesh).train(checkpoint)
+                    assert isinstance(trainer.model, FSDPModule)
+                    assert (
+                        trainer.accelerator.state.fsdp_plugin.state_dict_type.name
+                        == state_dict_type
+                    )
+                    self.assert_same_run(trainer, reference)
+
+    def test_fsdp_resumes_and_loads_the_best_model(self):
+        self.check_fsdp_checkpoints(llama, "FULL_STATE_DICT")
+
+    def test_fsdp_with_lora_resumes_and_loads_the_best_model(self):
+        self.check_fsdp_checkpoints(lora, "FULL_STATE_DICT")
+
+    def test_fsdp_with_sharded_checkpoints(self):
+        self.check_fsdp_checkpoints(llama, "SHARDED_STATE_DICT")
+
+    def test_evaluation_reports_the_steps_that_it_took(self):
+        class Watcher(transformers.TrainerCallback):
+            def on_predict(self, args, state, control, metrics, **_):
+                reports.append(("test", dict(metrics)))
+
+        groups, reports = self.world_size // 2, []
+        parts = {"eval_dataset": {"a": rows(7)}, "callbacks": [Watcher]}
+        with job(self.world_size):
+            trainer = parallelize_trainer(self.trainer(llama(), 1, parts), context_mesh(groups))
+            reports += [("eval_a", trainer.evaluate()), ("eval_a", trainer.state.log_history[-1])]
+            reports.append(("test", trainer.predict(rows(7)).metrics))
+        steps = [m[f"{name}_steps_per_second"] * m[f"{name}_runtime"] for name, m in reports]
+        assert [round(count) for count in steps] == [math.ceil(7 / groups)] * 4
+
+    def test_a_split_between_processes_is_one_between_groups(self):
+        groups = self.world_size // 2
+        with job(self.world_size):
+            trainer = parallelize_trainer(self.trainer(llama()), context_mesh(groups))
+            with trainer.accelerator.split_between_processes(list("abcd")) as part:
+                assert len(part) == 4 // groups
+                assert accelerate.utils.gather_object(part) == list("abcd")
+
+    def test_a_subclass_that_deals_and_gathers_rows_counts_groups(self):
+        class Subclass(transformers.Trainer):
+            def get_train_dataloader(self):
+                size, index = self.args.world_size, self.args.process_index
+                sampler = DistributedSampler(self.train_dataset, size, index, shuffle=False)
+                return DataLoader(self.train_dataset, 4 // size, sampler=sampler)
+
+            def compute_loss(self, model, inputs, **options):
+                firsts, index = inputs["input_ids"][:, 0], self.accelerator.process_index
+                everyones = accelerate.utils.gather(firsts)
+                assert everyones.tolist() == accelerate.utils.gather_object(firsts.tolist())
+                assert torch.equal(everyones.view(-1, len(firsts))[index], firsts)
+                seen.append(sorted(everyones.tolist()))
+                return super().compute_loss(model, inputs, **options)
+
+        mesh, runs = context_mesh(self.world_size // 2), []
+        for processes in (1, self.world_size):
+            with job(processes):
+                seen, trainer = [], self.trainer(llama(), kind=Subclass, max_steps=2, optim="sgd")
+                (trainer if processes == 1 else parallelize_trainer(trainer, mesh)).train()
+                runs.append((seen, logged(trainer, "loss")))
+                # Elsewhere ranks are counted, as without us.
+                assert len(accelerate.utils.gather(torch.ones(1))) == processes
+        assert runs[1][0] == runs[0][0]
+        assert_matches(runs[1][1], runs[0][1], 1e-4)
+
+    def test_each_trial_of_a_search_counts_groups(self):
+        def trial(trainer):
+            trainer.hp_search_backend = transformers.trainer_utils.HPSearchBackend.WANDB
+            trainer._hp_search_setup({"learning_rate": 0.05})  # as each search's `train` begins
+            trainer.train()
+            return trainer
+
+        groups, parts = self.world_size // 2, {"train_dataset": rows(8), "model_init": llama}
+        with job(1):
+            reference = trial(self.trainer(None, 4, parts, max_steps=2, optim="sgd"))
+        with job(self.world_size):
+            trainer = self.trainer(None, 4 // groups, parts, max_steps=2, optim="sgd")
+            self.assert_same_run(
+                trial(parallelize_trainer(trainer, context_mesh(groups))), reference
+            )
+
+    def test_a_sampler_that_splits_a_group_is_refused(self):
+        class Subclass(transformers.Trainer):
+            def _get_train_sampler(self, dataset):
+                return DistributedSampler(dataset)
+
+        mesh = context_mesh(self.world_size // 2)
+        with job(self.world_size), pytest.raises(ValueError, match="DistributedSampler splits"):
+            parallelize_trainer(self.trainer(llama(), kind=Subclass), mesh).train()
 
 
 class TestOneGroup(TrainerChecks, ProcessTest):
@@ -198,14 +282,14 @@ class TestFourRanks(TrainerChecks, ProcessTest):
             expected = reference.evaluate()
         with job(4):
             style = ContextParallel(placement=ZigZagShard(1))
-            model = parallelize_module(llama(), mesh := self.groups(1), style)
+            model = parallelize_module(llama(), mesh := context_mesh(1), style)
             trainer = self.trainer(model, 2, collator(dist.get_rank()), **settings)
             parallelize_trainer(trainer, mesh).train()
             assert trainer.evaluate()["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-5)
             self.assert_same_run(trainer, reference)
 
     def test_evaluation_counts_each_row_once(self):
-        mesh, items = self.groups(2, ("cp", "dp")), rows(7, equal_labels=True)
+        mesh, items = context_mesh(2, ("cp", "dp")), rows(7, equal_labels=True)
         for dataset in (items, Stream(items)):
             parts = {"eval_dataset": dataset, "compute_metrics": accuracy}
             with job(1):
@@ -229,12 +313,12 @@ class TestFourRanks(TrainerChecks, ProcessTest):
             reference.train()
         with job(4):
             trainer = self.trainer(None, 2, parts, **settings)
-            parallelize_trainer(trainer, self.groups(2, ("cp", "dp"))).train()
+            parallelize_trainer(trainer, context_mesh(2, ("cp", "dp"))).train()
             assert isinstance(trainer.model(rows(1)[0]["input_ids"][None]).logits, Sharded)
             self.assert_same_run(trainer, reference)
 
     def test_bad_set_ups_are_refused(self):
-        mesh = self.groups(2)
+        mesh = context_mesh(2)
         with pytest.raises(TypeError, match="Expected a Transformers Trainer"):
             parallelize_trainer(lora(), mesh)
         with job(1), pytest.raises(ValueError, match="sees 1 of the job's 4 ranks"):

@@ -1,51 +1,17 @@
 """An Accelerator in which each context group counts as one process."""
 
-from typing import Any, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-import torch
-import torch.distributed as dist
+from accelerate import PartialState
 from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import recursively_apply
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset
 
-from dtensor_cp._failures import doing
 from dtensor_cp._tensor.sharded import whole_of
-
-
-class DataDimension:
-    """The ranks that hold the same place as this one in each context group of the job."""
-
-    def __init__(self, mesh: DeviceMesh) -> None:
-        listed: list[Any] = [None] * dist.get_world_size()
-        with doing("listing the context groups"):
-            dist.all_gather_object(listed, tuple(dist.get_process_group_ranks(mesh.get_group())))
-        groups = sorted(set(listed))
-        if {len(group) for group in groups} != {len(listed) / len(groups)}:
-            raise ValueError(
-                f"The context groups {groups} do not divide the job's ranks into equal parts. Pass "
-                "one dimension of a mesh over all ranks."
-            )
-        columns = [list(column) for column in zip(*groups, strict=True)]
-        self._group = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(columns)[0])
-        own = columns[mesh.get_local_rank()]
-        self._order = [dist.get_group_rank(self._group, rank) for rank in own]
-        self.index, self.size = own.index(dist.get_rank()), len(own)
-        self.mesh = DeviceMesh.from_group(self._group, mesh.device_type)
-
-    def gather(self, tensor: Tensor) -> Tensor:
-        tensor = torch.atleast_1d(whole_of(tensor)).contiguous()
-        parts = [torch.empty_like(tensor) for _ in self._order]
-        with doing("gathering for the Trainer"):
-            dist.all_gather(parts, tensor, self._group)
-        return torch.cat([parts[i] for i in self._order])
-
-    def gather_items(self, items: Any) -> list[Any]:
-        parts: list[Any] = [None] * self.size
-        with doing("gathering for the Trainer"):
-            dist.all_gather_object(parts, items, self._group)
-        return [item for i in self._order for item in parts[i]]
+from dtensor_cp._training.processes import DataDimension
 
 
 class GroupAccelerator:
@@ -55,9 +21,14 @@ class GroupAccelerator:
     gradients, so their mean over all ranks is that over the groups.
     """
 
-    def __init__(self, accelerator: Any, data: DataDimension) -> None:
+    def __init__(self, accelerator: Any, data: DataDimension, splits_streams: bool) -> None:
         vars(self).update(_real=accelerator, _data=data, num_processes=data.size)
-        vars(self).update(prepares_training_data=False)
+        vars(self).update(splits_streams=splits_streams)
+
+    @property
+    def process_index(self) -> int:
+        """See Note [Groups and ranks]."""
+        return self._data.index if self._data.is_counted else self._real.process_index
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_real"), name)
@@ -77,7 +48,7 @@ class GroupAccelerator:
             return loader
         real, config = self._real, self._real.dataloader_config
         # Splitting a stream repeats samples at its end, which metrics would count twice.
-        is_whole = isinstance(loader.dataset, IterableDataset) and not self.prepares_training_data
+        is_whole = isinstance(loader.dataset, IterableDataset) and not self.splits_streams
         prepared = prepare_data_loader(
             loader,
             real.device,
@@ -95,6 +66,13 @@ class GroupAccelerator:
         )
         prepared._is_accelerate_prepared, prepared.is_read_by_each_group = True, is_whole
         return prepared
+
+    @contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        state = self._data.as_processes(PartialState())
+        split = PartialState.split_between_processes(state, inputs, apply_padding)
+        with self._data.counted(), split as part:
+            yield part
 
     def gather(self, tensors: Any) -> Any:
         return recursively_apply(self._data.gather, tensors, error_on_other_type=True)

@@ -54,19 +54,11 @@ class _SharedBatches:
                 "data_mesh and mesh must be different dimensions of one mesh, as mesh['dp'] and "
                 "mesh['cp'] are."
             )
-        own = [isinstance(loader, Iterable), _length_of(loader), _sampler_rank(loader)]
-        group = _gather(own, mesh)
-        is_split = len({row[2] for row in group} - {_UNKNOWN}) > 1
-        readable, lengths, split = zip(*_gather([*group[0][:2], is_split], data_mesh), strict=True)
+        first = _gather([isinstance(loader, Iterable), _length_of(loader)], mesh)[0]
+        readable, lengths = zip(*_gather(first, data_mesh), strict=True)
         if not all(readable):
             raise TypeError("The first rank of each context group needs a loader to iterate over.")
-        if any(split):
-            raise ValueError(
-                "The DistributedSampler splits the data between the ranks of a context group, of "
-                "which only the first reads: the rest of the data would be skipped. Give it the "
-                "data dimension, as in DistributedSampler(dataset, dp.size(), "
-                "dp.get_local_rank()), or use none if there is no such dimension."
-            )
+        check_sampler(loader, mesh, data_mesh)
         self._length = min(lengths)
 
     def __len__(self) -> int:
@@ -77,6 +69,21 @@ class _SharedBatches:
     def __iter__(self) -> Iterator[Any]:
         reads = self._mesh.get_local_rank() == 0
         return first_ranks_batches(self._loader if reads else (), self._mesh, self._data_mesh)
+
+
+def check_sampler(loader: Any, mesh: DeviceMesh, data_mesh: DeviceMesh | None) -> None:
+    is_split = len({rank for (rank,) in _gather([_sampler_rank(loader)], mesh)} - {_UNKNOWN}) > 1
+    if any(split for (split,) in _gather([is_split], data_mesh)):
+        raise ValueError(
+            "The DistributedSampler splits the data between the ranks of a context group, of "
+            "which only the first reads: the rest of the data would be skipped. Give it the "
+            "data dimension, as in DistributedSampler(dataset, dp.size(), "
+            "dp.get_local_rank()), or use none if there is no such dimension."
+        )
+
+
+def first_ranks_value(value: Any, mesh: DeviceMesh) -> Any:
+    return next(first_ranks_batches([value], mesh, None))
 
 
 def first_ranks_batches(
@@ -140,6 +147,7 @@ def _length_of(loader: Any) -> int:
 
 
 def _sampler_rank(loader: Any) -> int:
-    holders = loader, getattr(loader, "batch_sampler", None)
+    batches = getattr(loader, "batch_sampler", None)
+    holders = loader, batches, getattr(batches, "batch_sampler", None)  # Accelerate wraps it
     samplers = (getattr(holder, "sampler", None) for holder in holders)
     return next((s.rank for s in samplers if isinstance(s, DistributedSampler)), _UNKNOWN)

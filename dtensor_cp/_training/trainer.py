@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -14,7 +15,8 @@ from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.style import ContextParallel
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.sharded import whole_of
-from dtensor_cp._training.batches import first_ranks_batches
+from dtensor_cp._training import trl
+from dtensor_cp._training.batches import check_sampler, first_ranks_batches, first_ranks_value
 from dtensor_cp._trees import map_tensors
 
 _Trainer = TypeVar("_Trainer")
@@ -27,7 +29,8 @@ def parallelize_trainer(trainer: _Trainer, mesh: DeviceMesh) -> _Trainer:
     ``per_device_train_batch_size`` rows, and losses, gradients, metrics and the counts of tokens
     and steps are those of a job with one process for each group.
 
-    `ContextParallel` is applied to ``trainer.model``, unless you have applied it already.
+    `ContextParallel` is applied to ``trainer.model``, unless you have applied it already. TRL's
+    trainers work too. One that cannot be made exact raises, and so does such a setting.
 
     Args:
         trainer: A ``Trainer`` or an instance of a subclass. It is changed in place, and returned.
@@ -42,18 +45,18 @@ def parallelize_trainer(trainer: _Trainer, mesh: DeviceMesh) -> _Trainer:
     """
     ranks_of(mesh)
     _check_trainer(trainer)
-    from dtensor_cp._training.accelerator import DataDimension, GroupAccelerator
+    trl.check(trainer, dist.get_world_size() // mesh.size())
+    from dtensor_cp._training.processes import DataDimension
+    from dtensor_cp._training.speed import EvaluationSpeed
 
     changed: Any = trainer
     _parallelize_model(changed.model, mesh)
     data = DataDimension(mesh)
-    changed._context_mesh, changed._data_mesh = mesh, data.mesh
-    changed.accelerator = GroupAccelerator(changed.accelerator, data)
-    changed.gather_function = functools.partial(
-        changed.accelerator.gather_for_metrics,
-        use_gather_object=changed.args.eval_use_gather_object,
-    )
+    trl.count_groups(trainer, mesh, data.size, data.index)
+    changed._context_mesh, changed._groups, changed._speed = mesh, data, EvaluationSpeed()
+    changed.callback_handler.callbacks.insert(0, changed._speed)
     changed.__class__ = type(type(trainer).__name__, (_InGroups, type(trainer)), {})
+    changed._wrap_accelerator()
     return trainer
 
 
@@ -103,16 +106,59 @@ def _parallelize_model(model: nn.Module, mesh: DeviceMesh) -> None:
             )
 
 
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _counting_ranks(name: str) -> Callable[..., Any]:
+    """The trainer's method, on the real accelerator. See Note [Groups and ranks]."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _replaced(self, "accelerator", getattr(self.accelerator, "_real", self.accelerator)):
+            return getattr(self._stock, name)(*args, **kwargs)
+
+    return method
+
+
 class _InGroups:
     """Comes before the trainer's own class. Its accelerator does the rest."""
 
     accelerator: Any
+    args: Any
     _context_mesh: DeviceMesh
-    _data_mesh: DeviceMesh
+    _groups: Any
+    _speed: Any
 
     @property
     def _stock(self) -> Any:
         return super()
+
+    # FSDP shards the weights and the optimizer's state over all ranks.
+    _load_best_model = _counting_ranks("_load_best_model")
+    _load_from_checkpoint = _counting_ranks("_load_from_checkpoint")
+    _load_optimizer_and_scheduler = _counting_ranks("_load_optimizer_and_scheduler")
+    _save_optimizer_and_scheduler = _counting_ranks("_save_optimizer_and_scheduler")
+
+    def _wrap_accelerator(self) -> None:
+        from dtensor_cp._training.accelerator import GroupAccelerator
+
+        # The generations of a prompt may lie in several groups, in evaluation too.
+        splits_streams = trl.trains_on_rollouts(self)
+        self.accelerator = GroupAccelerator(self.accelerator, self._groups, splits_streams)
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Each trial of a hyperparameter search gets a new accelerator."""
+        self._stock.create_accelerator_and_postprocess()
+        self._wrap_accelerator()
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = self._stock.call_model_init(*args, **kwargs)
@@ -120,20 +166,48 @@ class _InGroups:
         return model
 
     def get_train_dataloader(self) -> Any:
-        self.accelerator.prepares_training_data = True
-        try:
-            return self._stock.get_train_dataloader()
-        finally:
-            self.accelerator.prepares_training_data = False
+        with _replaced(self.accelerator, "splits_streams", True):
+            return self._groups_loader(self._stock.get_train_dataloader)
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return self._groups_loader(self._stock.get_eval_dataloader, *args, **kwargs)
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return self._groups_loader(self._stock.get_test_dataloader, *args, **kwargs)
+
+    def _groups_loader(self, make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Samplers and workers' seeds also go by ``args.world_size`` and ``args.process_index``."""
+        state = self._groups.as_processes(self.args.distributed_state)
+        with self._groups.counted(), _replaced(self.args, "distributed_state", state):
+            loader = make(*args, **kwargs)
+        check_sampler(loader, self._context_mesh, self._groups.mesh)
+        return loader
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         # The ranks of a group read the same rows, but a collator may draw random numbers.
-        shared = first_ranks_batches(epoch_iterator, self._context_mesh, self._data_mesh)
-        return self._stock.get_batch_samples(shared, *args, **kwargs)
+        shared = first_ranks_batches(epoch_iterator, self._context_mesh, self._groups.mesh)
+        with self._groups.counted():
+            return self._stock.get_batch_samples(shared, *args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._groups.counted():
+            return self._stock.training_step(*args, **kwargs)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = next(first_ranks_batches([inputs], self._context_mesh, None))
-        return map_tensors(whole_of, self._stock.prediction_step(model, inputs, *args, **kwargs))
+        inputs = first_ranks_value(inputs, self._context_mesh)
+        with self._groups.counted():
+            outputs = self._stock.prediction_step(model, inputs, *args, **kwargs)
+        return map_tensors(whole_of, outputs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = self._stock.evaluation_loop(*args, **kwargs)
+        batch_size = self.args.eval_batch_size * self._groups.size
+        self._speed.note(kwargs.get("metric_key_prefix", "eval"), output.num_samples, batch_size)
+        return output
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        self._speed.correct(logs)
+        self._stock.log(logs, *args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._stock.get_total_train_batch_size(args) // self._context_mesh.size()

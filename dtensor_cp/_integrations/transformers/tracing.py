@@ -293,7 +293,8 @@ def _append_sinks(tensors: Any, dim: int) -> _Term:
 @_step(Tensor.max, torch.max)
 def _row_max(x: _Term, dim: int, keepdim: bool = False) -> Any:
     _require(_is(x, Role.SCORES) and _is_last(x, dim) and keepdim)
-    return torch.return_types.max((x.then(Role.ROW_MAX, (*x.shape[:3], 1)), None))
+    values_and_indices: Any = x.then(Role.ROW_MAX, (*x.shape[:3], 1)), None
+    return torch.return_types.max(values_and_indices)
 
 
 @_step(Tensor.sub, Tensor.__sub__)
