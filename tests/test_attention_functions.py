@@ -22,6 +22,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward  # n
 from transformers.models.llama import modeling_llama  # noqa: E402
 from transformers.models.llama.modeling_llama import repeat_kv  # noqa: E402
 
+from dtensor_cp._integrations.transformers import hooks  # noqa: E402
+
 STOCK = modeling_llama.eager_attention_forward
 LENGTH = 40
 
@@ -175,6 +177,13 @@ def test_layers_share_a_trace_but_not_their_sinks(monkeypatch):
     model = tiny("gpt_oss", layer_types=["full_attention"] * 2, initializer_range=0.2)
     assert compare(model, batch_for(model, "CausalLM"), 2) == []
     assert len(traces) == 2  # one on each rank
+
+
+def test_attention_stays_split_when_two_threads_install_the_hooks():
+    for _ in range(2):
+        hooks.install.__wrapped__()
+    model = llama()
+    assert compare(model, batch_for(model, "CausalLM"), 2) == []
 
 
 def layer(**fields):

@@ -24,7 +24,8 @@ accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 
 from families import VOCABULARY, tiny  # noqa: E402
-from trainers import context_mesh, fsdp_on_cpus, job, logged, shared_folder  # noqa: E402
+from stacks.life_cycle import common_folder  # noqa: E402
+from trainers import context_mesh, fsdp_on_cpus, job, logged  # noqa: E402
 
 LENGTH = 21
 
@@ -106,7 +107,7 @@ class TrainerChecks:
 
         groups = self.world_size // 2
         mesh, size, seen = context_mesh(groups), 4 // groups, set()
-        with job(self.world_size), shared_folder() as folder:
+        with job(self.world_size), common_folder() as folder:
             settings |= {"output_dir": folder, "save_strategy": "steps", "save_steps": 17}
             trainer = parallelize_trainer(self.trainer(lora(), size, **settings), mesh)
             head = trainer.model.get_output_embeddings()
@@ -144,7 +145,7 @@ class TrainerChecks:
 
         groups = self.world_size // 2
         mesh, config = context_mesh(groups), {"version": 2, "state_dict_type": state_dict_type}
-        with fsdp_on_cpus(), shared_folder() as folder:
+        with fsdp_on_cpus(), common_folder() as folder:
             settings |= {"output_dir": folder, "fsdp": True}
             for checkpoint in (None, os.path.join(folder, "checkpoint-2")):
                 with job(self.world_size):

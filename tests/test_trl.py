@@ -22,7 +22,8 @@ import peft  # noqa: E402
 import tokenizers  # noqa: E402
 import transformers  # noqa: E402
 from families import VOCABULARY, tiny  # noqa: E402
-from trainers import context_mesh, fsdp_on_cpus, job, shared_folder  # noqa: E402
+from stacks.life_cycle import common_folder  # noqa: E402
+from trainers import context_mesh, fsdp_on_cpus, job  # noqa: E402
 from trl import GRPOTrainer, RLOOTrainer  # noqa: E402
 
 WORDS = ["<pad>", "<bos>", "<eos>", *(f"w{i}" for i in range(VOCABULARY - 3))]
@@ -193,7 +194,7 @@ class TestOneGroup(ProcessTest):
         settings = {"optim": "adamw_torch", "adam_epsilon": 0.1}  # FSDP needs a state to load
         with job(1):
             expected = outcome(on_policy(GRPOTrainer, 2, **settings))
-        with fsdp_on_cpus(), shared_folder() as folder:
+        with fsdp_on_cpus(), common_folder() as folder:
             settings |= {"folder": folder, "save_strategy": "steps", "save_steps": 2, "fsdp": True}
             for checkpoint in (None, f"{folder}/checkpoint-2"):
                 with job(2):
@@ -340,7 +341,7 @@ def trainer_named(name, folder):
 def test_two_groups_train_as_two_processes(name):
     def run(mesh):
         torch.set_num_threads(1)
-        with fsdp_on_cpus(), job(mesh.size()), shared_folder() as folder:
+        with fsdp_on_cpus(), job(mesh.size()), common_folder() as folder:
             return outcome(
                 trainer_named(name, folder), context_mesh(2) if mesh.size() == 4 else None
             )

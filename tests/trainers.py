@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import shutil
-import tempfile
 from unittest import mock
 
 import accelerate
@@ -29,16 +27,6 @@ def job(processes):
 
 def logged(trainer, name):
     return torch.tensor([entry[name] for entry in trainer.state.log_history if name in entry])
-
-
-@contextlib.contextmanager
-def shared_folder():
-    path = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(path)
-    yield path[0]
-    dist.barrier()
-    if dist.get_rank() == 0:
-        shutil.rmtree(path[0])
 
 
 def context_mesh(groups, names=("dp", "cp")):

@@ -14,17 +14,19 @@ from dtensor_cp import _compat
 from dtensor_cp._tensor.sharded import Sharded, whole_of
 
 
-@functools.cache
 def install() -> None:
     """Wraps ``forward``: the encoder has no hook between its last layer and its norm."""
     stock: Any = nn.TransformerEncoder.forward
+    if hasattr(stock, "_dtensor_cp_patch"):
+        return
     route = functools.partial(_forward, stock)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return route(*args, **kwargs)
 
     # TorchScript compiles the wrapped function's source, but with the wrapper's globals.
-    wrapper = functools.wraps(stock)(_compat.copy_of(forward, stock.__globals__))
+    wrapper: Any = functools.wraps(stock)(_compat.copy_of(forward, stock.__globals__))
+    wrapper._dtensor_cp_patch = True
     nn.TransformerEncoder.forward = wrapper  # type: ignore[method-assign]
 
 

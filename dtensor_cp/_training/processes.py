@@ -85,9 +85,10 @@ class _GroupState:
         return getattr(vars(self).get("_state"), name)
 
 
-@functools.cache
 def _install() -> None:
     """Trainers import both functions by name, so the ones that those call are wrapped."""
+    if getattr(operations._gpu_gather, "func", None) is _gather:
+        return
     operations._gpu_gather = functools.partial(_gather, operations._gpu_gather)
     operations._gpu_gather_object = functools.partial(_gather_items, operations._gpu_gather_object)
 

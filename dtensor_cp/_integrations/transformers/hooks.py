@@ -42,7 +42,10 @@ def install() -> None:
 
     # A registered function could not replace "eager": that name stands for each model's own.
     def get_interface(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-        return functools.partial(_attention_function, lookup(*args, **kwargs))
+        found = lookup(*args, **kwargs)
+        # Threads may both have installed this, and wrapped twice, no function is recognised.
+        is_ours = isinstance(found, functools.partial) and found.func is _attention_function
+        return found if is_ours else functools.partial(_attention_function, found)
 
     modeling_utils.ALL_ATTENTION_FUNCTIONS.get_interface = get_interface
     for name in ("sdpa", "eager"):
