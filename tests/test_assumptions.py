@@ -36,14 +36,18 @@ PRIVATE = {
     "torch._C._distributed_c10d:Logger": "_get_ddp_logging_data",
     "torch._C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
-    "torch:Tensor": """_backward_hooks _is_view _make_wrapper_subclass
+    "torch": "_assert_async",
+    "torch.autograd:Variable": "_execution_engine",
+    "torch.autograd.function": "_SingleLevelFunction",
+    "torch.autograd.function:Function._backward_cls": "_forward_cls",
+    "torch:Tensor": """_backward_hooks _base _is_view _make_wrapper_subclass
         _post_accumulate_grad_hooks _version""",
     "torch:UntypedStorage": "_cdata",
     "torch._dynamo": "maybe_mark_dynamic(t,index)",
     "torch._dynamo.exc": "SkipFrame",
     "torch._dynamo.guards:GuardBuilder": "CLOSURE_MATCH",
-    "torch._dynamo.output_graph:OutputGraph": """call_user_compiler(self,gm) compiler_fn fake_mode
-        root_tracer side_effects traced_code""",
+    "torch._dynamo.output_graph:OutputGraph": """call_user_compiler(self,gm,example_inputs)
+        compiler_fn fake_mode root_tracer side_effects traced_code""",
     "torch._dynamo.side_effects:SideEffects": """id_to_variable is_modified load_cell
         store_attr_mutations""",
     "torch._dynamo.symbolic_convert:InstructionTranslator": "current_tx",
@@ -72,6 +76,8 @@ PRIVATE = {
     f"{FSDP}._fsdp_state:FSDPState": "_fsdp_param_groups|_fsdp_param_group _state_ctx",
     f"{FSDP}._fsdp_state:FSDPStateContext": "all_states",
     "torch.distributed.tensor:DTensor": "_local_tensor",
+    "torch.distributed.tensor._api": "_FromTorchTensor _ToTorchTensor",
+    "torch.distributed.tensor._api:_FromTorchTensor": "forward(ctx,input,device_mesh,placements)",
     "torch.distributed.tensor._dispatch:OpDispatcher": "_propagate_op_sharding_dispatch_slow_path",
     "torch.distributed.tensor._dtensor_spec": """DTensorSpec(mesh,placements,tensor_meta)
         TensorMeta(shape,stride,dtype)""",

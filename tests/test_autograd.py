@@ -92,6 +92,21 @@ class ExpInPlace(Exp):
         return x
 
 
+class AddInPlace(torch.autograd.Function):
+    """Writes as a kernel would, unseen by the tensor's own ops."""
+
+    @staticmethod
+    def forward(ctx, buffer, y):
+        ctx.mark_dirty(buffer)
+        target, source = (t.to_local() if isinstance(t, DTensor) else t for t in (buffer, y))
+        target.add_(source)
+        return buffer
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad
+
+
 class Pair(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -203,6 +218,45 @@ def function_that_marks_dirty(x, w):
 @scenario
 def function_that_marks_a_view_dirty(x, w):
     return backward(ExpInPlace.apply((x * w).view(-1, D)))
+
+
+@scenario
+def marking_a_view_dirty_gives_its_buffer_a_history(x, w):
+    buffer = torch.zeros_like(x)
+    other = buffer[..., 1:]
+    AddInPlace.apply(buffer[..., :2], (x * w)[..., 2:])
+    assert buffer.requires_grad
+    AddInPlace.apply(buffer[..., 1:3], x[..., :2])
+    return backward(Exp.apply(buffer), other)
+
+
+@scenario
+def marking_a_view_dirty_changes_the_history_of_its_base(x, w):
+    y = x * w
+    before = y + 1
+    view = AddInPlace.apply(y[..., :2], x[..., 2:].sin())
+    y.mul_(2)
+    last = ExpInPlace.apply(y[1])
+    return backward(y, view, before, last)
+
+
+@scenario
+def marking_a_base_dirty_changes_the_history_of_its_views(x, w):
+    y = x * w
+    views = y.transpose(0, 2), y[0], y.detach()
+    ExpInPlace.apply(y)
+    return backward(*views[:2]), views[2]
+
+
+@scenario
+def marking_a_view_dirty_without_gradients(x, w):
+    y = x * w
+    with torch.no_grad():
+        AddInPlace.apply(y[..., :2], x[..., 2:])
+    buffer = torch.zeros_like(x)
+    AddInPlace.apply(buffer[..., :2], x.detach()[..., 2:])
+    assert not buffer.requires_grad
+    return backward(y), buffer
 
 
 @scenario
@@ -419,6 +473,7 @@ def module_backward_hooks(x, w):
 @scenario
 def checkpoints(x, w):
     def block(y):
+        assert type(y) is type(x)
         return Exp.apply(Scale.apply(y, w).softmax(1)) * w
 
     return backward(*(checkpoint(block, x * 2, use_reentrant=r) for r in (False, True)))
@@ -445,6 +500,11 @@ def changing_a_leaf(x, w):
 @refused
 def changing_a_view_of_a_leaf(x, w):
     x[0].transpose(0, 1).add_(1)
+
+
+@refused
+def marking_a_view_of_a_leaf_dirty(x, w):
+    ExpInPlace.apply(x[0])
 
 
 @refused
@@ -507,15 +567,6 @@ def test_raises_as_on_one_device(mesh, name):
     for x, w in (leaves(2), leaves(2, mesh), leaves(7, mesh)):
         with pytest.raises(RuntimeError):
             REFUSED[name](x, w)
-
-
-@ranks(2)
-def test_marking_a_view_dirty_makes_backward_through_its_base_raise(mesh):
-    x, w = leaves(5, mesh)
-    y = x * w
-    ExpInPlace.apply(y[..., :2])
-    with pytest.raises(RuntimeError, match="Change a clone instead"):
-        backward(y)
 
 
 # See Note [Views that are copies].

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd.function import _SingleLevelFunction
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -34,6 +35,7 @@ are_overrides_on = torch._C._is_torch_function_enabled
 has_function_modes = torch._C._is_torch_function_mode_enabled
 in_transform = torch._C._are_functorch_transforms_active
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+assert_on_device = torch._assert_async
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 unflatten_like = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
 without_modes = _disable_current_modes
@@ -68,7 +70,7 @@ def in_backward() -> bool:
 
 def direct_apply(function: Any) -> Callable[..., Any]:
     """``function.apply`` with no Python in between. It must not be called `in_transform`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(_SingleLevelFunction, function).apply  # type: ignore[misc]
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
@@ -85,6 +87,11 @@ def in_function_forward() -> bool:
 def is_view(tensor: Tensor) -> bool:
     """Whether autograd ties it to a base. A detached tensor shares memory, but is no view."""
     return tensor._is_view()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor whose history changes when this one is changed in place."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def version(tensor: Tensor) -> int:
@@ -179,6 +186,13 @@ def never_compiled(function: _Function) -> _Function:
     """
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def skipped_by_dynamo(function: _Function) -> _Function:
+    """As `never_compiled`, but what the function calls is compiled as ever."""
+    actions = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(*actions))
     return function
 
 

@@ -1,7 +1,7 @@
 """Private names of the autograd engine."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -39,10 +39,24 @@ def will_accumulate(node: Any) -> bool:
     """Whether this backward adds to ``.grad`` of the leaf that a chain of nodes starts from."""
     while node.next_functions:
         node = node.next_functions[0][0]
+    return will_run(node)
+
+
+def will_run(node: Any) -> bool:
     try:
         return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked for
         return False
+
+
+def order_of(node: Any) -> int:
+    """Of the nodes that one thread made, those with higher numbers run first."""
+    return node._sequence_nr()
+
+
+def at_end_of_backward(callback: Callable[[], Any]) -> None:
+    """If the backward fails, ``callback`` is dropped instead."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def postpone(node: Any, place: int) -> None:

@@ -64,6 +64,35 @@ def trace_as_plain(
     OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]
 
 
+def trace_without_class(cls: type, adapt: Callable[[Any, Any, list[bool]], Any]) -> None:
+    """Makes Dynamo trace instances of ``cls``, which adds no data to a tensor, as plain ones.
+
+    Compiled code fails on a subclass. For a graph with such an input, ``adapt(compiled, graph,
+    flags)`` returns what to run; the flags say which inputs have the class.
+    """
+    from torch._dynamo.output_graph import OutputGraph
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def wrap_input(builder: Any, value: Tensor) -> Any:
+        value.__class__ = Tensor  # the guards are built later, and see the class
+        try:
+            return builder.wrap_tensor(value)
+        finally:
+            value.__class__ = cls
+
+    call_backend = OutputGraph.call_user_compiler
+
+    @functools.wraps(call_backend)
+    def call_user_compiler(output: Any, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        flags = [isinstance(value, cls) for value in inputs]
+        compiled = call_backend(output, graph, inputs)
+        return adapt(compiled, graph, flags) if any(flags) else compiled
+
+    for traces_numpy in (False, True):
+        VariableBuilder._type_dispatch_impl(traces_numpy)[cls] = wrap_input
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]
+
+
 def restore_subclass_dispatch(cls: Any) -> None:
     """Older torch sends a DTensor subclass to stock code, past its ``__torch_dispatch__``.
 

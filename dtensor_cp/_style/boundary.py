@@ -1,5 +1,6 @@
 """The two hooks that a style puts on a module."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -20,14 +21,16 @@ from dtensor_cp._style.callers import warn_if_peft_bypasses
 from dtensor_cp._style.calls import Call, Calls
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
-from dtensor_cp._style.outputs import Entry, GradientScale, lay_out
+from dtensor_cp._style.outputs import Entry, lay_out, once_each
 from dtensor_cp._style.replicas import buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._tensor import encoder
-from dtensor_cp._tensor.context import LastMemo
-from dtensor_cp._tensor.sharded import whole_of, wrap
+from dtensor_cp._tensor.context import LastMemo, ModuleCall, running
+from dtensor_cp._tensor.local_gradients import Kind, mark
+from dtensor_cp._tensor.local_outputs import InputScale
+from dtensor_cp._tensor.sharded import Sharded, shard_of, whole_of, wrap
 from dtensor_cp._tensor.views import resplit
-from dtensor_cp._trees import map_tensors
+from dtensor_cp._trees import map_tensors, tensors_in
 from dtensor_cp.placements import LoadBalancedShard
 
 # Every rank runs all of so few tokens, since splitting them would move the cached keys.
@@ -105,7 +108,7 @@ class Boundary:
         if not self.enabled or (alone and self._is_generating):
             return None
         refuse_jit_trace()
-        inputs, scale = Inputs(module, args, kwargs), GradientScale()
+        inputs, scale = Inputs(module, args, kwargs), InputScale()
         model = self._finder.find(module)
         if model is not None:
             inputs.values = {key: model.adapted(value) for key, value in inputs.values.items()}
@@ -116,18 +119,25 @@ class Boundary:
         if self._is_generating:
             agreed = self._check(module, inputs, call)
         if self._options.use_local_output and not alone:
-            inputs.values = map_tensors(_once_each(scale.apply), inputs.values)
+            inputs.values = map_tensors(once_each(partial(_scaled, scale=scale)), inputs.values)
         model = None if alone else model
-        main, arrival, hints = shard_inputs(inputs, self._options, self._mesh, model, self._last)
+        main, arrival, hints = shard_inputs(
+            inputs, self._options, self._mesh, model, self._last, scale
+        )
         context = main._context
         context.warned = self._warned
         context.unchecked |= not agreed  # the module may build its mask from those numbers
         if alone:
-            inputs.values = map_tensors(_once_each(whole_of), inputs.values)
+            inputs.values = map_tensors(once_each(whole_of), inputs.values)
         else:
             parts = _compat.modules_within(module)
             bridge_tensor_parallel(module, parts)
-            context.buckets = buckets_for(module, parts, context)
+            buckets, layout = buckets_for(module, parts, context), main._split.layout
+            context.call = ModuleCall(weakref.ref(module), layout, call.is_running, buckets)
+            call.scopes.enter_context(running(context))
+            for tensor in tensors_in(inputs.values):
+                if type(tensor) is Tensor:
+                    mark(tensor, Kind.WHOLE)  # see Note [Local work]
         call.entry = Entry(context, main._split, arrival, scale)
         if model is not None:
             scope = model.forward(hints.named, context.length, hints.document_start())
@@ -151,11 +161,10 @@ class Boundary:
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         if (entry := self._calls.end()) is None:
             return None
-        entry.context.buckets = None
         if output is None:
             return None
         if self._is_generating:
-            return map_tensors(_once_each(whole_of), output)
+            return map_tensors(once_each(whole_of), output)
         if entry.context.ranks.size == 1:
             output = map_tensors(lambda tensor: _as_on_more_ranks(tensor, entry), output)
         return lay_out(output, self._options, entry)
@@ -185,16 +194,10 @@ def _hooked_to(module: nn.Module) -> list[Boundary]:
     return [owner for owner in owners if isinstance(owner, Boundary)]
 
 
-def _once_each(function: Any) -> Any:
-    """A tensor that is passed twice stays one tensor."""
-    results: dict[int, Tensor] = {}
-
-    def apply(tensor: Tensor) -> Tensor:
-        if id(tensor) not in results:
-            results[id(tensor)] = function(tensor)
-        return results[id(tensor)]
-
-    return apply
+def _scaled(tensor: Tensor, scale: InputScale) -> Tensor:
+    if isinstance(tensor, Sharded) and tensor.requires_grad and torch.is_grad_enabled():
+        return wrap(scale.apply(shard_of(tensor)), tensor._split, tensor._context)
+    return scale.apply(tensor)
 
 
 def _as_on_more_ranks(tensor: Tensor, entry: Entry) -> Tensor:

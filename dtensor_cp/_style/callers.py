@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 
-def refuse_if_pipeline_stage(world_size: int) -> None:
-    """For a module that takes local shards with gradients, and leads to a shared loss.
+def is_pipeline_stage() -> bool:
+    return _is_called_by("torch.distributed.pipelining")
 
-    A stage cannot see how the others are styled. See Note [Each rank's own loss].
-    """
-    if _is_called_by("torch.distributed.pipelining"):
-        raise ValueError(
-            "This pipeline stage takes local shards, but lacks use_local_output=True. The stages "
-            f"that made them would get 1/{world_size} of their parameters' gradients. "
-            "Set it on every stage, and let each rank compute the loss of its own tokens."
-        )
+
+def refuse_shared_loss(fault: str) -> None:
+    """A stage cannot tell the others what kind its loss is. See Note [Each rank's own loss]."""
+    raise ValueError(
+        f"This pipeline stage takes local shards, but {fault}. The stages that made them would get "
+        "only a part of their parameters' gradients. Set use_local_output=True on every stage, and "
+        "let each rank compute the loss of its own tokens."
+    )
 
 
 def warn_if_peft_bypasses(boundary: Any, *_: Any) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,11 +13,14 @@ from dtensor_cp._collectives import Split
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._style.agreement import check_whole_inputs
-from dtensor_cp._style.callers import refuse_if_pipeline_stage
+from dtensor_cp._style.callers import is_pipeline_stage, refuse_shared_loss
 from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context, LastMemo, ranks_of
+from dtensor_cp._tensor.crossings import enter
 from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
+from dtensor_cp._tensor.local import as_plain
+from dtensor_cp._tensor.local_outputs import InputScale
 from dtensor_cp._tensor.sharded import Sharded, whole_of, wrap
 from dtensor_cp._tensor.views import resplit
 from dtensor_cp._trees import map_tensors, tensors_in
@@ -121,17 +125,19 @@ def shard_inputs(
     mesh: DeviceMesh,
     model: TransformersModel | None,
     last: LastMemo,
+    scale: InputScale,
 ) -> tuple[Sharded, Split | None, Hints]:
     """Shards the main input. Returns it, how it was split when it arrived, and the call's hints."""
     key, given = inputs.main(options.seq_dim)
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
-    takes_shards = _wrap_local_shards(inputs, given, options, mesh)
+    takes_shards = _wrap_local_shards(inputs, given, options, mesh, scale)
     agreed = check_whole_inputs(inputs.by_name(), options, mesh)
-    if takes_shards and given.requires_grad and not options.use_local_output and mesh.size() > 1:
-        refuse_if_pipeline_stage(mesh.size())
+    passes_gradients = takes_shards and given.requires_grad and mesh.size() > 1
+    if passes_gradients and not options.use_local_output and is_pipeline_stage():
+        refuse_shared_loss("lacks use_local_output=True")
     given = tensors_in(inputs.values[key])[place]
 
-    main = _adopted(given, mesh)
+    main = _adopted(as_plain(given), mesh)
     arrival = main._split if isinstance(main, Sharded) else None
     hints = Hints(inputs.by_name(), main.shape, options.seq_dim % main.ndim, model)
     split, context = _choose_split(main, options, mesh, hints)
@@ -209,7 +215,9 @@ def _beside(tensor: Tensor, main: Sharded) -> Tensor:
     return resplit(tensor, tensor._split, main._context)
 
 
-def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: DeviceMesh) -> bool:
+def _wrap_local_shards(
+    inputs: Inputs, main: Tensor, options: Options, mesh: DeviceMesh, scale: InputScale
+) -> bool:
     """Replaces the inputs that ``input_layouts`` declares as shards by sharded tensors, if any."""
     layouts = options.input_layouts
     if layouts is None or isinstance(layouts, Replicate):
@@ -229,6 +237,8 @@ def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: Dev
     shapes = gather_shapes([tensor for _, tensor, _ in declared], ranks_of(mesh), mesh)
     main_shapes = next((s for s, (_, t, _) in zip(shapes, declared, strict=True) if t is main), [])
 
+    is_stage = options.use_local_output and main.requires_grad and is_pipeline_stage()
+    if_shared = partial(refuse_shared_loss, "its loss is shared") if is_stage else None
     wrapped: dict[tuple[int, _Split], Tensor] = {}
     for (key, tensor, layout), own_shapes in zip(declared, shapes, strict=True):
         if for_all:
@@ -238,7 +248,9 @@ def _wrap_local_shards(inputs: Inputs, main: Tensor, options: Options, mesh: Dev
             layout = _along(layout, dim)
         if (id(tensor), layout) not in wrapped:
             split, context = placed_as_given(layout, own_shapes, mesh)
-            wrapped[id(tensor), layout] = wrap(tensor.view_as(tensor), split, context)
+            shard, weights = enter(tensor, context.ranks, scale, if_shared)
+            weights.check_on_device(context.ranks, shard.device)
+            wrapped[id(tensor), layout] = wrap(shard, split, context)
         inputs.values[key] = _replaced(inputs.values[key], tensor, wrapped[id(tensor), layout])
     return True
 

@@ -1,52 +1,23 @@
-"""Laying out a module's outputs, and the gradients of local ones.
+"""Laying out a module's outputs."""
 
-Note [Each rank's own loss]
-When shards leave as plain tensors, each rank computes a loss of its own. Inside the module we then
-backpropagate the *mean* of those losses, which is what parameters should get. So gradients shrink
-by the number of ranks where they enter, and grow by it again where they leave through an input.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from dtensor_cp._collectives import Split, share
+from dtensor_cp._collectives import Split
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.crossings import enter
 from dtensor_cp._tensor.factories import placed, redistribute
-from dtensor_cp._tensor.sharded import Sharded, shard_of, whole_of, wrap
+from dtensor_cp._tensor.local import LocalTensor
+from dtensor_cp._tensor.local_outputs import InputScale, local_output
+from dtensor_cp._tensor.sharded import Sharded, shard_of, whole_of
 from dtensor_cp._tensor.views import resplit
 from dtensor_cp._trees import map_tensors, tensors_in
 from dtensor_cp.placements import _is_split, _OrderedShard
-
-
-@dataclass
-class GradientScale:
-    """A factor that may be set after the forward pass has used it."""
-
-    value: float = 1.0
-
-    def apply(self, tensor: Tensor) -> Tensor:
-        if not (tensor.requires_grad and torch.is_grad_enabled()):
-            return tensor
-        if isinstance(tensor, Sharded):
-            return wrap(self.apply(shard_of(tensor)), tensor._split, tensor._context)
-        return _Scaled.apply(tensor, self)
-
-
-class _Scaled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, scale: GradientScale) -> Tensor:
-        ctx.scale = scale
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return grad if ctx.scale.value == 1 else grad * ctx.scale.value, None
 
 
 @dataclass
@@ -56,7 +27,7 @@ class Entry:
     context: Context
     split: Split
     arrival: Split | None
-    input_scale: GradientScale
+    input_scale: InputScale
 
 
 def lay_out(output: Any, options: Options, entry: Entry) -> Any:
@@ -75,7 +46,7 @@ def lay_out(output: Any, options: Options, entry: Entry) -> Any:
             )
         items = [_lay_out_one(x, to, options, entry) for x, to in zip(items, layouts, strict=True)]
         output = _with_tensors(output, tensors_in(items))
-    return _made_local(output, entry) if options.use_local_output else output
+    return _made_local(output, entry) if options.use_local_output else _outside(output)
 
 
 def _with_tensors(tree: Any, tensors: list[Tensor]) -> Any:
@@ -142,16 +113,49 @@ def _laid_out(x: Tensor, layout: Any, options: Options, entry: Entry) -> Tensor:
     return resplit(x, split, replace(context, placement=own.placement, length=own.length))
 
 
+def _outside(output: Any) -> Any:
+    """Views of the sharded outputs that are no longer inside the module, even when recomputed."""
+    contexts: dict[Context, Context] = {}
+
+    def view(x: Tensor) -> Tensor:
+        if not isinstance(x, Sharded) or x._context.call is None:
+            return x
+        if x._context not in contexts:
+            contexts[x._context] = replace(x._context, call=None)
+        return resplit(x, x._split, contexts[x._context])
+
+    return map_tensors(once_each(view), output)
+
+
 def _made_local(output: Any, entry: Entry) -> Any:
+    """See Note [Each rank's own loss]."""
     ranks = entry.context.ranks
-    if not any(isinstance(x, Sharded) for x in tensors_in(output)):
+    if not any(isinstance(x, (Sharded, LocalTensor)) for x in tensors_in(output)):
         return output
-    entry.input_scale.value = ranks.size
-    mean = GradientScale(1 / ranks.size)
+    if ranks.size > 1:
+        entry.input_scale.ranks = ranks
 
     def local(x: Tensor) -> Tensor:
         if isinstance(x, Sharded):
-            return mean.apply(shard_of(x))
-        return x if isinstance(x, DTensor) else mean.apply(share(x, ranks))
+            return local_output(shard_of(x), True, ranks)
+        if isinstance(x, DTensor):
+            return x
+        if isinstance(x, LocalTensor):  # a shard that the module took out by itself
+            shard, weights = enter(x, ranks)
+            weights.check_on_device(ranks, shard.device)
+            return local_output(shard, True, ranks)
+        return local_output(x, False, ranks)
 
     return map_tensors(local, output)
+
+
+def once_each(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A tensor that is passed twice stays one tensor."""
+    results: dict[int, Tensor] = {}
+
+    def apply(tensor: Tensor) -> Tensor:
+        if id(tensor) not in results:
+            results[id(tensor)] = function(tensor)
+        return results[id(tensor)]
+
+    return apply

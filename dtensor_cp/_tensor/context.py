@@ -1,8 +1,12 @@
 """What travels with sharded tensors, so that a checkpoint's recomputation finds it again."""
 
 import sys
+import threading
 import warnings
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -12,6 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, Split, share
+from dtensor_cp._compat import engine
+from dtensor_cp._layout import Layout
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._tensor.buckets import GradientBuckets, local_part
 from dtensor_cp._tensor.forms import Memo
@@ -19,6 +25,7 @@ from dtensor_cp._tensor.gradients import ParameterGradients
 from dtensor_cp.placements import _Split
 
 _LIBRARIES = ("dtensor_cp", "torch", "einops")  # a warning points past these, at their caller
+_thread = threading.local()
 
 
 class GatherWarning(UserWarning):
@@ -32,13 +39,36 @@ class GatherWarning(UserWarning):
 
 
 @dataclass(eq=False, slots=True)
-class Context:
+class ModuleCall:
+    """One call of a styled module. The tensors inside it have it; its outputs do not."""
+
+    module: weakref.ref[nn.Module]
+    layout: Layout  # of the main input
+    is_running: Callable[[], bool]
+    buckets: GradientBuckets | None  # while it runs
+    names: dict[int, str] = field(default_factory=dict)
+
+    def end(self) -> None:
+        self.is_running, self.buckets = lambda: False, None
+
+    def name_of(self, parameter: Tensor) -> str | None:
+        if id(parameter) not in self.names and (module := self.module()) is not None:
+            self.names.update((id(p), name) for name, p in module.named_parameters())
+        return self.names.get(id(parameter))
+
+
+class _WeaklyHeld:
+    __slots__ = ("__weakref__",)
+
+
+@dataclass(eq=False, slots=True)
+class Context(_WeaklyHeld):
     mesh: DeviceMesh
     ranks: Ranks
     placement: _Split  # what the user asked for; derived tensors report it where it still holds
     length: int  # of the dimension that it was asked for
     strategy: str = "auto"
-    buckets: GradientBuckets | None = None  # while the styled module runs
+    call: ModuleCall | None = None
     warned: set[tuple[str, str, int]] = field(default_factory=set)
     gradients: ParameterGradients | None = None
     profile: Profile | None = None
@@ -54,8 +84,13 @@ class Context:
             return local_part(whole)
         shared = None
         if self.gradients is not None and _is_parameter(whole):
-            shared = self.gradients.share(whole, self.buckets)
+            shared = self.gradients.share(whole, self.call.buckets if self.call else None)
         return share(local_part(whole), self.ranks) if shared is None else shared
+
+    def warn_if_inside(self, op: str, split: Split) -> None:
+        """For a gather that the user asks for: only inside a styled module is it a loss."""
+        if self.call is not None and split.layout.length > 1 and self.call.is_running():
+            self.warn_of_gather(op)
 
     def warn_of_gather(self, op: str) -> None:
         """Warns once for each op and line of the user's code."""
@@ -77,6 +112,46 @@ class Context:
                 stacklevel=level,
             )
             self.warned.add(site)
+
+
+@contextmanager
+def running(context: Context) -> Iterator[None]:
+    """Spans the forward pass of a styled module."""
+    before = getattr(_thread, "running", None)
+    _thread.running = weakref.ref(context), engine.recomputation_id()
+    try:
+        yield
+        _thread.running = before  # not after an interrupt: see Note [Interrupted calls]
+    finally:
+        if context.call is not None:
+            context.call.end()
+
+
+def note_use(context: Context) -> None:
+    """A checkpoint recomputes after the call has ended, so only its tensors can tell of it."""
+    recomputation = context.call and engine.recomputation_id()
+    if recomputation is not None and running_context(context.ranks) is None:
+        _thread.running = weakref.ref(context), recomputation
+
+
+def running_context(ranks: Ranks | None = None) -> Context | None:
+    """That of the styled module which this thread is inside of, if it runs on ``ranks``."""
+    reference, recomputation = getattr(_thread, "running", None) or (lambda: None, None)
+    context = reference()
+    if context is None or recomputation != engine.recomputation_id():
+        return None
+    is_inside = recomputation is not None or context.call.is_running()
+    return context if is_inside and ranks in (None, context.ranks) else None
+
+
+def inherited(split: Split, fresh: Context, outer: Context | None = None) -> Context:
+    """For a new sharded tensor: inside a styled module, it takes on the style's settings."""
+    outer = outer or running_context(fresh.ranks)
+    if outer is None or outer.call is None:
+        return fresh
+    if split.layout == outer.call.layout:
+        return outer
+    return replace(outer, placement=fresh.placement, length=fresh.length, memo=fresh.memo)
 
 
 class LastMemo:

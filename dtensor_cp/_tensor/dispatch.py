@@ -14,6 +14,7 @@ from dtensor_cp._random import draw_seed, seeded
 from dtensor_cp._tensor import factories, fused_loss, rules  # noqa: F401  (they register rules)
 from dtensor_cp._tensor.forms import in_memory_order
 from dtensor_cp._tensor.gathering import run_gathered
+from dtensor_cp._tensor.local import LocalTensor, as_plain
 from dtensor_cp._tensor.routes import RULES, Call, Cut, Local, LocalLength, Route, map_arguments
 from dtensor_cp._tensor.sharded import Sharded, part_of, whole_of, wrap
 from dtensor_cp._tensor.shortcuts import remember
@@ -51,6 +52,8 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
         if isinstance(tensor, Sharded):
             if tensor._context.mesh is not context.mesh and tensor._context.mesh != context.mesh:
                 raise factories.mixed_meshes(context.mesh, tensor._context.mesh)
+        elif isinstance(tensor, LocalTensor):
+            return make_call(func, *map_tensors(as_plain, (args, kwargs)))
         elif isinstance(tensor, DTensor):
 
             def adopted(t: Tensor, stock: DTensor = tensor) -> Tensor:

@@ -17,8 +17,11 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from dtensor_cp._collectives import Ranks, Split, gather_integers, move
 from dtensor_cp._compat import patches
 from dtensor_cp._layout import consecutive
+from dtensor_cp._tensor import crossings
 from dtensor_cp._tensor.agreement import Facts
-from dtensor_cp._tensor.context import Context, ranks_of
+from dtensor_cp._tensor.context import Context, inherited, ranks_of
+from dtensor_cp._tensor.local import LocalTensor, as_plain, on_local_tensors
+from dtensor_cp._tensor.local_gradients import NO_WEIGHTS, Weights
 from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, part_of, wrap
 from dtensor_cp._tensor.views import resplit
 from dtensor_cp.placements import _is_split, _layout_of, _OrderedShard, _Split
@@ -70,7 +73,7 @@ def distribute_tensor(
     if isinstance(tensor, DTensor):
         raise ValueError("The tensor is a DTensor already. Call its `redistribute` instead.")
     split, context = placed(placements[0], tensor.shape, device_mesh)
-    ranks, data = context.ranks, tensor.detach()
+    ranks, data = context.ranks, as_plain(tensor).detach()
     if data.device.type != device_mesh.device_type and not data.is_meta:
         data = data.to(device_mesh.device_type)
     source, context.unchecked = None, not data.is_meta
@@ -83,7 +86,8 @@ def distribute_tensor(
         source = Split(split.dim, consecutive(sizes))
         data = data.narrow(split.dim, 0, sizes[ranks.rank])
     shard = data.clone() if source == split else move(data, source, split, ranks)
-    return wrap(shard, split, context).requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+    made: Any = wrap(shard, split, inherited(split, context))
+    return made.requires_grad_(tensor.requires_grad)
 
 
 @torch.compiler.disable
@@ -101,7 +105,10 @@ def from_local(
         device_mesh: A 1-D mesh.
         placements: One placement, in a sequence.
         shape: The global shape. Without it, the ranks exchange their shapes, which may be uneven.
-            With it nothing travels, and attention trusts that the ranks agree.
+            With it the host waits for nothing, and attention trusts that the ranks agree.
+
+    Inside a styled module the result has the style's settings, and the weights that
+    ``local_tensor`` was computed with get their single-device gradients.
 
     Example::
 
@@ -118,14 +125,17 @@ def from_local(
     if local_tensor.device.type != device_mesh.device_type and not local_tensor.is_meta:
         local_tensor = local_tensor.to(device_mesh.device_type)
     placement, ranks = placements[0], ranks_of(device_mesh)
+    shard, weights = crossings.enter(local_tensor, ranks)
     if shape is None:
-        (shapes,) = gather_shapes([local_tensor], ranks, device_mesh)
+        (shapes,) = gather_shapes([local_tensor], ranks, device_mesh, weights)
         split, context = placed_as_given(placement, shapes, device_mesh)
         context.unchecked = not local_tensor.is_meta
     else:
         split, context = placed(placement, shape, device_mesh)
         _check_shard_shape(local_tensor.shape, shape, split, ranks.rank, placement)
-    return wrap(local_tensor.view_as(local_tensor), split, context)  # type: ignore[return-value]
+        weights.check_on_device(ranks, shard.device)
+    context = inherited(split, context, crossings.context_around(local_tensor, ranks))
+    return wrap(shard, split, context)  # type: ignore[return-value]
 
 
 def redistribute(
@@ -154,8 +164,9 @@ def redistribute(
         split, context = placed(placements[0], x.shape, mesh)
         if isinstance(x, Sharded):
             context = replace(x._context, placement=context.placement, length=context.length)
-        return resplit(x, split, context)
+        return resplit(x, split, context if isinstance(x, Sharded) else inherited(split, context))
     if isinstance(x, Sharded):
+        x._context.warn_if_inside("redistribute", x._split)
         x = DTensor.from_local(part_of(x, None, x._context), mesh, [Replicate()])
     return _as_replicated(DTensor.redistribute(x, mesh, placements))
 
@@ -178,7 +189,7 @@ def adopt(x: DTensor, context: Context | None = None) -> Tensor:
     split, own_context = placed(x.placements[0], x.shape, x.device_mesh)
     shard = x.to_local()
     _check_shard_shape(shard.shape, x.shape, split, own_context.ranks.rank, x.placements[0])
-    return wrap(shard, split, context or own_context)
+    return wrap(shard, split, context or inherited(split, own_context))
 
 
 def mixed_meshes(ours: DeviceMesh, other: DeviceMesh) -> Exception:
@@ -214,14 +225,15 @@ def placed_as_given(
 
 
 def gather_shapes(
-    tensors: Sequence[Tensor], ranks: Ranks, mesh: DeviceMesh
+    tensors: Sequence[Tensor], ranks: Ranks, mesh: DeviceMesh, weights: Weights = NO_WEIGHTS
 ) -> list[list[tuple[int, ...]]]:
-    """For each tensor, its shape on each rank."""
+    """For each tensor, its shape on each rank. The check of ``weights`` rides along."""
     width = 16  # the message has one size, whatever the ranks' tensors are
     if any(tensor.ndim > width for tensor in tensors):
         raise ValueError(f"A shard can have at most {width} dimensions.")
     own = [size for t in tensors for size in (*t.shape, *[-1] * (width - t.ndim))]
-    table = gather_integers(own, ranks, torch.device(mesh.device_type))
+    table = gather_integers([*own, weights.digest], ranks, torch.device(mesh.device_type))
+    weights.check([row[-1] for row in table])
     return [
         [tuple(size for size in row[start : start + width] if size >= 0) for row in table]
         for start in range(0, len(own), width)
@@ -281,9 +293,12 @@ def _install_patches() -> None:
     from dtensor_cp._tensor.attention import attention
     from dtensor_cp._tensor.compiled import SHARD_AWARE, attention_example, compile_graph
     from dtensor_cp._tensor.flex import flex_attention
+    from dtensor_cp._tensor.functions import watch_custom_functions
 
+    watch_custom_functions()
     patches.restore_subclass_dispatch(ShardedDTensor)
     patches.trace_as_plain([Sharded, ShardedDTensor], compile_graph, SHARD_AWARE)
+    patches.trace_without_class(LocalTensor, on_local_tensors)
     trace_as_one_node(attention, attention_example, {"q", "k", "v", "return_lse"})
     patches.route_flex_attention(Sharded, flex_attention)
     encoder.install()

@@ -28,7 +28,7 @@ from dtensor_cp import _compat
 from dtensor_cp._collectives import Split, move
 from dtensor_cp._compat import never_compiled
 from dtensor_cp._tensor.aliases import Aliases
-from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.context import Context, note_use
 from dtensor_cp._tensor.forms import CONTIGUOUS, Form
 from dtensor_cp._tensor.relay import ATTACH
 from dtensor_cp.placements import _placement_of
@@ -98,6 +98,7 @@ class Sharded(Tensor):
     @property
     @never_compiled
     def placements(self) -> tuple[Placement, ...]:
+        note_use(self._context)  # a `from_local` is likely to follow
         return (_placement_of(self._split.layout, self._split.dim, self._context.placement),)
 
     @property
@@ -115,11 +116,12 @@ class Sharded(Tensor):
             raise ValueError(
                 f"The gradient of a shard is placed as {self.placements}. Omit grad_placements."
             )
-        return shard_of(self)
+        return crossings.to_local(self)
 
     @never_compiled
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """The whole tensor in its original order, on every rank. Differentiable."""
+        self._context.warn_if_inside("full_tensor", self._split)
         whole = whole_of(self)
         if grad_placements is None or grad_placements[0].is_replicate():
             return whole
@@ -163,6 +165,13 @@ class Sharded(Tensor):
 
 class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc,override]
     __slots__ = ("_aliases", "_context", "_form", "_node", "_shard", "_viewed")  # a dict is slower
+
+    @never_compiled
+    def detach(self) -> Tensor:
+        if not _compat.in_backward():
+            return Tensor.detach(self)
+        with torch.enable_grad():  # the inputs of a reentrant checkpoint must stay DTensors
+            return Tensor.detach(self)
 
     def __create_write_items__(self, fqn: str, object: Any) -> Any:
         return DTensor.__create_write_items__(self._checkpointable(), fqn, object)
@@ -262,4 +271,4 @@ class _Unwrap(torch.autograd.Function):
 
 
 # These need the names above.
-from dtensor_cp._tensor import dispatch, factories, shortcuts  # noqa: E402
+from dtensor_cp._tensor import crossings, dispatch, factories, shortcuts  # noqa: E402

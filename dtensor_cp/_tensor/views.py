@@ -12,7 +12,7 @@ from dtensor_cp import _compat
 from dtensor_cp._collectives import Split
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, part_of, wrap
+from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, part_of, shard_of, wrap
 
 
 def resplit(tensor: Tensor, split: Split, context: Context) -> Sharded:
@@ -39,9 +39,13 @@ def note_view(view: Sharded, base: Sharded, detached: bool = False) -> None:
     recorded = is_grad_enabled()
     if recorded and not view._shard.requires_grad and base._shard.requires_grad:
         return  # detached, in a compiled graph
-    view._viewed = base if base._viewed is None else base._viewed
+    view._viewed = _base_of(base)
     if not (recorded and base._recorded):
         view._recorded = False
+
+
+def _base_of(x: Sharded) -> Sharded:
+    return x if x._viewed is None else x._viewed
 
 
 def lost_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tensor:
@@ -77,17 +81,26 @@ def check_writable(x: Sharded) -> None:
 
 def note_write(x: Sharded) -> None:
     """Hangs ``x`` and its aliases off their shards again, whose history has just changed."""
-    members = [x]
     if x._aliases is not None:
         x._aliases.note_write()
-        members = x._aliases.members()
+    _follow_shards([x] if x._aliases is None else x._aliases.members())
+
+
+def note_dirty(x: Sharded) -> None:
+    """``mark_dirty`` has given the wrapper a new history, which its base and views must follow."""
+    members = [] if x._aliases is None else x._aliases.members()
+    others = [one for one in members if one is not x and _base_of(one) is _base_of(x)]
     with _compat.without_subclass_overrides():
-        with_history = [member for member in members if member.grad_fn is not None]
-        if _compat.in_function_forward() and len(with_history) > 1:
-            # `mark_dirty` will give one wrapper a new history, and tell the others nothing.
-            for member in with_history:
-                if member is not x:
-                    _forget_history(member)
+        has_new_history = is_grad_enabled() and x.grad_fn is not x._node
+    if others and has_new_history:
+        check_writable(x)
+        memory = x._shard
+        link(x, _Overwritten.apply(memory, shard_of(x)), bypassed=False)
+        _follow_shards(others)
+
+
+def _follow_shards(members: list[Sharded]) -> None:
+    with _compat.without_subclass_overrides():
         for member in members:
             if is_grad_enabled() and _is_cut_off(member):
                 _forget_history(member)
@@ -130,6 +143,19 @@ class _Rewrap(torch.autograd.Function):
         return None, grad_shard(ctx.place, grad)
 
 
+class _Overwritten(torch.autograd.Function):
+    """As ``old.copy_(new)``, for two tensors that share their memory."""
+
+    @staticmethod
+    def forward(ctx: Any, old: Tensor, new: Tensor) -> Tensor:
+        ctx.mark_dirty(old)
+        return old
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return torch.zeros_like(grad), grad.clone()  # a view's backward overwrites `grad`
+
+
 class _Outdated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Sharded) -> Sharded:
@@ -140,6 +166,6 @@ class _Outdated(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         raise RuntimeError(
             "A sharded tensor was used after its memory was changed in place through another "
-            "tensor, in a way that autograd cannot follow: by or behind a custom "
-            "autograd.Function, or behind an op that returns several views. Change a clone instead."
+            "tensor, in a way that autograd cannot follow: it is a view that a custom "
+            "autograd.Function returned, or one of several from one op. Change a clone instead."
         )

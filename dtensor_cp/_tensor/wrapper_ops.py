@@ -51,8 +51,8 @@ def _refused(func: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(
             f"{function} passes a sharded tensor's `data_ptr` to a kernel of its own, as a fused "
             "linear cross-entropy in Triton does. Use torch's ops, such as "
-            "F.linear_cross_entropy. Or give it `.to_local()`, and add up the ranks' losses and "
-            "weight gradients, as docs/composition.md shows."
+            "F.linear_cross_entropy. Or give it `.to_local()`, and add up the ranks' losses, "
+            "as docs/composition.md shows."
         )
     raise NotImplementedError(
         f"`{name}` works on a tensor's memory or changes its shape in place, which a sharded "

@@ -18,7 +18,7 @@ from torch.distributed.pipelining import (
 )
 from torch.distributed.tensor import DTensor
 
-from dtensor_cp import ZigZagShard
+from dtensor_cp import ZigZagShard, from_local
 from stacks import grid, styled
 
 ORDER = ZigZagShard(1)
@@ -77,6 +77,19 @@ class PipelineCases:
         with pytest.raises((ValueError, RuntimeError)) as raised:
             run.step(randn(2, 4, 16).requires_grad_(), target=torch.zeros(2))
         assert "lacks use_local_output=True" in f"{raised.value} {raised.value.__cause__}"
+
+    def test_a_stage_that_joins_its_local_outputs_for_a_shared_loss_is_refused(self):
+        mesh = init_device_mesh("cpu", (1, self.world_size), mesh_dim_names=("pp", "cp"))
+        part = styled(stages(2)[1], mesh, input_layouts=ORDER, use_local_output=True)
+        stage = PipelineStage(part, 0, 1, torch.device("cpu"), group=mesh["pp"].get_group())
+
+        def loss(out, _):
+            return from_local(out, mesh["cp"], [ORDER]).mean()
+
+        with pytest.raises((ValueError, RuntimeError)) as raised:
+            run = ScheduleGPipe(stage, n_microbatches=2, loss_fn=loss)
+            run.step(randn(2, 4, 16).requires_grad_(), target=torch.zeros(2))
+        assert "its loss is shared" in f"{raised.value} {raised.value.__cause__}"
 
     def test_a_dtensor_that_a_pipeline_rebuilt_is_refused(self):
         mesh, x = grid("pp", "cp"), randn(2, 4, 16)

@@ -1,0 +1,210 @@
+"""The class of a rank's own tokens inside a styled module, and of what is computed from them.
+
+Inside a styled module all ranks draw the same random numbers (Note [Common randomness]), which is
+wrong for their own tokens. So `to_local` gives a tensor that is plain in all but its class. Ops
+pass the class on, with the context, and random ones take a seed of the rank's own.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointFunction
+
+from dtensor_cp import _compat
+from dtensor_cp._collectives import Ranks
+from dtensor_cp._compat import functions
+from dtensor_cp._random import draw_seed, seeded
+from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.local_gradients import (
+    Edge,
+    Kind,
+    Region,
+    Weights,
+    done_kind,
+    known_kind,
+    leaf_of,
+    mark,
+    parameters_are_whole,
+)
+from dtensor_cp._tensor.routes import op_name, ops, written_argument
+from dtensor_cp._trees import map_tensors, tensors_in
+
+# Not the dropouts of whole channels: a channel spans the ranks.
+_RANDOM = {
+    *ops("bernoulli bernoulli_ binomial multinomial normal poisson rand_like randint_like"),
+    *ops("randn_like cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"),
+    *ops("dropout dropout_ alpha_dropout alpha_dropout_ native_dropout rrelu rrelu_", torch, F),
+    *ops("gumbel_softmax multi_head_attention_forward scaled_dot_product_attention", F),
+}
+# These may take no more than a dtype and a device from the local tensor.
+_LIKE = set(ops("new new_empty new_full new_ones new_tensor new_zeros to type_as", Tensor))
+_BACKWARD = torch.autograd.backward, Tensor.backward
+_KEPT = torch.overrides.get_default_nowrap_functions()
+
+
+class _Trail(threading.local):
+    """Whether the code last made shards, or joined them. It tells what a custom function gives."""
+
+    is_local = False
+
+
+trail = _Trail()
+
+
+class LocalTensor(Tensor):
+    _context: Context
+
+    @classmethod
+    @_compat.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and not all(kind is Tensor or kind is cls for kind in types):
+            args, kwargs = map_tensors(as_plain, (args, kwargs))
+            return func(*args, **kwargs or {})
+        with _compat.without_subclass_overrides():
+            return _run(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(_saved(self), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _saved(self).__reduce_ex__(protocol)
+
+
+def as_local(shard: Tensor, context: Context) -> Tensor:
+    """``shard`` as a `LocalTensor`, with the same memory and history."""
+    base = _compat.base_of(shard)
+    base._dtensor_cp_is_shard = True  # type: ignore[attr-defined]
+    mark(base, Kind.LOCAL)
+    local = shard.as_subclass(LocalTensor)
+    local._context = context
+    return local
+
+
+def as_plain(tensor: Any) -> Any:
+    if not isinstance(tensor, LocalTensor):
+        return tensor
+    with _compat.without_subclass_overrides():
+        return tensor.as_subclass(Tensor)
+
+
+def make_local(results: Sequence[Any], operands: Sequence[Any], context: Context) -> None:
+    """Changes the class of new results. A new view of them would forbid some in-place ops."""
+    for result in results:
+        if type(result) is Tensor and not any(result is operand for operand in operands):
+            result.__class__, result._context = LocalTensor, context  # type: ignore[attr-defined]
+
+
+def sum_weights(root: Any, context: Context, is_nested: bool = False) -> Weights:
+    """Gives true gradients to the whole tensors before the local node ``root``.
+
+    See Note [Local work]. In a backward that ``is_nested`` in a reentrant checkpoint's, leaves
+    stand for its inputs, which the outer walk sees to.
+    """
+    region = Region(root, partial(_kind_inside, ranks=context.ranks, is_nested=is_nested))
+    if region.add_hooks(context.ranks):
+        root.register_prehook(region.starter())
+    region.mark_as_done()
+    return region.weights(context.call.name_of if context.call else lambda _: None)
+
+
+def note_local_write(target: LocalTensor) -> None:
+    """Changing ``x.to_local()`` in place changes ``x``, with no `from_local` to follow."""
+    with _compat.without_subclass_overrides():
+        base = _compat.base_of(target)
+        if torch.is_grad_enabled() and hasattr(base, "_dtensor_cp_is_shard"):
+            _sum_weights_of(base, target._context)
+
+
+def on_local_tensors(compiled: Callable[..., Any], module: fx.GraphModule, are_local: Any) -> Any:
+    """What to run in place of ``compiled``, whose graph was traced with plain tensors."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    local = {node for node, is_local in zip(inputs, are_local, strict=True) if is_local}
+    for node in module.graph.nodes:
+        if local.intersection(node.all_input_nodes):
+            local.add(node)
+    bodies = [part for part in module.modules() if isinstance(part, fx.GraphModule)][1:]
+    draws = any(map(_node_draws, [*local, *(n for body in bodies for n in body.graph.nodes)]))
+    places = [i for i, node in enumerate(module.graph.output_node().args[0]) if node in local]  # type: ignore[arg-type]
+
+    def run(*args: Any) -> Any:
+        first = next(arg for arg in args if isinstance(arg, LocalTensor))
+        with _own_seed(first) if draws else nullcontext():
+            results = compiled(*map(as_plain, args))
+        make_local([results[i] for i in places], args, first._context)
+        return results
+
+    return run
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func in _KEPT:
+        return func(*args, **kwargs)
+    operands = tensors_in((args, kwargs))
+    first = next((t for t in operands if isinstance(t, LocalTensor)), None)
+    if first is None:
+        return func(*args, **kwargs)
+    if func in _BACKWARD and _compat.in_backward():
+        for root in tensors_in(args[0]):
+            if isinstance(root, LocalTensor):
+                _sum_weights_of(root, root._context, is_nested=True)
+    if _draws(func, args, kwargs):
+        with _own_seed(first):
+            result = func(*args, **kwargs)
+    else:
+        result = func(*args, **kwargs)
+
+    name = op_name(func)
+    if name.startswith(("all_reduce", "all_gather")):
+        trail.is_local = False
+        if func is dist.all_reduce:
+            del first._context
+            first.__class__ = Tensor  # type: ignore[assignment]
+    elif isinstance(target := written_argument(name, args, kwargs), LocalTensor):
+        note_local_write(target)
+    elif func not in _LIKE or result.shape == first.shape:
+        make_local(tensors_in(result), operands, first._context)
+    return result
+
+
+def _own_seed(like: LocalTensor) -> AbstractContextManager[None]:
+    return seeded(like.device, draw_seed(like._context.ranks.rank))
+
+
+def _draws(func: Any, args: Any, kwargs: Any) -> bool:
+    """A seed costs one draw, which an op that is switched off must not take."""
+    if func is F.scaled_dot_product_attention:
+        return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    return func in _RANDOM and bool(kwargs.get("training", True) and kwargs.get("p", 1))
+
+
+def _node_draws(node: fx.Node) -> bool:
+    func = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
+    return _draws(func, node.args, node.kwargs)
+
+
+def _sum_weights_of(tensor: Tensor, context: Context, is_nested: bool = False) -> None:
+    edge = Edge(tensor.grad_fn, tensor.output_nr)
+    if edge.node is not None and _kind_inside(edge, context.ranks, is_nested) is not Kind.LOCAL:
+        sum_weights(edge.node, context, is_nested).check_on_device(context.ranks, tensor.device)
+
+
+def _kind_inside(edge: Edge, ranks: Ranks, is_nested: bool) -> Kind:
+    """Inside a styled module, a plain tensor that no op made is the same on every rank."""
+    if (leaf := leaf_of(edge)) is not None:
+        is_whole = type(leaf) is Tensor and not is_nested
+        return Kind.WHOLE if is_whole else parameters_are_whole(edge, ranks)
+    kind = done_kind(edge) or known_kind(edge, ranks)
+    hides_weights = functions.function_of(edge.node) is CheckpointFunction
+    return Kind.WHOLE if kind is Kind.UNKNOWN and hides_weights else kind
+
+
+def _saved(tensor: Tensor) -> Tensor:
+    return as_plain(tensor).detach().requires_grad_(tensor.requires_grad)

@@ -1,0 +1,249 @@
+"""The gradients of a styled module whose outputs are plain shards.
+
+Note [Each rank's own loss]
+With ``use_local_output``, parameters get the gradient of the *mean* of the ranks' losses, as under
+DDP. So a gradient shrinks by W where it enters the module, and grows by W where it leaves through
+an input, which gets that of their sum.
+
+The shards may instead become a sharded tensor again, for a loss that the ranks share. Only backward
+can tell, by which it meets first: a place where shards *enter* a sharded tensor, or one where they
+*exit*. For a shared loss each entry multiplies by W, to make up for the exits, and the work between
+them gets the hooks of Note [Local work]. A loss with terms of both kinds is then right too.
+
+That factor cannot be followed into a reentrant checkpoint, nor into a second derivative. Once
+either is seen, a shared loss scales nothing, at the entries or at the exits.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._collectives import Ranks, share
+from dtensor_cp._compat import engine, functions
+from dtensor_cp._tensor.local import trail
+from dtensor_cp._tensor.local_gradients import (
+    Edge,
+    Kind,
+    Region,
+    done_kind,
+    known_kind,
+    mark,
+    parameters_are_whole,
+)
+
+
+class _Outputs:
+    """What is known of the local outputs on one process group."""
+
+    def __init__(self) -> None:
+        self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.can_scale = True
+        self._backward: _Backward | None = None
+
+    def note_crossing(self, ranks: Ranks) -> None:
+        if _compat.in_function_forward():
+            self.can_scale = False
+        if _compat.in_backward():  # a recomputation: the backward that follows is a part of this
+            self.backward(ranks)
+
+    def backward(self, ranks: Ranks) -> "_Backward":
+        if self._backward is None:
+            has_outputs = any(map(engine.will_run, list(self.nodes)))
+            self._backward = _Backward(ranks, has_outputs, self.can_scale)
+            _call_at_end(self._end_backward)
+        return self._backward
+
+    def _end_backward(self) -> None:
+        if self._backward is not None:
+            for handle in self._backward.handles:
+                handle.remove()
+        self._backward = None
+
+
+_OUTPUTS: weakref.WeakKeyDictionary[Any, _Outputs] = weakref.WeakKeyDictionary()
+
+
+class _Backward:
+    """One backward pass, with those that are nested in it."""
+
+    def __init__(self, ranks: Ranks, has_outputs: bool, can_scale: bool) -> None:
+        self._ranks, self._has_outputs, self.can_scale = ranks, has_outputs, can_scale
+        self.is_shared: bool | None = None
+        self.handles: list[Any] = []
+        self._done: dict[Any, Kind] = {}
+        self._exits: list[Any] = []  # those of own losses, whose history is still to be walked
+        self._behind_exits: set[Any] = set()
+
+    def at_exit(self, node: Any) -> None:
+        self.is_shared = bool(self.is_shared)
+        if not self.is_shared:
+            self._exits.append(node)
+
+    def at_entry(self, node: Any, device: torch.device) -> int:
+        """Returns the factor for the gradient."""
+        if self.is_shared is None:
+            self.is_shared = True
+        if not self._has_outputs:
+            return 1
+        if not self.is_shared:
+            return self._ranks.size if self.can_scale and self._is_shared_term(node) else 1
+        region = Region(node, self._kind_of)
+        self.handles += region.add_hooks(self._ranks, self.can_scale)
+        region.starter()()
+        region.weights(lambda _: None).check_on_device(self._ranks, device)
+        self._done.update(region.kinds(self.can_scale))
+        return self._ranks.size if self.can_scale else 1
+
+    def _kind_of(self, edge: Edge) -> Kind:
+        if functions.function_of(edge.node) is _LocalOutput:
+            return Kind.AVERAGED if self.can_scale else Kind.LOCAL
+        known = self._done.get(edge.node) or done_kind(edge)
+        return known or parameters_are_whole(edge, self._ranks)
+
+    def _is_shared_term(self, entry: Any) -> bool:
+        """Beside own losses: whether ``entry`` takes local outputs, and leads to none of them."""
+        while self._exits:
+            if (node := self._exits.pop()) is not None and node not in self._behind_exits:
+                self._behind_exits.add(node)
+                self._exits += (child for child, _ in node.next_functions)
+        if entry in self._behind_exits:
+            return False
+        ends = Region(entry, partial(known_kind, ranks=self._ranks)).ends()
+        return any(functions.function_of(edge.node) is _LocalOutput for edge in ends)
+
+
+def _call_at_end(function: Callable[[], None]) -> None:
+    """A backward that fails calls nothing, but it lets go of its callbacks."""
+    finalizers: list[Callable[[], None]] = []
+
+    def callback() -> None:
+        finalizers[0]()
+
+    finalizers.append(weakref.finalize(callback, function))
+    engine.at_end_of_backward(callback)
+
+
+def are_in_use(ranks: Ranks | None = None) -> bool:
+    return bool(_OUTPUTS) if ranks is None else ranks.group in _OUTPUTS
+
+
+class InputScale:
+    """The factor for a module's inputs. Only its outputs tell whether one is needed."""
+
+    ranks: Ranks | None = None  # set if there are local outputs
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        return _Input.apply(tensor, self) if _has_gradient(tensor) else tensor
+
+
+def local_output(tensor: Tensor, is_shard: bool, ranks: Ranks) -> Tensor:
+    """What the caller gets of a shard, or of a whole output beside one."""
+    if ranks.size == 1:
+        return tensor
+    outputs = _OUTPUTS.setdefault(ranks.group, _Outputs())
+    outputs.note_crossing(ranks)
+    trail.is_local = True
+    if not _has_gradient(tensor):
+        return tensor
+    if is_shard:
+        result = _LocalOutput.apply(tensor, ranks)
+    else:
+        result = _WholeOutput.apply(share(tensor, ranks), ranks)
+    mark(result, Kind.LOCAL if is_shard else Kind.WHOLE)
+    outputs.nodes.add(result.grad_fn)
+    return result
+
+
+def note_exit(shard: Tensor, ranks: Ranks) -> Tensor:
+    """For `to_local` outside a styled module: a rank's own loss may follow."""
+    if not are_in_use(ranks):
+        return shard
+    if _compat.in_backward():
+        _OUTPUTS[ranks.group].backward(ranks)
+    if not _has_gradient(shard):
+        return shard
+    view: Any = shard.view_as(shard)
+    view.grad_fn.register_prehook(lambda _: _backward(ranks).at_exit(engine.running_node()))
+    return view
+
+
+def note_entry(
+    shard: Tensor,
+    ranks: Ranks,
+    scale: InputScale | None = None,
+    if_shared: Callable[[], None] | None = None,
+) -> None:
+    """``shard`` has a node of its own, and is about to become a sharded tensor.
+
+    ``scale`` is that of the styled module that takes it.
+    """
+    if are_in_use(ranks):
+        _OUTPUTS[ranks.group].note_crossing(ranks)
+    if shard.grad_fn is not None:
+        shard.grad_fn.register_prehook(partial(_on_entry, ranks, scale, if_shared))
+
+
+def _on_entry(
+    ranks: Ranks, scale: InputScale | None, if_shared: Callable[[], None] | None, grads: Any
+) -> Any:
+    if not are_in_use(ranks) or grads[0] is None:
+        return None
+    backward = _backward(ranks)
+    if scale is not None and scale.ranks is not None and not backward.is_shared:
+        return None  # the input's own node sees to it
+    if if_shared is not None and backward.is_shared is not False:
+        if_shared()
+    factor = backward.at_entry(engine.running_node(), grads[0].device)
+    return None if factor == 1 else (grads[0] * factor,)
+
+
+def _backward(ranks: Ranks) -> _Backward:
+    outputs = _OUTPUTS[ranks.group]
+    outputs.can_scale &= not torch.is_grad_enabled()  # create_graph
+    return outputs.backward(ranks)
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+class _LocalOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return shard.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        backward = _backward(ctx.ranks)
+        backward.at_exit(ctx)
+        is_unscaled = backward.is_shared and not backward.can_scale
+        return grad if is_unscaled else grad / ctx.ranks.size, None
+
+
+class _WholeOutput(_LocalOutput):
+    """The mean over the ranks, with `share`. That is right for a loss of either kind."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return grad / ctx.ranks.size, None
+
+
+class _Input(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, scale: InputScale) -> Tensor:
+        ctx.scale = scale
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        ranks = ctx.scale.ranks
+        if ranks is None or (backward := _backward(ranks)).is_shared:
+            return grad, None
+        backward.at_exit(ctx)
+        return grad * ranks.size, None
