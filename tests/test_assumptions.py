@@ -70,7 +70,7 @@ PRIVATE = {
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed._symmetric_memory": "get_symm_mem_workspace(group_name,min_size)",
     "torch.distributed.distributed_c10d": "default_pg_nccl_timeout default_pg_timeout",
-    f"{FSDP}._fsdp_param:FSDPParam": "_unsharded_param",
+    f"{FSDP}._fsdp_param:FSDPParam": "_unsharded_param sharded_param",
     f"{FSDP}._fsdp_param_group:FSDPParamGroup": """_post_forward_indices _reduce_scatter_comm
         _training_state fsdp_params mesh_info""",
     f"{FSDP}._fsdp_state:FSDPState": "_fsdp_param_groups|_fsdp_param_group _state_ctx",
@@ -116,6 +116,8 @@ PRIVATE = {
 # Marks that are put on other objects, and a module that must spell each.
 MARKS = {
     "_checkpoint_context_fn": "torch._higher_order_ops.wrap",
+    "_fsdp_flattened": "torch.distributed.fsdp._common_utils",
+    "_is_flat_param": "torch.distributed.fsdp._flat_param",
     "_is_param": "torch.nn.parameter",
     "_is_accelerate_prepared": "accelerate.accelerator",
     "_is_expert_parallel": "transformers.integrations.moe",

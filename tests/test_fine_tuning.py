@@ -141,26 +141,33 @@ def test_one_rank_generates_alone_with_the_style_off():
     assert torch.equal(on_threads(2, run)[0], reference.generate(prompt, **options))
 
 
-def test_peft_around_a_styled_model(monkeypatch):
+@pytest.mark.parametrize("way", ["hooks", "forward", "forward, the style last"])
+def test_peft_around_a_styled_model(monkeypatch, way):
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    if way == "hooks":
+        monkeypatch.setattr(tuner, "forward", lambda self, **inputs: self.model(**inputs))
+    else:  # as in older releases
+        monkeypatch.setattr(tuner, "forward", lambda self, **inputs: self.model.forward(**inputs))
     reference, models = adapted("lora"), [tiny("llama") for _ in range(2)]
     inputs, lock = batch_for(reference, "CausalLM"), threading.Lock()
     reference(**inputs).loss.backward()
 
     def run(mesh):
-        model = parallelize_module(models[mesh.get_local_rank()], mesh, ContextParallel())
-        with lock:
-            model = peft.get_peft_model(model, copy.deepcopy(ADAPTERS["lora"]))
-        model.load_state_dict(reference.state_dict())
-        out = model(**inputs)
-        out.loss.backward()
-        assert_same_gradients(model, reference, 1e-6)
-        return model, out
+        base = models[mesh.get_local_rank()]
+        if "last" not in way:
+            parallelize_module(base, mesh, ContextParallel())
+        with lock:  # the ranks draw different adapters
+            model = peft.get_peft_model(base, copy.deepcopy(ADAPTERS["lora"]))
+        if mesh.get_local_rank() == 0:
+            model.load_state_dict(reference.state_dict())
+        if "last" in way:
+            parallelize_module(base, mesh, ContextParallel())
+        for one in (copy.deepcopy(model), model):
+            out = one(**inputs)
+            out.loss.backward()
+            assert isinstance(out.logits, DTensor)
+            assert_same_gradients(one, reference, 1e-6)
+        with no_context_parallel(model):
+            assert type(model(**inputs).logits) is torch.Tensor
 
-    tuner = peft.tuners.tuners_utils.BaseTuner
-    monkeypatch.setattr(tuner, "forward", lambda self, **inputs: self.model(**inputs))
-    model, out = on_threads(2, run)[0]
-    assert isinstance(out.logits, DTensor)
-    # As in older releases.
-    monkeypatch.setattr(tuner, "forward", lambda self, **inputs: self.model.forward(**inputs))
-    with pytest.warns(UserWarning, match="Call get_peft_model first"):
-        model(**inputs)
+    on_threads(2, run)

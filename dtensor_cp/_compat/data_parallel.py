@@ -26,6 +26,11 @@ def has_comm_hook(ddp: Any) -> bool:
     return ddp.logger is None or bool(ddp.logger._get_ddp_logging_data().strs_map.get("comm_hook"))
 
 
+def is_plain_shard(parameter: Tensor) -> bool:
+    """Whether the first FSDP or DeepSpeed's ZeRO-3 keeps a part of a parameter in it."""
+    return any(hasattr(parameter, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
+
+
 class FsdpGroup:
     """The parameters that FSDP2 gathers and reduces together. It does not keep them alive."""
 
@@ -62,6 +67,11 @@ class FsdpGroup:
     def parameters(self) -> list[Tensor]:
         """The gathered ones, which the module computes with."""
         return _gathered(self._group)
+
+    def sharded_parameters(self) -> dict[int, Tensor]:
+        """Those that the optimizer updates, by the id of the gathered one."""
+        gathered = (p for p in self._group.fsdp_params if hasattr(p, "_unsharded_param"))
+        return {id(p._unsharded_param): p.sharded_param for p in gathered}
 
     def parameters_of_root(self) -> list[Tensor]:
         states = self._state._state_ctx.all_states

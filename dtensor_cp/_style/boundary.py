@@ -17,12 +17,12 @@ from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._failures import refuse_jit_trace
 from dtensor_cp._integrations.transformers.model import ModelFinder, TransformersModel
 from dtensor_cp._style.agreement import check_call
-from dtensor_cp._style.callers import warn_if_peft_bypasses
 from dtensor_cp._style.calls import Call, Calls
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, lay_out, once_each
-from dtensor_cp._style.replicas import buckets_for
+from dtensor_cp._style.peft import keep_hooks_under_peft
+from dtensor_cp._style.replicas import LateState, buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._tensor import encoder
 from dtensor_cp._tensor.context import LastMemo, ModuleCall, running
@@ -38,8 +38,8 @@ _MAX_TOKENS_IN_STEP = 32
 
 
 class Boundary:
-    def __init__(self, options: Options, mesh: DeviceMesh) -> None:
-        self._options, self._mesh = options, mesh
+    def __init__(self, options: Options, mesh: DeviceMesh, late_state: LateState | None) -> None:
+        self._options, self._mesh, self._late_state = options, mesh, late_state
         self._calls, self._finder, self._last = Calls(), ModelFinder(), LastMemo()
         self._warned: set[tuple[str, str, int]] = set()
         self._is_generating = False
@@ -68,8 +68,7 @@ class Boundary:
             if part is not module:  # a wrapper's `generate` calls it directly, past our hooks
                 part._enclosing_boundary = self  # type: ignore[assignment]
         self._hook(module)
-        if (body := TransformersModel.body_of(module)) is not None:
-            body.register_forward_pre_hook(partial(warn_if_peft_bypasses, self))
+        keep_hooks_under_peft(module, self)
         TransformersModel.route_generate(module, _generation)
         encoder.install()  # now, since an encoder packs its input before a styled layer sees it
 
@@ -131,6 +130,8 @@ class Boundary:
             inputs.values = map_tensors(once_each(whole_of), inputs.values)
         else:
             parts = _compat.modules_within(module)
+            if self._late_state is not None:
+                self._late_state.broadcast(module, parts)
             bridge_tensor_parallel(module, parts)
             buckets, layout = buckets_for(module, parts, context), main._split.layout
             context.call = ModuleCall(weakref.ref(module), layout, call.is_running, buckets)

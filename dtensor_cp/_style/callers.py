@@ -2,10 +2,6 @@
 
 import sys
 import traceback
-import warnings
-from typing import Any
-
-import torch
 
 
 def is_pipeline_stage() -> bool:
@@ -19,17 +15,6 @@ def refuse_shared_loss(fault: str) -> None:
         "only a part of their parameters' gradients. Set use_local_output=True on every stage, and "
         "let each rank compute the loss of its own tokens."
     )
-
-
-def warn_if_peft_bypasses(boundary: Any, *_: Any) -> None:
-    """A hook for a styled model's body. Older PEFT calls the model's ``forward`` past its hooks."""
-    if not torch.compiler.is_compiling() and boundary.is_idle and _is_called_by("peft"):
-        warnings.warn(
-            "PEFT wraps a model that has the ContextParallel style, and calls it in a way that "
-            "skips the style: every rank computes the whole sequence. Call get_peft_model first, "
-            "and apply the style to its result.",
-            stacklevel=2,
-        )
 
 
 def _is_called_by(package: str) -> bool:

@@ -1,6 +1,7 @@
 """Every rank holds the whole model, and must start from the same values."""
 
 from itertools import chain
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,31 +12,106 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks
+from dtensor_cp._compat.data_parallel import FsdpGroup, is_plain_shard
 from dtensor_cp._failures import doing
+from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.buckets import GradientBuckets
-from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.gradients import ParameterGradients
 from dtensor_cp._tensor.wrappers import ddp_around
 
+_SAME_MODEL = "Add the same parameters on every rank of a context group."
 
-@torch.no_grad()
+
 def broadcast_state(module: nn.Module, source: int, ranks: Ranks, mesh: DeviceMesh) -> None:
     """Overwrites the parameters and buffers of every rank with those of rank ``source``."""
-    if ranks.size == 1:
-        return
+    if ranks.size > 1:
+        state = [*module.named_parameters(), *module.named_buffers()]
+        _broadcast(_to_copy(state, mesh), source, mesh)
+
+
+class LateState:
+    """Broadcasts what a module gets after the style: adapters, a new head, or its first values."""
+
+    def __init__(self, module: nn.Module, source: int, mesh: DeviceMesh) -> None:
+        self._source, self._mesh = source, mesh
+        self._blank = {name for name, buffer in module.named_buffers() if buffer.is_meta}
+        self._last_new: set[tuple[str, int]] = set()
+
+    def broadcast(self, module: nn.Module, parts: list[nn.Module]) -> None:
+        slots = map(dict.values, map(_compat.parameter_slots, parts))
+        if not any(map(_is_new, chain.from_iterable(slots))):
+            self._last_new = set()
+            return
+        new = [(name, p) for name, p in module.named_parameters() if _is_new(p) and _has_values(p)]
+        # Some hooks wrap the same memory in a new parameter for each call.
+        places = [(name, _data(p).data_ptr()) for name, p in new]
+        remade, self._last_new = self._last_new, set(places)
+        state: list[Any] = [one for one, at in zip(new, places, strict=True) if at not in remade]
+        for prefix, part in module.named_modules():
+            is_known = getattr(part, "_inside_context_parallel", False)
+            buffers = part.named_buffers(prefix, recurse=False)
+            state += [(name, x) for name, x in buffers if not is_known or name in self._blank]
+            part._inside_context_parallel = True  # type: ignore[assignment]
+        if tensors := _to_copy(state, self._mesh):
+            self._blank -= tensors.keys()
+            facts = Facts({name: f"{x.dtype} {tuple(x.shape)}" for name, x in tensors.items()})
+            facts.check(ranks_of(self._mesh), torch.device(self._mesh.device_type), _SAME_MODEL)
+            _broadcast(tensors, self._source, self._mesh)
+
+
+def _to_copy(state: list[tuple[str, Any]], mesh: DeviceMesh) -> dict[str, Tensor]:
+    """The tensors that should be the same on all ranks. It marks the parameters as seen."""
+    found: dict[str, Tensor] = {}
+    sources = {i: p for group in FsdpGroup.all() for i, p in group.sharded_parameters().items()}
+    for name, tensor in filter(lambda entry: _has_values(entry[1]), state):
+        # Of a parameter that FSDP2 has gathered, the part that it keeps counts too.
+        kept: Any = sources.get(id(tensor), tensor)
+        if isinstance(tensor, nn.Parameter):
+            # A weak reference would keep torch from swapping the parameter's data.
+            tensor._dtensor_cp_shape = kept._dtensor_cp_shape = tensor.shape  # type: ignore[attr-defined]
+        if not _is_split(kept, mesh):
+            found |= {name: tensor} if kept is tensor else {name: tensor, f"{name}'s part": kept}
+    return found
+
+
+def _is_new(parameter: Any) -> bool:
+    if type(parameter) is not nn.Parameter and not isinstance(parameter, nn.Parameter):
+        return False
+    shape = getattr(parameter, "_dtensor_cp_shape", None)
+    return shape is None or shape != parameter.shape
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+
+
+def _is_split(tensor: Tensor, mesh: DeviceMesh) -> bool:
+    """Whether our ranks may hold different parts of it."""
+    if not isinstance(tensor, DTensor):
+        return is_plain_shard(tensor)
     peers = set(mesh.mesh.flatten().tolist())
-    for tensor in chain(module.parameters(), module.buffers()):
-        if isinstance(tensor, DTensor):
-            if len(peers.intersection(tensor.device_mesh.mesh.flatten().tolist())) > 1:
-                continue  # our ranks hold different parts of it
-            tensor = tensor.to_local()
-        if tensor.is_meta or nn.parameter.is_lazy(tensor) or not tensor.numel():
-            continue
-        staged = tensor.detach().to(mesh.device_type).contiguous()
-        with doing("broadcasting the weights"):
-            dist.broadcast(staged.view(-1).view(torch.uint8), group=ranks.group, group_src=source)
-        if staged.data_ptr() != tensor.data_ptr():
-            tensor.copy_(staged)
+    groups = map(dist.get_process_group_ranks, tensor.device_mesh.get_all_groups())
+    return any(
+        len(peers.intersection(group)) > 1 and not placement.is_replicate()
+        for group, placement in zip(groups, tensor.placements, strict=True)
+    )
+
+
+def _data(tensor: Tensor) -> Tensor:
+    """Writing to it leaves a graph that has saved ``tensor`` valid."""
+    return (_compat.local_data(tensor) if isinstance(tensor, DTensor) else tensor).data
+
+
+def _broadcast(tensors: dict[str, Tensor], source: int, mesh: DeviceMesh) -> None:
+    with _compat.outside_selective_checkpoint():
+        for data in filter(Tensor.numel, map(_data, tensors.values())):
+            staged = data.to(mesh.device_type).contiguous()
+            with doing("broadcasting the weights"):
+                as_bytes = staged.view(-1).view(torch.uint8)
+                dist.broadcast(as_bytes, group=mesh.get_group(), group_src=source)
+            if staged.data_ptr() != data.data_ptr():
+                data.copy_(staged)
 
 
 def buckets_for(

@@ -14,7 +14,7 @@ from dtensor_cp._planning.profile import GivenProfile, as_profile
 from dtensor_cp._planning.schedules import check_strategy
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.options import Layouts, Options
-from dtensor_cp._style.replicas import broadcast_state
+from dtensor_cp._style.replicas import LateState, broadcast_state
 from dtensor_cp._style.tensor_parallel import check_tensor_parallel
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.factories import check_source_rank
@@ -43,13 +43,14 @@ class ContextParallel(ParallelStyle):
             output, a tuple goes by position and a dict by name; None leaves an output as it is.
         use_local_output: Return plain local tensors instead of DTensors. If one of them is a
             shard, each rank's loss is taken as its own: inputs get the gradient of the sum of the
-            ranks' losses, and parameters that of their mean, as under DDP.
+            ranks' losses, and parameters that of their mean, as under DDP. If the shards are
+            joined again for a shared loss, all get the single-device gradients.
         profile: A `Profile`, or the path of one: the speeds from which ``"auto"`` chooses.
         check_ranks: Check in each forward pass that all ranks make the same call, and give them
             common random numbers if they were seeded differently. It takes one small collective,
             which the host waits for.
-        strict: Raise a RuntimeError where an op would gather the whole sequence, instead of
-            a `GatherWarning`.
+        strict: Raise a RuntimeError instead of a `GatherWarning` where an op, or the module's own
+            ``full_tensor`` or ``redistribute``, would gather the whole sequence.
 
     Example::
 
@@ -98,10 +99,12 @@ class ContextParallel(ParallelStyle):
         Boundary.check_vacant(module)
         if ranks.size > 1:
             check_tensor_parallel(module)
+        late_state = None
         if self.src_data_rank is not None:
             check_source_rank(self.src_data_rank, ranks)
             broadcast_state(module, self.src_data_rank, ranks, device_mesh)
-        Boundary(self._options, device_mesh).install(module)
+            late_state = LateState(module, self.src_data_rank, device_mesh)
+        Boundary(self._options, device_mesh, late_state).install(module)
         return module
 
     def __repr__(self) -> str:

@@ -1,0 +1,63 @@
+"""Runs the style under a PEFT wrapper that calls the model's ``forward``, past its hooks.
+
+Releases before 0.22 always do, and later ones for some methods, such as AdaLoRA.
+"""
+
+import inspect
+import threading
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from dtensor_cp import _compat
+
+_install_lock = threading.Lock()
+
+
+def keep_hooks_under_peft(module: nn.Module, boundary: Any) -> None:
+    """For a ``module`` that has just got the hooks of ``boundary``."""
+    if "peft_config" in vars(module) and not _is_of_peft(module):  # a wrapper has left that
+        _ThroughHooks.install(module, boundary)
+    with _install_lock:
+        _watch_for_wrappers()
+
+
+@cache
+def _watch_for_wrappers() -> None:
+    register_module_module_registration_hook(_on_new_child)
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is None or not _compat.has_forward_hooks(child) or not _is_of_peft(parent):
+        return
+    code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
+    if code is not None and "forward" in code.co_names:
+        for hook in _compat.forward_hooks(child):
+            if hasattr(owner := getattr(hook, "__self__", None), "is_idle"):
+                _ThroughHooks.install(child, owner)
+
+
+def _is_of_peft(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
+class _ThroughHooks:
+    """Stands in for ``forward``. If the hooks have not run, it calls the module instead."""
+
+    def __init__(self, module: nn.Module, boundary: Any) -> None:
+        self._module, self._boundary, self.__wrapped__ = module, boundary, module.forward
+
+    @staticmethod
+    def install(module: nn.Module, boundary: Any) -> None:
+        if not isinstance(module.forward, _ThroughHooks):
+            module.forward = _ThroughHooks(module, boundary)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._module if self._is_bypassed() else self.__wrapped__)(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _is_bypassed(self) -> bool:
+        return self._boundary.is_idle
