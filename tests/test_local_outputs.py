@@ -48,10 +48,10 @@ class Parts(nn.Module):
     def local(self, x):
         return x if self.mesh is None else x.to_local()
 
-    def total(self, part):
+    def total(self, part, how="sum"):
         if self.mesh is None:
             return part
-        return DTensor.from_local(part, self.mesh, [Partial()]).full_tensor()
+        return DTensor.from_local(part, self.mesh, [Partial(how)]).full_tensor()
 
     def own(self, shard):
         """The mean of the ranks' losses is the loss of one process."""
@@ -106,6 +106,7 @@ def with_a_metric(m, x):
 OWN = {
     "a chain": lambda m, x: m.own(m.middle(m.first(x))),
     "a metric": with_a_metric,
+    "their mean by torch": lambda m, x: m.total(m.own(m.first(x)), "avg"),
     "back and forth": lambda m, x: m.own(m.local(m.joined(m.first(x)).softmax(1))),
     "a sharded input": lambda m, x: m.own(m.middle(m.joined(m.first(x)).softmax(1))),
     "reentrant checkpoints": lambda m, x: m.own(

@@ -165,6 +165,14 @@ def a_sum_by_torchs_from_local(m, x, gain):
 
 
 @case
+def a_mean_by_torchs_from_local(m, x, gain):
+    part = m.a(local(x)).square().sum()
+    if not isinstance(x, DTensor):
+        return part / 3
+    return DTensor.from_local(part, x.device_mesh, [Partial("avg")]).full_tensor()
+
+
+@case
 def a_weight_that_is_declared_partial(m, x, gain):
     weight = m.w
     if isinstance(x, DTensor):
@@ -243,8 +251,7 @@ def test_hooks_and_autograd_grad_see_the_finished_gradient(mesh):
 @pytest.mark.parametrize("use_local_output", [False, True])
 def test_a_module_may_return_its_local_tokens(mesh, use_local_output):
     reference, order = initialized(Model(lambda m, x, gain: m.a(local(x)))), ZigZagShard(1)
-    out = styled(reference, mesh, use_local_output=use_local_output)
-    model, x = out, randn(2, 7, D)
+    model, x = styled(reference, mesh, use_local_output=use_local_output), randn(2, 7, D)
     from_local(model(x, None), mesh, [order]).square().sum().backward()
     reference(x, None).square().sum().backward()
     assert_same_gradients(model, reference)
@@ -360,15 +367,26 @@ def test_a_gather_inside_the_module_is_reported_whoever_asks(op, way):
     assert [(w.category, w.filename) for w in caught] == [(GatherWarning, __file__)] * 2
 
 
+@ranks(2)
+def test_an_attention_bias_from_the_activations_is_a_gather(mesh):
+    def function(m, x, gain):
+        bias = x @ m.table[: x.size(1)].T
+        return F.scaled_dot_product_attention(*[x[:, None]] * 3, attn_mask=bias[:, None])
+
+    with pytest.raises(RuntimeError, match=r"attn_mask needs tokens .* strict=True"):
+        step(styled(initialized(Model(function)), mesh, strict=True), 8)
+
+
 @ranks(1, 2)
 def test_what_is_no_gather_inside_the_module(mesh):
     kept = []
 
     def function(m, x, gain):
         kept.append(x)
-        last = x[:, -1:]
-        GATHERS["full_tensor"](last) if isinstance(last, DTensor) else None
-        return x.redistribute(placements=[Shard(2)]) if isinstance(x, DTensor) else x
+        if not isinstance(x, DTensor):
+            return x
+        x[:, -1:].full_tensor()
+        return x.redistribute(placements=[Shard(2)])
 
     reference, x = initialized(Model(function)), randn(2, 8, D)
     for layout in (None, Replicate()):
@@ -378,11 +396,12 @@ def test_what_is_no_gather_inside_the_module(mesh):
 
 
 @ranks(2)
-def test_local_tokens_can_be_copied_and_saved(mesh):
+def test_local_tokens_can_be_copied_saved_and_printed(mesh):
     x = randn(2, 8, D)
     tokens = styled(Model(lambda m, x, gain: local(x)).double(), mesh)(x, None).detach()
     for copied in (copy.deepcopy(tokens), pickle.loads(pickle.dumps(tokens))):
         assert type(copied) is torch.Tensor and torch.equal(copied, tokens)
+    assert f"{tokens.sum():.2f}" == f"{copied.sum():.2f}"
 
 
 def same_on_all_ranks(tensor, mesh):
@@ -439,7 +458,7 @@ class TestOnProcesses(ProcessTest):
             assert same_on_all_ranks(self.noise(draw, 65), self.mesh)
 
     def test_a_checkpoint_replays_dropout_on_local_tokens(self):
-        def gradients(run, outer):
+        def gradients(run):
             def function(m, x, gain):
                 y = run(lambda x: like(x, F.dropout(m.a(local(x)))), x)
                 return like(y, run(lambda t: F.dropout(m.b(t)), local(y)))
@@ -450,9 +469,9 @@ class TestOnProcesses(ProcessTest):
             run(lambda out: like(out, F.dropout(local(out))), out).square().sum().backward()
             return model
 
-        plain = gradients(lambda work, x: work(x), False)
+        plain = gradients(lambda work, x: work(x))
         for reentrant in (False, True):
-            model = gradients(lambda f, x, r=reentrant: checkpoint(f, x, use_reentrant=r), True)
+            model = gradients(lambda f, x, r=reentrant: checkpoint(f, x, use_reentrant=r))
             assert_same_gradients(model, plain)
 
     def test_under_wrappers(self):

@@ -89,8 +89,9 @@ class Context(_WeaklyHeld):
 
     def warn_if_inside(self, op: str, split: Split) -> None:
         """For a gather that the user asks for: only inside a styled module is it a loss."""
-        if self.call is not None and split.layout.length > 1 and self.call.is_running():
-            self.warn_of_gather(op)
+        outer = running_context(self.ranks)
+        if outer and outer.call and outer.call.is_running() and split.layout.length > 1:
+            outer.warn_of_gather(op)
 
     def warn_of_gather(self, op: str) -> None:
         """Warns once for each op and line of the user's code."""

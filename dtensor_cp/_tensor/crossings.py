@@ -45,7 +45,7 @@ def enter(
     context = context_around(local, ranks)
     plain, trail.is_local = as_plain(local), False
     has_gradient = plain.requires_grad and torch.is_grad_enabled()
-    is_hooked = has_gradient and (context is not None or local_outputs.are_in_use(ranks))
+    is_hooked = has_gradient and (context is not None or local_outputs.are_in_use(ranks.group))
     shard = _Entry.apply(plain) if is_hooked else plain.view_as(plain)
     if context is not None and has_gradient:
         return shard, sum_weights(shard.grad_fn, context)

@@ -1,9 +1,12 @@
 """What must follow a custom ``autograd.Function`` on sharded or local tensors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.distributed.tensor import Partial
 from torch.utils.checkpoint import CheckpointFunction
 
 from dtensor_cp import _compat
@@ -86,11 +89,16 @@ def _stock_from_local(
     for dim, placement in enumerate(placements):
         if placement.is_replicate() or not _compat.has_values(local):
             continue
-        ranks = Ranks(mesh.get_group(dim), mesh.get_local_rank(dim), mesh.size(dim))
-        is_inside = context is not None and context.ranks == ranks
-        if is_inside or local_outputs.are_in_use(ranks):
+        group = mesh.get_group(dim)
+        is_inside = context is not None and context.ranks.group is group
+        # torch gives each term of a mean the whole gradient, as if it were a rank's own loss.
+        is_mean = placement == Partial("avg")
+        if is_inside or (local_outputs.are_in_use(group) and not is_mean):
+            ranks = Ranks(group, mesh.get_local_rank(dim), mesh.size(dim))
             shard, weights = crossings.enter(local, ranks)
             weights.check_on_device(ranks, shard.device)
+            if is_mean and shard.grad_fn is not None:
+                shard.register_hook(partial(torch.div, other=ranks.size))
             made = apply(shard, mesh, placements, *rest)
             # As one of ours, it keeps the style's settings, and a gather of it is noticed.
             return adopt(made) if is_inside and mesh.ndim == 1 and placement.is_shard() else made

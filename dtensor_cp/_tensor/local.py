@@ -47,7 +47,12 @@ _RANDOM = {
 # These may take no more than a dtype and a device from the local tensor.
 _LIKE = set(ops("new new_empty new_full new_ones new_tensor new_zeros to type_as", Tensor))
 _BACKWARD = torch.autograd.backward, Tensor.backward
-_KEPT = torch.overrides.get_default_nowrap_functions()
+# Their results are no new tensors. The questions are listed only to answer them sooner.
+_KEPT = {
+    *torch.overrides.get_default_nowrap_functions(),
+    *ops("data_ptr device dim dtype is_contiguous ndim numel requires_grad shape size", Tensor),
+    *ops("stride", Tensor),
+}
 
 
 class _Trail(threading.local):
@@ -70,6 +75,9 @@ class LocalTensor(Tensor):
             return func(*args, **kwargs or {})
         with _compat.without_subclass_overrides():
             return _run(func, args, kwargs or {})
+
+    def __format__(self, spec: str) -> str:
+        return format(as_plain(self), spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(_saved(self), memo)

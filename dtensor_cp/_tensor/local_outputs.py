@@ -128,8 +128,9 @@ def _call_at_end(function: Callable[[], None]) -> None:
     engine.at_end_of_backward(callback)
 
 
-def are_in_use(ranks: Ranks | None = None) -> bool:
-    return bool(_OUTPUTS) if ranks is None else ranks.group in _OUTPUTS
+def are_in_use(group: Any = None) -> bool:
+    """Whether a style has given local outputs on this process group, or on any."""
+    return bool(_OUTPUTS) if group is None else group in _OUTPUTS
 
 
 class InputScale:
@@ -161,7 +162,7 @@ def local_output(tensor: Tensor, is_shard: bool, ranks: Ranks) -> Tensor:
 
 def note_exit(shard: Tensor, ranks: Ranks) -> Tensor:
     """For `to_local` outside a styled module: a rank's own loss may follow."""
-    if not are_in_use(ranks):
+    if not are_in_use(ranks.group):
         return shard
     if _compat.in_backward():
         _OUTPUTS[ranks.group].backward(ranks)
@@ -182,7 +183,7 @@ def note_entry(
 
     ``scale`` is that of the styled module that takes it.
     """
-    if are_in_use(ranks):
+    if are_in_use(ranks.group):
         _OUTPUTS[ranks.group].note_crossing(ranks)
     if shard.grad_fn is not None:
         shard.grad_fn.register_prehook(partial(_on_entry, ranks, scale, if_shared))
@@ -191,7 +192,7 @@ def note_entry(
 def _on_entry(
     ranks: Ranks, scale: InputScale | None, if_shared: Callable[[], None] | None, grads: Any
 ) -> Any:
-    if not are_in_use(ranks) or grads[0] is None:
+    if not are_in_use(ranks.group) or grads[0] is None:
         return None
     backward = _backward(ranks)
     if scale is not None and scale.ranks is not None and not backward.is_shared:

@@ -24,9 +24,17 @@ from stacks import grid, styled
 ORDER = ZigZagShard(1)
 
 
+class OnLocalTokens(nn.Linear):
+    def forward(self, x):
+        if not isinstance(x, DTensor):
+            return super().forward(super().forward(x))
+        own = super().forward(super().forward(x.to_local()))
+        return from_local(own, x.device_mesh, x.placements)
+
+
 def stages(count):
     layers = [[nn.Embedding(23, 16), Block()], *([Block()] for _ in range(count - 1))]
-    layers[-1].append(nn.Linear(16, 23))
+    layers[-1] += OnLocalTokens(16, 16), nn.Linear(16, 23)
     return initialized(nn.Sequential(*(nn.Sequential(*stage) for stage in layers)))
 
 
