@@ -51,12 +51,6 @@ class TransformersModel:
         self._config = model.config.get_text_config()
 
     @staticmethod
-    def body_of(module: nn.Module) -> nn.Module | None:
-        """Of a model with a head, the part that it always calls."""
-        name = getattr(type(module), "base_model_prefix", None)
-        return dict(module.named_children()).get(name or "")
-
-    @staticmethod
     def generators_within(module: nn.Module) -> list[nn.Module]:
         generation = sys.modules.get("transformers.generation.utils")
         kind = () if generation is None else generation.GenerationMixin
