@@ -27,8 +27,8 @@ ORDER = ZigZagShard(1)
 class OnLocalTokens(nn.Linear):
     def forward(self, x):
         if not isinstance(x, DTensor):
-            return super().forward(super().forward(x))
-        own = super().forward(super().forward(x.to_local()))
+            return super().forward(x)
+        own = super().forward(x.to_local())
         return from_local(own, x.device_mesh, x.placements)
 
 
