@@ -21,9 +21,11 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._caching import sized_cache
 from dtensor_cp._failures import doing
+from dtensor_cp._hosts import gather_on_hosts
 from dtensor_cp._layout import Layout
 from dtensor_cp._runs import as_index
 from dtensor_cp._states import wide
+from dtensor_cp._uploads import Upload
 
 # torch has no `index_copy_` for these dtypes.
 _SAME_SIZE = {
@@ -75,9 +77,11 @@ def gather_integers(values: list[int], ranks: Ranks, device: torch.device) -> li
     """Each rank's ``values``, of which every rank must have equally many."""
     if ranks.size == 1:
         return [values]
-    sent = torch.tensor([values] * ranks.size, dtype=torch.int64, device=device)
-    received = torch.empty_like(sent)
     with doing("checking sizes and settings with the other ranks"):
+        if device.type != "cpu" and dist.get_backend(ranks.group) != "fake":
+            return gather_on_hosts(values, ranks.group, ranks.rank, device)
+        sent = torch.tensor([values] * ranks.size, dtype=torch.int64, device="cpu")
+        received = sent.clone()
         dist.all_to_all_single(received, sent, group=ranks.group)
     return received.tolist()
 
@@ -138,7 +142,8 @@ def _exchanged(part: Tensor, source: Split, target: Split | None, ranks: Ranks) 
     everyone, shape = range(ranks.size), source.resized(part.shape, source.layout.length)
     crosses_ranks = ranks.size > 1
     if target is not None and target.dim == source.dim:
-        picks, slots = _routes(source.layout, target.layout, ranks.rank, part.device)
+        upload, picks, slots = _routes(source.layout, target.layout, ranks.rank, part.device)
+        upload.use()
         pieces = [part.index_select(source.dim, pick) for pick in picks]
         crosses_ranks = source.layout.ascending != target.layout.ascending
     else:
@@ -159,16 +164,18 @@ def _exchanged(part: Tensor, source: Split, target: Split | None, ranks: Ranks) 
     return result
 
 
-@sized_cache(64, lambda routes: sum(index.nbytes for side in routes for index in side))
+@sized_cache(64, lambda routes: routes[0].nbytes)
 @_compat.bookkeeping
 def _routes(
     source: Layout, target: Layout, rank: int, device: torch.device
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> tuple[Upload, list[Tensor], list[Tensor]]:
     """For each peer: the offsets that ``rank`` sends it, and those that ``rank`` fills from it."""
-    located = [source.locate(as_index(runs)) for runs in target.runs]
-    picks = [offsets[owners == rank].to(device) for owners, offsets in located]
+    located, upload = [source.locate(as_index(runs)) for runs in target.runs], Upload(device)
+    picks = [upload.add(offsets[owners == rank]) for owners, offsets in located]
     senders = located[rank][0]
-    return picks, [(senders == peer).nonzero().flatten().to(device) for peer in range(len(picks))]
+    slots = [upload.add((senders == peer).nonzero().flatten()) for peer in range(len(picks))]
+    upload.send()
+    return upload, [pick.tensor for pick in picks], [slot.tensor for slot in slots]
 
 
 def _swap(pieces: list[Tensor], shapes: list[tuple[int, ...]], ranks: Ranks) -> dict[int, Tensor]:

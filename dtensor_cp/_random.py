@@ -11,6 +11,8 @@ from hashlib import blake2b
 
 import torch
 
+from dtensor_cp._uploads import is_capturing
+
 _swap_lock = threading.RLock()
 
 
@@ -38,6 +40,11 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
     if device.type == "meta":
         yield
         return
+    if is_capturing():
+        raise NotImplementedError(
+            "A CUDA graph would replay the same random numbers, since each rank's seed is drawn on "
+            "the host. Capture a step without dropout, or run it without a graph."
+        )
     generator = default_generator(device)
     with _swap_lock:
         state = generator.get_state()

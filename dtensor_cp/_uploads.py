@@ -90,5 +90,14 @@ class Uploaded(Upload):
         return self._table.tensor
 
 
+def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
+    """For a tensor that is used once. A plain `to` would wait for all that a GPU has queued."""
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device)
+    pinned = tensor.clone().pin_memory()  # a copy, since the caller may change its own
+    keep_if_capturing(pinned)
+    return pinned.to(device, non_blocking=True)
+
+
 def _part(buffer: Tensor, start: int, like: Tensor) -> Tensor:
     return buffer[start : start + like.nbytes].view(like.dtype).view(like.shape)

@@ -32,7 +32,7 @@ from dtensor_cp import (
     masks,
     plan,
 )
-from dtensor_cp._tensor.agreement import checksum
+from dtensor_cp._tensor.checksums import checksum
 
 
 class Masked(nn.Module):

@@ -36,7 +36,6 @@ PRIVATE = {
     "torch._C._distributed_c10d:Logger": "_get_ddp_logging_data",
     "torch._C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
-    "torch": "_assert_async",
     "torch.autograd:Variable": "_execution_engine",
     "torch.autograd.function": "_SingleLevelFunction",
     "torch.autograd.function:Function._backward_cls": "_forward_cls",
@@ -64,12 +63,16 @@ PRIVATE = {
     "torch._dynamo.variables.builder:VariableBuilder": """_id_dispatch install_guards wrap_tensor
         _type_dispatch_impl(trace_numpy)""",
     "torch._dynamo.variables.lazy:LazyVariableTracker": "is_realized peek_type",
+    "torch._dynamo._trace_wrapped_higher_order_op": "TransformGetItemToIndex",
+    "torch._higher_order_ops.flex_attention": "flex_attention flex_attention_backward",
+    "torch": "_assert_async",
     "torch._ops": "HigherOrderOperator",
     "torch._ops:OpOverload": "_schema",
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed._symmetric_memory": "get_symm_mem_workspace(group_name,min_size)",
-    "torch.distributed.distributed_c10d": "default_pg_nccl_timeout default_pg_timeout",
+    "torch.distributed.distributed_c10d": """_get_process_group_store default_pg_nccl_timeout
+        default_pg_timeout""",
     f"{FSDP}._fsdp_param:FSDPParam": "_unsharded_param sharded_param",
     f"{FSDP}._fsdp_param_group:FSDPParamGroup": """_post_forward_indices _reduce_scatter_comm
         _training_state fsdp_params mesh_info""",

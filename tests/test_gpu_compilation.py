@@ -40,6 +40,7 @@ def driver(monkeypatch, tmp_path, capability):
         get_current_stream=lambda device: 0,
     )
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("stand_ins._gradients", lambda _, *tensors: tensors[:3])  # no kernel runs
     monkeypatch.setattr(triton.runtime.driver, "_active", fake)
 
 
@@ -133,7 +134,6 @@ def test_inductors(driver, capability, case):
         gpu(HOPPER),
         mock.patch.object(launching, "launch", lambda *_, **__: None),
         mock.patch.object(flex_backend, "_compiled", noting),
-        mock.patch("stand_ins._gradients", lambda _, *tensors: tensors[:3]),
     ):
         step(mask, torch.bfloat16, 128, ranks=1, **options)
     assert len(calls) == 2

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dtensor_cp import ContextParallel, attention, masks, tree_decode
 from dtensor_cp._style.boundary import Boundary
-from dtensor_cp._tensor import agreement
+from dtensor_cp._tensor import checksums
 
 X = randn(2, 12, 16)
 
@@ -153,15 +153,15 @@ class TestOnProcesses(ProcessTest):
 
 
 def test_an_expanded_mask_is_checked_without_building_it(monkeypatch):
-    monkeypatch.setattr(agreement, "_PIECE", 256)
+    monkeypatch.setattr(checksums, "_PIECE", 256)
     mask = randn(1, 1, 24, 24) > 0
     expanded, changed = mask.expand(3, 5, -1, -1), mask.repeat(3, 5, 1, 1)
-    assert agreement.checksum(expanded) == agreement.checksum(changed)
+    assert checksums.checksum(expanded) == checksums.checksum(changed)
     changed[2, 3, -1, -1] ^= True
-    assert agreement.checksum(expanded) != agreement.checksum(changed)
+    assert checksums.checksum(expanded) != checksums.checksum(changed)
     monkeypatch.undo()
     terabyte = torch.ones(8, 8, dtype=torch.bool).expand(2**14, 2**20, 8, 8)
-    assert agreement.checksum(terabyte)
+    assert checksums.checksum(terabyte)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -32,8 +32,8 @@ LAYERS = [
     "_drawing",
     "_layout",
     "_runs",
-    "_building _uploads",
-    "_caching _compat _failures _files _graphs _random _states _trees",
+    "_building _hosts _random",
+    "_caching _compat _failures _files _graphs _states _trees _uploads",
 ]
 DEPTHS = {part: depth for depth, row in enumerate(LAYERS) for part in row.split()}
 UPWARDS = {("placements", "_planning")}  # `for_mask` loads the planner when it is called

@@ -1,4 +1,4 @@
-"""Process groups for tests: torch's threaded one, and the timeout of those made later."""
+"""Process groups: their store, torch's threaded one, and the timeout of those made later."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,6 +7,10 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
 
 
 def set_default_timeout(timeout: timedelta) -> None:

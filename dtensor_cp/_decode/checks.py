@@ -75,11 +75,3 @@ def integers(name: str, values: Any, *shapes: tuple[int, ...]) -> Tensor | None:
             f"{tensor.dtype} in {tuple(tensor.shape)}."
         )
     return tensor.long()
-
-
-def sent_to(device: torch.device, tensor: Tensor | None) -> Any:
-    """From the host, a plain `to` would wait for all that the device has queued."""
-    if tensor is None or tensor.device == device:
-        return tensor
-    # A copy, since the caller may change a pinned tensor before it has been read.
-    return tensor.clone().to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Ranks
-from dtensor_cp._decode.checks import check_attention, check_options, integers, sent_to
+from dtensor_cp._decode.checks import check_attention, check_options, integers
 from dtensor_cp._decode.merge import check_plain, refuse_grad
 from dtensor_cp._decode.reduce import mesh_ranks, reduced
 from dtensor_cp._failures import doing
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.registry import decoded_state
 from dtensor_cp._tensor.attention import autocasted
+from dtensor_cp._uploads import sent_to
 
 
 @torch.compiler.disable
@@ -77,8 +78,9 @@ def tree_decode(
     ranks = None if mesh is None else mesh_ranks(mesh, q)
     batch, queries, keys = q.size(0), q.size(2), k.size(2)
     lengths = integers("lengths", lengths, (batch,))
-    positions = sent_to(q.device, integers("positions", positions, (keys,), (batch, keys)))
-    start = sent_to(q.device, integers("query_start", query_start, (), (batch,)))
+    positions = integers("positions", positions, (keys,), (batch, keys))
+    start = integers("query_start", query_start, (), (batch,))
+    positions, start = (t if t is None else sent_to(q.device, t) for t in (positions, start))
 
     filled = None
     if lengths is not None:

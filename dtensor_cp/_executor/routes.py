@@ -112,7 +112,8 @@ class FusedRoute(Route):
 def _boxes(runs: Runs, request: Request) -> list[Box]:
     """Of a message that holds these tokens of K and V."""
     heads, size = request.kv_heads, request.head_dim + request.value_dim
-    boxes, place = [], Place(0, size, request.batch * heads * size)
+    boxes: list[Box] = []
+    place = Place(0, size, request.batch * heads * size)
     for start, stop in runs:
         for batch in range(request.batch):
             k = place.moved(batch * heads, 0)

@@ -8,6 +8,7 @@ their sizes are dynamic. So a new packing, length or placement compiles nothing.
 import math
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ from dtensor_cp._kernels.interface import (
 from dtensor_cp._kernels.request import Request, declined_by_fused_kernels
 from dtensor_cp._kernels.selection import Format, Selection, Tokens
 from dtensor_cp._runs import CPU, Ascending, as_index, runs_of
-from dtensor_cp._uploads import Upload, keep_if_capturing
+from dtensor_cp._uploads import Upload, keep_if_capturing, sent_to
 from dtensor_cp.masks._base import Kind, Mod
 
 _NARROWEST_HEAD = 16
@@ -136,7 +137,8 @@ def _global(b: Tensor, h: Tensor, i: Tensor, j: Tensor, *at: Tensor) -> tuple[Te
     return b.long(), at[0][h], at[1][i].clamp(min=0), at[2][j].clamp(min=0)
 
 
-class _ScoreMod(NamedTuple):
+@dataclass(frozen=True)
+class _ScoreMod:
     mods: tuple[tuple[Callable[..., Tensor], int], ...]  # each with the number of its tensors
 
     def __call__(self, score: Tensor, *rest: Tensor) -> Tensor:
@@ -148,7 +150,8 @@ class _ScoreMod(NamedTuple):
         return score
 
 
-class _MaskMod(NamedTuple):
+@dataclass(frozen=True)
+class _MaskMod:
     mod: Callable[..., Tensor] | None
 
     def __call__(self, b: Tensor, h: Tensor, i: Tensor, j: Tensor, *rest: Tensor) -> Tensor:
@@ -167,7 +170,7 @@ def run(
 ) -> Sequence[Tensor]:
     """``(out, lse)`` in base 2 for q, k and v; their gradients if the upstream comes too."""
     device = tensors[0].device
-    captured = [t.detach().to(device, non_blocking=True) for t in (*score.captured, *mask.captured)]
+    captured = [sent_to(device, t.detach()) for t in (*score.captured, *mask.captured)]
     for tensor in tensors:
         _compat.mark_size_dynamic(tensor, 1 if tensor.ndim == 4 else 2)
     for tensor, first in [*((t, 2) for t in lists), *((t, 0) for t in captured)]:
@@ -194,9 +197,9 @@ class _Variant(NamedTuple):
 
         q, k, v, *upstream = (t.transpose(1, 2) if t.ndim == 4 else t for t in tensors)
         sides = q.size(2), k.size(2)
-        block_mask = BlockMask(sides, *lists, (BLOCK, BLOCK), _plain(self.mask_mod))  # type: ignore[call-arg, arg-type]
+        block_mask = BlockMask(sides, *lists, (BLOCK, BLOCK), self.mask_mod)  # type: ignore[call-arg, arg-type]
         first, second = captured[: self.score_tensors], captured[self.score_tensors :]
-        scores = flex.FlexScores(_plain(self.score_mod), first, block_mask, second, self.scale)
+        scores = flex.FlexScores(self.score_mod, first, block_mask, second, self.scale)
         if upstream:
             out, grad_out, lse, *grad_lse = upstream
             in_base_2 = grad_lse[0] * math.log(2) if grad_lse else None
@@ -204,11 +207,6 @@ class _Variant(NamedTuple):
         else:
             results = flex.forward(q, k, v, scores)  # type: ignore[assignment]
         return [t.transpose(1, 2).contiguous() if t.ndim == 4 else t for t in results]
-
-
-def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """torch would take a tuple that can be called for a tree of arguments."""
-    return lambda *args: function(*args)
 
 
 @lru_cache(maxsize=128)

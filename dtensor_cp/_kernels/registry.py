@@ -58,4 +58,4 @@ def _first(declines: Callable[[Backend], str | None]) -> Verdict:
         if (reason := declines(backend)) is None:
             return Verdict(backend, declined)
         declined[backend.name] = reason
-    raise AssertionError("The last backend takes every call.")
+    raise LookupError(f"Every backend declines the call: {declined}")

@@ -51,18 +51,20 @@ def check_call(
             facts.add_mask(name, value)
     generators = global_generators(device)
     states = [generator.digest() if generator else 0 for generator in generators]
-    everyone = facts.check(ranks_of(mesh), device, _SAME_CALL, states)
+    everyone = facts.check(ranks_of(mesh), device, _SAME_CALL, states, scopes)
     for generator, digests in zip(generators, zip(*everyone, strict=True), strict=True):
         if generator and len(set(digests)) > 1:  # see Note [Common randomness]
             scopes.enter_context(generator.seeded(digests[0]))
     return not facts.numbers_differ
 
 
-def check_whole_inputs(arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh) -> bool:
+def check_whole_inputs(
+    arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh, scopes: ExitStack
+) -> bool:
     """As `check_call`, for what it left out under ``input_layouts``, once the shards are known."""
     facts = Facts()
     if options.check_ranks and options.input_layouts is not None and mesh.size() > 1:
         for name, value in arguments.items():
             facts.add(name, value)
-        facts.check(ranks_of(mesh), torch.device(mesh.device_type), _SAME_WHOLE_INPUTS)
+        facts.check(ranks_of(mesh), torch.device(mesh.device_type), _SAME_WHOLE_INPUTS, (), scopes)
     return not facts.numbers_differ

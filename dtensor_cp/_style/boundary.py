@@ -121,7 +121,7 @@ class Boundary:
             inputs.values = map_tensors(once_each(partial(_scaled, scale=scale)), inputs.values)
         model = None if alone else model
         main, arrival, hints = shard_inputs(
-            inputs, self._options, self._mesh, model, self._last, scale
+            inputs, self._options, self._mesh, model, self._last, scale, call.scopes
         )
         context = main._context
         context.warned = self._warned

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -126,12 +127,13 @@ def shard_inputs(
     model: TransformersModel | None,
     last: LastMemo,
     scale: InputScale,
+    scopes: ExitStack,
 ) -> tuple[Sharded, Split | None, Hints]:
     """Shards the main input. Returns it, how it was split when it arrived, and the call's hints."""
     key, given = inputs.main(options.seq_dim)
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
     takes_shards = _wrap_local_shards(inputs, given, options, mesh, scale)
-    agreed = check_whole_inputs(inputs.by_name(), options, mesh)
+    agreed = check_whole_inputs(inputs.by_name(), options, mesh, scopes)
     passes_gradients = takes_shards and given.requires_grad and mesh.size() > 1
     if passes_gradients and not options.use_local_output and is_pipeline_stage():
         refuse_shared_loss("lacks use_local_output=True")

@@ -8,14 +8,13 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache, partial
+from contextlib import ExitStack, suppress
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import BlockMask
@@ -25,13 +24,12 @@ from dtensor_cp._collectives import Ranks, gather_integers
 from dtensor_cp._failures import doing
 from dtensor_cp._planning.plan import Plan
 from dtensor_cp._random import derive_seed
+from dtensor_cp._tensor import checksums
 from dtensor_cp._tensor.sharded import Sharded
 from dtensor_cp._trees import tensors_in
+from dtensor_cp.masks._block import digest_of_blocks
 from dtensor_cp.masks._builtin import Builtin
 
-_CHUNK = 2**18  # words
-_PIECE = 2**26  # bytes that are copied at once: an expanded mask may not fit in memory
-_GOLDEN = 0x1E3779B97F4A7C15
 _ROUNDING = 64  # in units of the last place of the largest value
 _VALUES = "values "  # starts the text of a checksum, which means nothing to a reader
 _NUMBER = "the Python value of "  # starts the subject of a difference that is only warned of
@@ -47,6 +45,7 @@ class Facts:
     def __init__(self, texts: Mapping[str, object] = {}) -> None:
         self._texts = {subject: str(text) for subject, text in texts.items()}
         self._floats: dict[str, Tensor] = {}
+        self._on_device: dict[str, Tensor] = {}
         self.numbers_differ = False  # as `check` found
 
     def add(self, name: str, value: Any, whole: bool = True) -> None:
@@ -79,6 +78,8 @@ class Facts:
             self._texts[f"the size of {name}"] = str((mask.seq_lengths, mask.BLOCK_SIZE))
             with _compat.outside_selective_checkpoint():  # a recomputation does not check again
                 self._add_tensor(name, mask.to_dense(), whole=True)
+            if name in self._on_device:  # the plan follows from them, so they cannot wait
+                self._texts[name] = f"{_VALUES}{digest_of_blocks(mask)}"
             self.add_mask(f"the mask_mod of {name}", mask.mask_mod, depth)
         elif isinstance(mask, list | tuple):
             for i, item in enumerate(mask):
@@ -110,22 +111,50 @@ class Facts:
             and _compat.has_values(tensor)
             and not tensor.is_quantized
         ):
-            self._texts[name] = f"{_VALUES}{checksum(tensor)}"
+            self._texts[f"the device of {name}"] = tensor.device.type
+            if checksums.is_compared_late(tensor):
+                self._on_device[name] = tensor
+            else:
+                self._texts[name] = f"{_VALUES}{checksums.checksum(tensor)}"
             if tensor.is_floating_point():
                 self._floats[name] = tensor
 
     @_compat.bookkeeping
     def check(
-        self, ranks: Ranks, device: torch.device, cure: str, riders: Sequence[int] = ()
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        cure: str,
+        riders: Sequence[int] = (),
+        scopes: ExitStack | None = None,
     ) -> list[list[int]]:
-        """Raises on every rank if any differs. Returns each rank's ``riders``, which may."""
+        """Raises on every rank if any differs. Returns each rank's ``riders``, which may.
+
+        Given ``scopes``, values on a GPU may raise only when those close: Note [A late verdict].
+        """
         if ranks.size == 1 or dist.get_backend(ranks.group) == "fake":
             return [list(riders)]
         digest = derive_seed(sorted(self._texts.items()))
         everyone = gather_integers([digest, *riders], ranks, device)
         if any(other != digest for other, *_ in everyone):
             self._raise_difference(ranks, device, cure)
+        if tensors := dict(sorted(self._on_device.items())):
+            comparison = checksums.Comparison(tensors, ranks)
+            settle = partial(self._settle, comparison, ranks, device, cure)
+            if scopes is None or any(map(checksums.may_steer, tensors, tensors.values())):
+                settle()
+            else:
+                comparison.take_first_ranks_values()
+                scopes.push(lambda kind, *_: None if kind is GeneratorExit else settle())
         return [own[1:] for own in everyone]
+
+    @_compat.bookkeeping
+    def _settle(
+        self, comparison: checksums.Comparison, ranks: Ranks, device: torch.device, cure: str
+    ) -> None:
+        if differing := comparison.differing():
+            self._texts = {name: f"{_VALUES}{own}" for name, own in differing.items()}
+            self._raise_difference(ranks, device, cure)
 
     def _raise_difference(self, ranks: Ranks, device: torch.device, cure: str) -> None:
         """Returns only if the ranks differ by rounding or in Python numbers alone."""
@@ -148,7 +177,7 @@ class Facts:
                 odd = _beyond_rounding(self._floats[subject], usual, ranks, device)
             if odd:
                 raise ValueError(f"{_difference(subject, texts, usual, odd, ranks)} {cure}")
-        self.numbers_differ = bool(numbers)
+        self.numbers_differ |= bool(numbers)
         for subject in numbers:
             # Without the values, so that Python shows it once and not in every step.
             message = f"Ranks disagree: {subject} differs between them. {_MAY_BE_MEANT}"
@@ -200,31 +229,3 @@ def _beyond_rounding(tensor: Tensor, source: int, ranks: Ranks, device: torch.de
     is_close = torch.allclose(own, theirs, relative, relative * largest, equal_nan=True)
     flags = gather_integers([is_close], ranks, device)
     return [rank for rank, (flag,) in enumerate(flags) if not flag]
-
-
-@_compat.bookkeeping
-def checksum(tensor: Tensor) -> int:
-    """Of its bytes. Each word has a scrambled odd weight, so that moving words about shows."""
-    if tensor.nbytes > _PIECE:
-        dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
-        pieces = tensor.detach().split(max(tensor.size(dim) * _PIECE // tensor.nbytes, 1), dim)
-        places = [(piece.storage_offset(), piece.shape) for piece in pieces]
-        distinct = dict(zip(places, pieces, strict=True))
-        known = {place: checksum(piece) for place, piece in distinct.items()}
-        return derive_seed([known[place] for place in places])
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    if flat.stride(0) != 1 or flat.storage_offset():
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    data = flat.view(torch.uint8)
-    if not len(data):
-        return 0
-    words = (F.pad(data, (0, -len(data) % 8)) if len(data) % 8 else data).view(torch.int64)
-    weights = _weights(words.device)
-    sums = [((part ^ (part >> 31)) * weights[: len(part)]).sum() for part in words.split(_CHUNK)]
-    return derive_seed(torch.stack(sums).tolist())
-
-
-@lru_cache(maxsize=8)
-def _weights(device: torch.device) -> Tensor:
-    weights = torch.arange(1, _CHUNK + 1, device=device) * _GOLDEN
-    return (weights ^ (weights >> 29)) * _GOLDEN | 1

@@ -1,6 +1,7 @@
 """`attention`: checks its inputs, lays them out for the executor, and wraps the result."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -109,7 +110,11 @@ def sharded_attention(
     context = _common_context(q, k, v)
     if context is not None and context.unchecked:
         settings = {"strategy": strategy, "scale": scale, "dropout": dropout_p}
-        _check_ranks_agree(context, (q, k, v), mask, settings)
+        with ExitStack() as scopes:
+            _check_ranks_agree(context, (q, k, v), mask, settings, scopes)
+            return sharded_attention(
+                q, k, v, mask, score_mod, scale, strategy, dropout_p, return_lse, sinks
+            )
     _check(q, k, v)
     if k.size(0) != q.size(0):
         k, v = (tensor.expand(q.size(0), -1, -1, -1) for tensor in (k, v))
@@ -217,7 +222,11 @@ def autocasted(tensor: Tensor) -> Tensor:
 
 
 def _check_ranks_agree(
-    context: Context, tensors: tuple[Tensor, ...], mask: Any, settings: dict[str, Any]
+    context: Context,
+    tensors: tuple[Tensor, ...],
+    mask: Any,
+    settings: dict[str, Any],
+    scopes: ExitStack,
 ) -> None:
     """Once for tensors that were distributed by hand, as a style does once in a forward pass."""
     facts = Facts({f"the {name}": value for name, value in settings.items()})
@@ -225,7 +234,7 @@ def _check_ranks_agree(
         facts.add(name, tensor)
     facts.add_mask("the mask", mask)
     cure = "Every rank must make the same attention call, with the mask of the whole sequence."
-    facts.check(context.ranks, torch.device(context.mesh.device_type), cure)
+    facts.check(context.ranks, torch.device(context.mesh.device_type), cure, (), scopes)
     context.unchecked = False
 
 

@@ -17,7 +17,8 @@ import torch
 
 from dtensor_cp._random import default_generator, derive_seed
 from dtensor_cp._runs import CPU
-from dtensor_cp._tensor.agreement import checksum
+from dtensor_cp._tensor.checksums import checksum
+from dtensor_cp._uploads import is_capturing
 
 
 class Generator(NamedTuple):
@@ -26,6 +27,7 @@ class Generator(NamedTuple):
     digest_of: Callable[[Any], int]
     seed: Callable[[int], Any]
     draw: Callable[[], Any]
+    is_on_gpu: bool = False
 
     def digest(self) -> int:
         return self.digest_of(self.get_state())
@@ -33,6 +35,11 @@ class Generator(NamedTuple):
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """The rank gets its own state back: one draw further on if the block drew."""
+        if is_capturing() and self.is_on_gpu:
+            raise RuntimeError(
+                "The ranks' CUDA generators differ, and a CUDA graph cannot seed them alike. Call "
+                "torch.manual_seed with one seed on all ranks before the capture."
+            )
         own = self.get_state()
         self.seed(seed)
         start = self.digest()
@@ -66,7 +73,9 @@ def torch_generator(device: torch.device) -> Generator:
     def draw() -> None:
         torch.rand((), generator=own, device=own.device)
 
-    return Generator(own.get_state, own.set_state, checksum, own.manual_seed, draw)
+    return Generator(
+        own.get_state, own.set_state, checksum, own.manual_seed, draw, device.type != "cpu"
+    )
 
 
 def _of_numpy(module: Any) -> Generator:

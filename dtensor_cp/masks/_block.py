@@ -3,12 +3,14 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
+from dtensor_cp._random import derive_seed
 from dtensor_cp._runs import Runs, as_index
 from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_slice
 from dtensor_cp.masks._function import FunctionMask
@@ -22,6 +24,10 @@ class _Blocks:
     full: Tensor
     tiles: Tiles
 
+    @cached_property
+    def digest(self) -> int:
+        return derive_seed(self.tiles)
+
 
 # Read once for all layers, for as long as the BlockMask lives and its lists stay the same.
 _read: weakref.WeakKeyDictionary[BlockMask, tuple[list[int], _Blocks]] = weakref.WeakKeyDictionary()
@@ -32,13 +38,7 @@ class FlexMask(Mask):
 
     def __init__(self, mask: BlockMask, mask_mod: FunctionMask) -> None:
         self._mask_mod, self._size, self._lengths = mask_mod, mask.BLOCK_SIZE, mask.seq_lengths
-        lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-        state = [n for t in lists if t is not None for n in (id(t), _compat.version(t))]
-        known, blocks = _read.get(mask, (None, None))
-        if blocks is None or known != state:
-            blocks = _blocks_of(mask)
-            _read[mask] = state, blocks
-        self._blocks = blocks
+        self._blocks = _remembered_blocks(mask)
 
     @property
     def batch_size(self) -> int | None:
@@ -87,6 +87,21 @@ class _InBlocks:
         block = b, h, i // self.size[0], j // self.size[1]
         seen = self.mask_mod(b, h, i, j, *captured).bool()
         return self.lookup(*block, full) | (self.lookup(*block, partial) & seen)
+
+
+def digest_of_blocks(mask: BlockMask) -> int:
+    """The same in every process. Only the first call for a mask reads its device."""
+    return _remembered_blocks(mask).digest
+
+
+def _remembered_blocks(mask: BlockMask) -> _Blocks:
+    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    state = [n for t in lists if t is not None for n in (id(t), _compat.version(t))]
+    known, blocks = _read.get(mask, (None, None))
+    if blocks is None or known != state:
+        blocks = _blocks_of(mask)
+        _read[mask] = state, blocks
+    return blocks
 
 
 @_compat.bookkeeping

@@ -102,8 +102,9 @@ class _Added:
     lookups: tuple[Lookup, ...]
 
     def __call__(self, score: Tensor, *rest: Tensor) -> Tensor:
-        for lookup, tensor in zip(self.lookups, rest[4:], strict=True):
-            score = score + lookup(*rest[:4], tensor).to(score.dtype)
+        b, h, i, j, *tensors = rest
+        for lookup, tensor in zip(self.lookups, tensors, strict=True):
+            score = score + lookup(b, h, i, j, tensor).to(score.dtype)
         return score
 
 

@@ -1,6 +1,7 @@
 """A bare ``mask_mod``. Its tiles are found by evaluating it once, a strip at a time."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,16 +11,55 @@ from torch import Tensor
 
 from dtensor_cp import _caching, _compat
 from dtensor_cp._runs import Runs, as_index
+from dtensor_cp._uploads import keep_if_capturing
 from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
 from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
 from dtensor_cp.masks._intervals import simplified
 from dtensor_cp.masks._recorded import RecordedMod
 
 _STRIP_PAIRS = 2**22
+_CHANGED = (
+    "A tensor that a mask_mod captured was changed through .data, by a kernel or between replays "
+    "of a CUDA graph, so the plan no longer fits it. Make a new tensor for each new mask."
+)
 # Each layer brings the same function. Captured tensors are compared by value, since they may be
 # made anew for each layer, or refilled for each batch.
-_recent: deque[tuple[Any, list[Tensor], Tiles]] = deque(maxlen=8)
+_recent: deque[tuple[Any, list["_Snapshot"], Tiles]] = deque(maxlen=8)
 _recent_lock = threading.Lock()
+
+
+class _Snapshot:
+    def __init__(self, tensor: Tensor) -> None:
+        self.values = tensor.detach().clone()
+        self._note(tensor)
+
+    def _note(self, tensor: Tensor) -> None:
+        self._storage, self._state = weakref.ref(tensor.untyped_storage()), _state_of(tensor)
+
+    def matches(self, tensor: Tensor) -> bool:
+        """Comparing on a GPU would make the host wait, so there an untouched tensor is trusted."""
+        if (self.values.dtype, self.values.device) != (tensor.dtype, tensor.device):
+            return False
+        is_untouched = self._storage() is tensor.untyped_storage() and self._state == _state_of(
+            tensor
+        )
+        if is_untouched and not (tensor.is_cpu or tensor.is_inference()):
+            is_same = (
+                ((self.values == tensor) | (tensor != tensor))
+                if tensor.is_floating_point()
+                else self.values == tensor
+            )
+            keep_if_capturing(self)
+            _compat.assert_on_device(is_same.all(), _CHANGED)
+            return True
+        if not torch.equal(self.values, tensor):
+            return False
+        self._note(tensor)
+        return True
+
+
+def _state_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), _compat.version(tensor)
 
 
 class FunctionMask(Mask):
@@ -42,14 +82,14 @@ class FunctionMask(Mask):
         program, captured = self._mod
         key = program, self._batch, self._heads, question
         with _recent_lock:
-            for known, values, tiles in _recent:
-                if known == key and all(map(_is_same, values, captured)):
+            for known, snapshots, tiles in _recent:
+                if known == key and all(map(_Snapshot.matches, snapshots, captured)):
                     return tiles
         tiles = _compat.bookkeeping(find)()
         with _recent_lock:
-            while sum(t.nbytes for _, values, _ in _recent for t in values) > _caching.MAX_BYTES:
+            while sum(s.values.nbytes for _, own, _ in _recent for s in own) > _caching.MAX_BYTES:
                 _recent.popleft()
-            _recent.append((key, [tensor.detach().clone() for tensor in captured], tiles))
+            _recent.append((key, list(map(_Snapshot, captured)), tiles))
         return tiles
 
     def piece(
@@ -79,7 +119,3 @@ class FunctionMask(Mask):
             visible[:, blocks], holed[:, blocks] = any_in_blocks(seen), any_in_blocks(~seen)
         tiles = tiles_of_grid(visible, ~holed, (BLOCK, BLOCK), q_len, k_len)
         return simplified(tiles, self, q_len, k_len, self._device)
-
-
-def _is_same(a: Tensor, b: Tensor) -> bool:
-    return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)

@@ -59,12 +59,8 @@ def _block(tensor, batch, head, first):
 
 @triton.jit
 def _offset(strides, place):
-    wide: tl.constexpr = tl.int64
-    return (
-        place[0].to(wide) * strides[0]
-        + place[1].to(wide) * strides[1]
-        + place[2].to(wide) * strides[2]
-    )
+    batch, head, token = place[0].to(tl.int64), place[1].to(tl.int64), place[2].to(tl.int64)
+    return batch * strides[0] + head * strides[1] + token * strides[2]
 
 
 @triton.jit

@@ -35,11 +35,12 @@ def descriptor(tensor: Tensor, block: list[int]) -> Any:
     return TensorDescriptor.from_tensor(tensor, block)
 
 
-def launch(name: str, grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
+def launch(name: str, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """``name`` is as in ``"glue.copy"``. It runs on the device of its first argument."""
+    first = args[0]
     is_elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
     with torch.cuda.device(first.device) if is_elsewhere else nullcontext():
-        kernel(name)[grid](first, *args, **constants)
+        kernel(name)[grid](*args, **constants)
 
 
 @cache

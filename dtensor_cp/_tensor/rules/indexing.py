@@ -16,6 +16,7 @@ from dtensor_cp._tensor.rules.tokens import in_range, is_view, one_token, slice_
 from dtensor_cp._tensor.rules.views import twin_of
 from dtensor_cp._tensor.sharded import Sharded, part_of, shard_of, whole_of
 from dtensor_cp._tensor.views import aliases_of, check_writable, note_write
+from dtensor_cp._uploads import sent_to
 
 _ALL = slice(None)
 INDEX_DTYPES = (torch.int64, torch.int32)
@@ -175,7 +176,7 @@ def _by_positions(x: Sharded, tensors: dict[int, Tensor], first: int) -> Tensor:
     if isinstance(merged, Sharded) and merged._split.dim == first:
         picked: Tensor = take_tokens(merged, flat.flatten())
     else:
-        picked = merged.index_select(first, flat.flatten().to(x.device))
+        picked = merged.index_select(first, sent_to(x.device, flat.flatten()))
     return picked.unflatten(first, flat.shape)
 
 

@@ -14,6 +14,7 @@ from dtensor_cp._tensor.rules.indexing import INDEX_DTYPES
 from dtensor_cp._tensor.rules.tokens import in_range, take_tokens
 from dtensor_cp._tensor.sharded import Sharded, part_of, shard_of
 from dtensor_cp._tensor.views import check_writable, note_write
+from dtensor_cp._uploads import sent_to
 
 
 @rule(ops("index_select"))
@@ -56,7 +57,7 @@ def _write_tokens(op: str, x: Any, index: Tensor, source: Tensor, options: Any) 
     x = x if op.endswith("_") else x.clone()
     check_writable(x)
     write = getattr(shard_of(x), op.rstrip("_") + "_")
-    offsets = offsets.to(x.device, index.dtype)
+    offsets = sent_to(x.device, offsets.to(index.dtype))
     write(dim, offsets, part_of(source, Split(dim, kept), context), **options)
     note_write(x)
     return x
@@ -106,7 +107,7 @@ def _gather_tokens(x: Sharded, index: Tensor) -> Tensor:
     # The tokens of other ranks are read from a row of zeros.
     padded = torch.cat([shard, shard.new_zeros(x._split.resized(shard.shape, 1))], dim)
     offsets = offsets.where(owners == ranks.rank, shard.size(dim))
-    return total(padded.gather(dim, offsets.to(shard.device)), ranks)
+    return total(padded.gather(dim, sent_to(shard.device, offsets)), ranks)
 
 
 @rule(ops("take_along_dim"))

@@ -11,6 +11,7 @@ from dtensor_cp._runs import CPU, as_index, select
 from dtensor_cp._tensor.forms import CONTIGUOUS
 from dtensor_cp._tensor.sharded import Sharded, shard_of, whole_of, wrap
 from dtensor_cp._tensor.views import lost_view, note_view
+from dtensor_cp._uploads import sent_to
 
 
 def is_view(x: Sharded, span: range) -> bool:
@@ -40,7 +41,7 @@ def take_tokens(x: Sharded, positions: Tensor) -> Sharded:
     (dim, layout), context = x._split, x._context
     kept, offsets = taken(layout, positions.to(CPU, torch.int64), context.ranks.rank)
     shard = shard_of(x)
-    picked = shard.index_select(dim, offsets.to(shard.device))
+    picked = shard.index_select(dim, sent_to(shard.device, offsets))
     return wrap(picked, Split(dim, kept), context, CONTIGUOUS)
 
 
