@@ -195,7 +195,7 @@ def main():
         raise SystemExit("Start this script with torchrun, as examples/README.md shows.")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     train(flags, device)
     dist.barrier()

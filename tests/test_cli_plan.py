@@ -77,6 +77,10 @@ zigzag             1.301          1.000         0.316    1.3 MiB
 balanced           1.003          1.047         0.500    1.9 MiB
 
 The planner chooses balanced.
+
+On an H100, rank 0 runs stage 0 on the triton backend.
+  Not native: it needs an x86 CPU, a C++ compiler, and fp32, bf16 or fp16.
+  Not cudnn: it builds a graph for each shape, and these may not recur.
 """,
     )
 
@@ -85,7 +89,10 @@ def test_json_against_the_dense_masks(run):
     layers = ["documents:70,30/100 & prefix:9", "full"]
     flags = ["--mask", layers[0], "--mask", layers[1], "--ranks", 3, "--kv-bytes", 10, "--json"]
     document = json.loads(run(*flags))
-    placements = document.pop("placements")
+    placements, backends = document.pop("placements"), document.pop("backends")
+    assert {(one["backend"], *one["declined"]) for one in backends} == {
+        ("triton", "native", "cudnn")
+    }
     head = {"format_version": 1, "masks": layers, "seq_len": 100, "ranks": 3, "kv_bytes": 10}
     assert document == head | {"chosen": "balanced"}
     assert list(placements) == ["contiguous", "zigzag", "balanced"]

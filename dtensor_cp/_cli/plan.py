@@ -1,6 +1,7 @@
 """`dtensor-cp plan`: what each placement would cost each rank. It starts no ranks."""
 
 import argparse
+from dataclasses import replace
 
 from dtensor_cp._cli import figures, flags, step_flags, step_report
 from dtensor_cp._cli.mask_syntax import ParsedMask
@@ -35,10 +36,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    import torch
     from torch.distributed.tensor import Shard
 
     from dtensor_cp import LoadBalancedShard, ZigZagShard, plan
-    from dtensor_cp._cli import plan_plot
+    from dtensor_cp._cli import plan_backends, plan_plot
 
     if args.plot is not None:
         figures.check(args.plot)
@@ -59,10 +61,16 @@ def run(args: argparse.Namespace) -> int:
     if args.plot is not None:
         plan_plot.draw(report, args.plot)
     if setup is None:
-        print(report.as_json() if args.json else report.as_text())
-    elif args.json:
-        print(report.as_json(prediction=prediction))
+        backends = plan_backends.backends_of(
+            replace(plans[chosen], strategy="sparse"), torch.bfloat16
+        )
     else:
-        text = report.as_text(by_rank=args.ranks <= _MOST_LISTED)
-        print(f"{text}\n\n{step_report.prediction_text(setup, prediction)}")
+        backends = plan_backends.backends_of(setup.plan, setup.dtype)
+    if args.json:
+        print(report.as_json(backends=backends, **({"prediction": prediction} if setup else {})))
+        return 0
+    parts = [report.as_text(by_rank=setup is None or args.ranks <= _MOST_LISTED)]
+    parts.append(plan_backends.as_text(backends))
+    parts += [step_report.prediction_text(setup, prediction)] if setup else []
+    print("\n\n".join(filter(None, parts)))
     return 0

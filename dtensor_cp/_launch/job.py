@@ -56,11 +56,7 @@ class Job:
                 store
                 or next(dist.rendezvous("env://", self.rank, self.size, timeout=self.timeout))[0]
             )
-            gpu = torch.device("cuda", self.local_rank % gpus)
-            if self._has_own_gpu(gpu, store) and dist.is_nccl_available():
-                self.device, backend = gpu, "nccl"
-            elif self.shares_gpus:
-                self.device = gpu
+            backend, self.device = self._choose(gpus, store)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         dist.init_process_group(
@@ -74,12 +70,15 @@ class Job:
         self._host_group = dist.new_group(backend="gloo", timeout=self.timeout)
         self.mesh = init_device_mesh(self.device.type, (self.size,))
 
-    def _has_own_gpu(self, gpu: torch.device, store: dist.Store) -> bool:
-        """Whether every rank has. A count would not tell: under Slurm, each may see just one."""
+    def _choose(self, gpus: int, store: dist.Store) -> tuple[str, torch.device]:
+        """NCCL needs a GPU for each rank. Counting won't tell: under Slurm, each may see one."""
+        gpu = torch.device("cuda", self.local_rank % gpus)
         keys = [f"dtensor_cp/gpu/{rank}" for rank in range(self.size)]
         store.set(keys[self.rank], str(torch.cuda.get_device_properties(gpu).uuid))
         store.wait(keys, self.timeout)
-        return len(set(store.multi_get(keys))) == self.size
+        if len(set(store.multi_get(keys))) == self.size and dist.is_nccl_available():
+            return "nccl", gpu
+        return "gloo", gpu if self.shares_gpus else torch.device("cpu")
 
     def barrier(self) -> None:
         self.largest(0)

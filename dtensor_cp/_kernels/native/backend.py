@@ -23,7 +23,7 @@ from dtensor_cp._kernels.tiled.kernel import additive
 from dtensor_cp._uploads import Upload
 from dtensor_cp.masks._base import Tile
 
-_UNAVAILABLE = "it needs fp32, bf16 or fp16 on an x86 CPU, and a C++ compiler"
+_UNAVAILABLE = "it needs an x86 CPU, a C++ compiler, and fp32, bf16 or fp16"
 
 
 class Native(Backend):
@@ -45,7 +45,7 @@ class Native(Backend):
     def declines_decoding(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> str | None:
         if scores.softcap is not None:
             return "it takes no soft-capping"
-        return None if decode.accepts(q, k, v) else f"{_UNAVAILABLE}; few queries; dense heads"
+        return None if decode.accepts(q, k, v) else f"{_UNAVAILABLE}; and few queries"
 
     def decode(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float | None
