@@ -36,15 +36,45 @@ MUTANTS = {
     ),
     "index map: received keys stay unsorted": (
         "_executor/exchange.py",
-        "message = _sorted(message.view(tokens, self._format.width), stage.arrival)",
+        "message = route.sort(message, self._fields)",
         "pass",
         "test_properties_attention.py -k test_attention",
     ),
     "index map: gradients return unsorted": (
         "_executor/exchange.py",
-        "message = select(message.view(sum(stage.receive), width), 0, stage.arrival).view(-1)",
+        "message = route.unsort(message, self._fields)",
         "pass",
         "test_properties_attention.py -k test_attention",
+    ),
+    "GPU: a score_mod gets the rank's own head number": (
+        "_kernels/flex.py",
+        "at[0][h]",
+        "h",
+        "test_gpu_backends.py",
+    ),
+    "GPU: sums are rounded after each part": (
+        "_kernels/triton/glue_kernels.py",
+        "tl.minimum(parts + 1, 2)",
+        "tl.minimum(parts + 1, 1)",
+        "test_gpu_backends.py",
+    ),
+    "GPU: an lse's gradient meets another dropout mask": (
+        "_kernels/request.py",
+        "    if request.returns_lse:\n",
+        "    if False:\n",
+        "test_gpu_backends.py",
+    ),
+    "GPU: a window's upper edge is not reversed": (
+        "_kernels/sequences.py",
+        "window, step == (1, 0))",
+        "window, False)",
+        "test_stage_forms.py",
+    ),
+    "GPU: ranks compute on their own values until the verdict": (
+        "_tensor/agreement.py",
+        "comparison.take_first_ranks_values()",
+        "pass",
+        "test_late_verdict.py",
     ),
     "merge: two empty states": (
         "_states.py",
@@ -65,7 +95,7 @@ MUTANTS = {
         "test_strategies.py -k bf16",
     ),
     "merge: an lse in base 2": (
-        "_decode/merge.py",
+        "_kernels/merging.py",
         "total.log() / to_natural",
         "total.log()",
         "test_states.py",
@@ -96,12 +126,12 @@ MUTANTS = {
     ),
     "tile kind: a cut triangle's corner": (
         "_planning/clipping.py",
-        "(left, corner), Kind.FULL, batch=batch)]",
-        "(left, corner), Kind.CAUSAL, batch=batch)]",
+        "(left, corner), Kind.FULL, batch=batch), lower]",
+        "(left, corner), Kind.CAUSAL, batch=batch), lower]",
         "test_attention.py",
     ),
     "tile kind: causal and full documents join": (
-        "_planning/joining.py",
+        "_kernels/tiled/joining.py",
         "if tile.kind is not first.kind and tile.area > 1 and not is_any_kind:",
         "if False:",
         "test_properties_attention.py -k joining",
@@ -168,7 +198,7 @@ MUTANTS = {
     ),
     "agreement: values are not compared": (
         "_tensor/agreement.py",
-        "{checksum(tensor)}",
+        "{checksums.checksum(tensor)}",
         "",
         "test_agreement.py",
     ),

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from unittest import mock
 
@@ -51,7 +51,7 @@ def gpu(hardware=HOPPER):
 
     def noted(name, grid, *args, **constants):
         launches.append((name, grid))
-        with lock:  # the interpreter is not thread-safe
+        with lock, _quick_interpreter() if INTERPRETED else nullcontext():  # it is not thread-safe
             launch(name, grid, *args, **constants)
 
     patches = [(launching, "launch", noted), (request, "_gpu", lambda *_: hardware)]
@@ -76,6 +76,21 @@ def gpu(hardware=HOPPER):
         stack.callback(work._work.cache_clear)
         work._work.cache_clear()
         yield launches
+
+
+@contextmanager
+def _quick_interpreter():
+    """It would set itself up in each call of a function, and compute checks that it drops."""
+    from triton.runtime import interpreter
+
+    patch, modules = interpreter._patch_lang, {}
+    once = lambda fn: modules.get(fn.__module__) or modules.setdefault(fn.__module__, patch(fn))  # noqa: E731
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    with (
+        mock.patch.object(interpreter, "_patch_lang", once),
+        mock.patch.object(interpreter.interpreter_builder, "options", options),
+    ):
+        yield
 
 
 def _poisoned(make):

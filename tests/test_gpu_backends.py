@@ -15,6 +15,7 @@ from harness import on_threads, randn, whole
 from models import dense_attention
 from stand_ins import AMPERE, DEVICE, HOPPER, gpu, run_in_the_interpreter, runs_kernels
 from test_properties_attention import placed, random_mask
+from torch.distributed.tensor import Shard
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -200,11 +201,12 @@ def test_options(option, seed):
 
 
 N = 1536 if ON_GPU else 48
+HYBRID = pytest.param(4, "hybrid:2", marks=() if ON_GPU else pytest.mark.slow)
 SMALL = {} if ON_GPU else {"sizes": (8, 8)}
 
 
 @runs_kernels
-@pytest.mark.parametrize("strategy", ["sparse", "ulysses", "hybrid:2"])
+@pytest.mark.parametrize(("ranks", "strategy"), [(3, "sparse"), (3, "ulysses"), HYBRID])
 @pytest.mark.parametrize(
     ("hardware", "case", "expected"),
     [
@@ -215,18 +217,26 @@ SMALL = {} if ON_GPU else {"sizes": (8, 8)}
     ],
     ids=["cudnn", "triton", "flash documents", "flash window"],
 )
-def test_each_backend_under_each_strategy(hardware, case, expected, strategy):
-    """Of 6 heads, ranks get unlike numbers, and share KV heads."""
+def test_each_backend_under_each_strategy(hardware, case, expected, ranks, strategy):
+    """Three ranks get unlike numbers of heads, and two share a KV head."""
     with backends_on(hardware) as names:
-        check(case, 4, strategy, "zigzag", heads=(6, 2), **SMALL)
+        check(case, ranks, strategy, "zigzag", heads=(4, 2), **SMALL)
     assert expected in names and "tiled" not in names
 
 
 @runs_kernels
-@pytest.mark.parametrize(("ranks", "strategy"), [(2, "ulysses"), (4, "hybrid:2")])
+@pytest.mark.parametrize(("ranks", "strategy"), [(2, "ulysses"), HYBRID])
 def test_a_score_mod_sees_global_heads_when_they_are_split(ranks, strategy):
     with backends_on(HOPPER) as names:
-        check(cases.causal(N), ranks, strategy, "zigzag", heads=(8, 4), modified=True, **SMALL)
+        check(
+            cases.causal(N),
+            ranks,
+            strategy,
+            "zigzag",
+            heads=(8, 4) if ON_GPU else (2, 2),
+            modified=True,
+            **SMALL,
+        )
     assert names == {"flex"}
 
 
@@ -290,7 +300,7 @@ def test_many_stages_stay_within_twice_the_error_of_one_device():
         return [whole(t).double() for t in (out, *torch.autograd.grad(out, leaves, grad_out))]
 
     def run(mesh):
-        sharded = (distribute_tensor(t, mesh, [ZigZagShard(2)]) for t in inputs)
+        sharded = (distribute_tensor(t, mesh, [Shard(2)]) for t in inputs)
         return results(lambda *t: attention(*t, strategy="ring"), *sharded)
 
     exact = results(sdpa, *(t.double() for t in inputs))

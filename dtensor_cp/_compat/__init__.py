@@ -22,7 +22,6 @@ aten = torch.ops.aten
 cpu_flash = aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 cuda_flash = aten._scaled_dot_product_flash_attention.default
-cuda_flash_backward = aten._scaled_dot_product_flash_attention_backward.default
 cudnn_attention = aten._scaled_dot_product_cudnn_attention.default
 cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward.default
 efficient_attention = aten._scaled_dot_product_efficient_attention.default

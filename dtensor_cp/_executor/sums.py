@@ -16,23 +16,28 @@ def new_state(q: Tensor, value_size: int, is_lazy: bool) -> RunningState:
     if not is_lazy:
         out, lse = empty_state(q, value_size)
         return RunningState(Sum(out), lse)
-    order = sorted(range(3), key=q.stride, reverse=True)
-    out = torch.empty_permuted(
-        (*q.shape[:3], value_size), [*order, 3], dtype=q.dtype, device=q.device
-    )
+    out = _in_order_of(q, value_size)
     return RunningState(_lazy([out])[0], glue.new_rows(q, torch.float32).fill_(-math.inf))
 
 
 def new_gradients(tensors: Sequence[Tensor], is_lazy: bool) -> list[Sum]:
     if not is_lazy:
         return [Sum(zeros_to_accumulate(tensor)) for tensor in tensors]
-    return _lazy([torch.empty_like(tensor) for tensor in tensors])
+    return _lazy([_in_order_of(tensor, tensor.size(3)) for tensor in tensors])
 
 
 def result_of(total: Sum) -> Tensor:
     if total.counts is not None:
         glue.zero_the_rest(total)
     return total.value
+
+
+def _in_order_of(like: Tensor, size: int) -> Tensor:
+    """Like torch's kernels, keep the memory order: the usual transpose back is then free."""
+    order = [*sorted(range(3), key=like.stride, reverse=True), 3]
+    return torch.empty_permuted(
+        (*like.shape[:3], size), order, dtype=like.dtype, device=like.device
+    )
 
 
 def _lazy(values: list[Tensor]) -> list[Sum]:
