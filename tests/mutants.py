@@ -60,7 +60,7 @@ MUTANTS = {
     ),
     "GPU: an lse's gradient meets another dropout mask": (
         "_kernels/request.py",
-        "    if request.returns_lse:\n",
+        "    if request.lse_has_gradient:\n",
         "    if False:\n",
         "test_gpu_backends.py",
     ),

@@ -6,6 +6,7 @@ On a GPU each new number of heads compiles kernels, so there the heads are fixed
 import math
 import random
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import mask_cases as cases
@@ -287,6 +288,17 @@ def test_backward_drops_the_weights_that_forward_did(strategy, has_lse, expected
     all_weights, lse = dense_attention(q, k, v.detach(), visible)
     out = (all_weights * kept / 0.6) @ v.repeat_interleave(2, 1)
     assert_near(actual, results(out, lse, leaves), HALF)
+
+
+@runs_kernels
+def test_a_detached_lse_changes_no_dropout_mask(monkeypatch):
+    """Transformers' eager attention asks for one in forward, and not when it is recomputed."""
+    monkeypatch.setattr(front_end, "draw_seed", lambda rank: 7)
+    q = randn(1, 2, 40, 64, dtype=HALF).to(DEVICE)
+    attend = partial(front_end.sharded_attention, q, q, q, cases.causal(40).mask, dropout_p=0.5)
+    with backends_on(HOPPER) as names:
+        assert torch.equal(attend()[0], attend(return_lse=True, detach_lse=True)[0])
+    assert names == {"flash"}
 
 
 @runs_kernels

@@ -143,7 +143,7 @@ def test_tiny_documents_do_not_blow_up_the_flash_backward(lengths, dropout):
             "FA4 has no dropout",
         ),
         (masks.causal(), AMPERE._replace(flash=False), {}, "flex", "switched off"),
-        (masks.causal(), AMPERE, {"returns_lse": True}, "flex", "no gradient of the lse"),
+        (masks.causal(), AMPERE, {"lse_has_gradient": True}, "flex", "no gradient of the lse"),
         (masks.causal(), HOPPER, {"score_mod": True}, "flex", "no score_mod"),
         (masks.causal(), HOPPER, {"score_mod": True, "learns": True}, "tiled", "needs a gradient"),
         (

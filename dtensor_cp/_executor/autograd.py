@@ -65,7 +65,7 @@ class _Attention(torch.autograd.Function):
         q, k, v, out, lse = map(Tensor.detach, saved)
         problem, transport, work, kept = ctx.call
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        if grad_lse is None and problem.returns_lse and work.moves_queries:
+        if grad_lse is None and problem.lse_has_gradient and work.moves_queries:
             grad_lse = torch.zeros_like(lse)  # it travels, and another rank may have one
         with _without_autocast(q):
             # exp(-inf - 0) is 0, so an empty row gets no gradient.

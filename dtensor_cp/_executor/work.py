@@ -148,7 +148,7 @@ def work_for(q: Tensor, k: Tensor, v: Tensor, problem: Problem, plan: RankPlan) 
         score_mod=problem.score_mod is not None,
         dropout=problem.dropout_p > 0,
         learns=bool(problem.learned),
-        returns_lse=problem.returns_lse,
+        lse_has_gradient=problem.lse_has_gradient,
         positive_scale=problem.scale > 0,
     )
     return _work(plan, request, problem.heads, q.device)

@@ -54,7 +54,7 @@ class Flex(Backend):
             is_simple
             and request.dtype == torch.float32
             and request.is_plain
-            and not request.returns_lse
+            and not request.lse_has_gradient
         ):
             return "a tile or two in fp32 need nothing compiled"
         return None

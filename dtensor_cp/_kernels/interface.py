@@ -32,6 +32,7 @@ class Problem:
     seed: int = 0
     sinks: Tensor | None = None  # [all heads]: the score of one more key, whose value is zero
     returns_lse: bool = False
+    lse_has_gradient: bool = False
 
     @property
     def learned(self) -> list[Tensor]:

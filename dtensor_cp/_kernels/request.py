@@ -48,7 +48,7 @@ class Request(NamedTuple):
     score_mod: bool = False
     dropout: bool = False
     learns: bool = False  # whether a bias or a captured tensor needs a gradient
-    returns_lse: bool = False
+    lse_has_gradient: bool = False
     positive_scale: bool = True
 
     @property
@@ -113,6 +113,6 @@ def declined_by_vendor_kernels(request: Request) -> str | None:
         return "it takes only fp16 and bf16"
     if request.score_mod:
         return "it takes no score_mod"
-    if request.returns_lse:
+    if request.lse_has_gradient:
         return "its backward takes no gradient of the lse"
     return None if request.positive_scale else "it needs a positive scale"

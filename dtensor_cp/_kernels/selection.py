@@ -99,7 +99,7 @@ class Selection:
             (of_keys, value, value_width),
         ]
         fields += [(of_rows, value, value_width)] * 2 + [(of_rows, 1, 0)] * (
-            1 + request.returns_lse
+            1 + request.lse_has_gradient
         )
         self._form, self._fields = form, fields
 

@@ -97,7 +97,9 @@ def sharded_attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
     sinks: Tensor | None = None,
+    detach_lse: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
+    """Asking for a detached lse changes no kernel, and so no rounding and no dropout mask."""
     q, k, v = adopted(q), adopted(k), adopted(v)
     if _compat.is_any_autocast_enabled():
         q, k, v = map(autocasted, (q, k, v))
@@ -113,7 +115,7 @@ def sharded_attention(
         with ExitStack() as scopes:
             _check_ranks_agree(context, (q, k, v), mask, settings, scopes)
             return sharded_attention(
-                q, k, v, mask, score_mod, scale, strategy, dropout_p, return_lse, sinks
+                q, k, v, mask, score_mod, scale, strategy, dropout_p, return_lse, sinks, detach_lse
             )
     _check(q, k, v)
     if k.size(0) != q.size(0):
@@ -155,6 +157,7 @@ def sharded_attention(
         seed=draw_seed(rank) if dropout_p else 0,
         sinks=None if sinks is None else shared(sinks),
         returns_lse=return_lse,
+        lse_has_gradient=return_lse and not detach_lse,
     )
     if problem.mask.row_shift is not None and sinks is not None:
         raise NotImplementedError(
@@ -185,7 +188,8 @@ def sharded_attention(
     if not return_lse:
         return out, None
     out, shift = out[..., :0] if is_only_for_lse else out, problem.mask.row_shift
-    return out, lse if shift is None else lse + shift.squeeze(-1)
+    lse = lse if shift is None else lse + shift.squeeze(-1)
+    return out, lse.detach() if detach_lse else lse
 
 
 def _key(q: Any, k: Any, v: Any, mask: Any, scale: Any, strategy: Any) -> tuple[Any, ...] | None:

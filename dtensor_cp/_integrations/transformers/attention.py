@@ -35,7 +35,7 @@ def attend(
     search = is_eager and lazy.blind_rows is None
     out, lse = _attention(q, k, v, lazy.mask, plain, return_lse=search)
     if lse is not None:
-        lazy.blind_rows = _Rows.of(whole_of(lse.detach()[:, 0].isneginf()))
+        lazy.blind_rows = _Rows.of(whole_of(lse[:, 0].isneginf()))
     if is_eager and lazy.blind_rows is not None and lazy.blind_rows.tiles(0, k.size(2)):
         out = out + _attention(q, k, v, lazy.blind_rows, plain, swamped=True)[0]
     return out.transpose(1, 2).contiguous(), None
@@ -66,6 +66,7 @@ def _attention(
         dropout_p=plain.dropout_p,
         return_lse=return_lse,
         sinks=plain.sinks,
+        detach_lse=True,  # a checkpoint's recomputation does not ask for it
     )
 
 

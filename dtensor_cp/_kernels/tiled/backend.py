@@ -72,7 +72,7 @@ class TileLoop(Launch):
         kernels = saved[self] = []
         for call in self._calls(given):
             # Only the chunked kernel takes a gradient of the lse, and only it knows its dropout.
-            needs_chunked = self._request.returns_lse and self._request.dropout
+            needs_chunked = self._request.lse_has_gradient and self._request.dropout
             kernel = CHUNKED if needs_chunked else choose_kernel(*call.inputs)
             out, lse = state.out.value[call.rows], state.lse[call.rows]
             kernels.append((kernel, kernel.add_state(*call.inputs, out, lse)))
@@ -122,7 +122,7 @@ class TileLoop(Launch):
     def _limits(self, q: Tensor) -> Limits:
         """Only the CPU's fused kernel gains, and it takes no gradient of the lse."""
         request = self._request
-        if not q.is_cpu or request.returns_lse or not request.is_plain:
+        if not q.is_cpu or request.lse_has_gradient or not request.is_plain:
             return Limits(0, 0)
         # The hidden pairs between the documents are computed too, and must cost less than a call.
         width = request.batch * request.heads * request.head_dim

@@ -30,6 +30,8 @@ class Efficient(Kernel):
     def accepts(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
         if scoring.bias is not None and scoring.bias.dtype not in (torch.bool, q.dtype):
             return False  # it would round the bias
+        if scoring.dropout_p and scoring.bias is not None and scoring.bias.dtype != torch.bool:
+            return False  # a recomputation may find that it is learned, and must drop alike
         if scoring.scale <= 0:
             return False
         # torch is asked about the inputs as the kernel will get them, and about backward too.
