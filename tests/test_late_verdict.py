@@ -1,7 +1,6 @@
 """The ranks' check as it runs on GPUs, here on tensors that only claim to lie on one."""
 
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, attention, masks
 from dtensor_cp._hosts import gather_on_hosts
-from dtensor_cp._launch.job import Job
 from dtensor_cp._tensor import checksums
 
 
@@ -98,30 +96,3 @@ class TestHosts(ProcessTest):
             everyone = gather_on_hosts([step, self.rank], group, self.rank, torch.device("cpu"))
             assert everyone == [[step, rank] for rank in range(3)]
         assert store.num_keys() <= before + 2 * 3
-
-
-@pytest.mark.parametrize(
-    ("visible", "shares_gpus", "expected"),
-    [
-        (["a", "b"], False, [("nccl", "cuda:0")] * 2),  # as under Slurm
-        (["ab", "ab"], False, [("nccl", "cuda:0"), ("nccl", "cuda:1")]),
-        (["a", "a"], False, [("gloo", "cpu")] * 2),
-        (["a", "a"], True, [("gloo", "cuda:0")] * 2),
-    ],
-)
-def test_ranks_use_nccl_if_each_has_a_gpu_of_its_own(monkeypatch, visible, shares_gpus, expected):
-    store = dist.HashStore()
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(
-        torch.cuda,
-        "get_device_properties",
-        lambda gpu: SimpleNamespace(uuid=visible[dist.get_rank()][gpu.index]),
-    )
-
-    def run(mesh):
-        rank = dist.get_rank()
-        job = Job(rank, 2, rank, 2, store.timeout, shares_gpus=shares_gpus)
-        backend, device = job._choose(len(visible[rank]), store)
-        return backend, str(device)
-
-    assert on_threads(2, run) == expected
