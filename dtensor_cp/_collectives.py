@@ -20,8 +20,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._caching import sized_cache
-from dtensor_cp._failures import doing
-from dtensor_cp._hosts import gather_on_hosts
+from dtensor_cp._failures import doing, log_of
 from dtensor_cp._layout import Layout
 from dtensor_cp._runs import as_index
 from dtensor_cp._states import wide
@@ -77,9 +76,10 @@ def gather_integers(values: list[int], ranks: Ranks, device: torch.device) -> li
     """Each rank's ``values``, of which every rank must have equally many."""
     if ranks.size == 1:
         return [values]
-    with doing("checking sizes and settings with the other ranks"):
-        if device.type != "cpu" and dist.get_backend(ranks.group) != "fake":
-            return gather_on_hosts(values, ranks.group, ranks.rank, device)
+    size = f"{len(values)} of {torch.int64}"
+    with doing("checking sizes and settings with the other ranks", ranks.group, size):
+        if device.type != "cpu" and (log := log_of(ranks.group)) is not None:
+            return log.hosts.gather(values)
         sent = torch.tensor([values] * ranks.size, dtype=torch.int64, device="cpu")
         received = sent.clone()
         dist.all_to_all_single(received, sent, group=ranks.group)
@@ -106,7 +106,7 @@ class _Total(torch.autograd.Function):
         dtype = torch.int64 if exact else wide(part.dtype)  # backends lack some integer types
         with _compat.outside_selective_checkpoint():
             result = part.to(dtype, memory_format=torch.contiguous_format, copy=True)
-            with doing("summing a loss, a gradient or another total"):
+            with doing("summing a loss, a gradient or another total", ranks.group, result):
                 dist.all_reduce(result, group=ranks.group)
         return result.to(part.dtype)
 
@@ -159,7 +159,7 @@ def _exchanged(part: Tensor, source: Split, target: Split | None, ranks: Ranks) 
     result.index_copy_(source.dim, slots[ranks.rank], pieces[ranks.rank])
     if crosses_ranks:
         shapes = [source.resized(shape, len(slot)) for slot in slots]
-        for rank, piece in _swap(pieces, shapes, ranks).items():
+        for rank, piece in _swap(pieces, shapes, ranks, _described(part, source, target)).items():
             result.index_copy_(source.dim, slots[rank], piece)
     return result
 
@@ -178,7 +178,15 @@ def _routes(
     return upload, [pick.tensor for pick in picks], [slot.tensor for slot in slots]
 
 
-def _swap(pieces: list[Tensor], shapes: list[tuple[int, ...]], ranks: Ranks) -> dict[int, Tensor]:
+def _described(part: Tensor, source: Split, target: Split | None) -> str:
+    """The same on every rank, and all that the sizes of the messages depend on."""
+    shape = source.resized(part.shape, source.layout.length)
+    return f"{shape} of {part.dtype}, layouts {hash((source, target or ())) % 2**24:x}"
+
+
+def _swap(
+    pieces: list[Tensor], shapes: list[tuple[int, ...]], ranks: Ranks, size: str
+) -> dict[int, Tensor]:
     """Sends each other rank its piece, and receives one of the given shape from each."""
     others = [rank for rank in range(ranks.size) if rank != ranks.rank]
     sent = torch.cat([pieces[rank].reshape(-1) for rank in others])
@@ -188,7 +196,7 @@ def _swap(pieces: list[Tensor], shapes: list[tuple[int, ...]], ranks: Ranks) -> 
     received = sent.new_empty(sum(receive))
     # As bytes, since backends differ in the dtypes that they take.
     incoming, outgoing = ([n * sent.element_size() for n in counts] for counts in (receive, send))
-    with doing("moving shards"):
+    with doing("moving shards", ranks.group, size):
         dist.all_to_all_single(
             _as_bytes(received), _as_bytes(sent), incoming, outgoing, ranks.group
         )

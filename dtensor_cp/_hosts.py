@@ -1,35 +1,56 @@
-"""Small messages between the hosts of a group of GPUs, through the group's store.
+"""Small messages between the hosts of a group, through the group's store.
 
-A collective would queue behind the device's work, and reading its result would wait for all that.
+On GPUs a collective would queue behind the device's work, and reading its result would wait for all
+that. And ranks that are stuck in a collective cannot use another.
 """
 
 import json
 import secrets
-import weakref
 from collections.abc import Iterator
-from itertools import count
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 
 from dtensor_cp._compat.groups import store_of
 
-_rounds: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[int, Iterator[int]]]
-_rounds = weakref.WeakKeyDictionary()
+
+class Hosts:
+    def __init__(self, group: dist.ProcessGroup, name: int) -> None:
+        self.rank, self.size, self.name = group.rank(), group.size(), name
+        self.store = dist.PrefixStore(f"dtensor_cp/{name}", store_of(group))
+        self._round = 0
+
+    def gather(self, values: list[int]) -> list[list[int]]:
+        """Each rank's ``values``."""
+        self._round += 1
+        self.store.set(f"{self._round}/{self.rank}", json.dumps(values))
+        everyone = list(map(json.loads, self.store.multi_get(self._keys(self._round))))
+        if None in everyone:
+            raise RuntimeError("Another rank has given up.")
+        self.store.delete_key(
+            f"{self._round - 1}/{self.rank}"
+        )  # all have come, so all have read it
+        return everyone
+
+    def release(self, store: dist.Store) -> None:
+        """Ends a `gather` that waits, or is about to. ``store`` is another thread's connection."""
+        keys = self._keys(self._round) + self._keys(self._round + 1)
+        store.multi_set(keys, ["null"] * len(keys))  # type: ignore[attr-defined]
+
+    def _keys(self, number: int) -> list[str]:
+        return [f"{number}/{peer}" for peer in range(self.size)]
 
 
-def gather_on_hosts(
-    values: list[int], group: dist.ProcessGroup, rank: int, device: torch.device
-) -> list[list[int]]:
-    """Each rank's ``values``. Only a group's first call waits for the device."""
-    if group not in _rounds:
-        # A store outlives a restart of the job, and its keys must not be taken for ours.
-        name = torch.tensor([secrets.randbits(63)], device=device)
-        dist.broadcast(name, group=group, group_src=0)
-        _rounds[group] = int(name), count()
-    (prefix, rounds), store = _rounds[group], store_of(group)
-    number = next(rounds)
-    store.set(f"{prefix}/{number}/{rank}", json.dumps(values))
-    everyone = store.multi_get([f"{prefix}/{number}/{peer}" for peer in range(group.size())])
-    store.delete_key(f"{prefix}/{number - 1}/{rank}")  # all have come, so all have read that
-    return list(map(json.loads, everyone))
+@contextmanager
+def meeting(group: dist.ProcessGroup, device: torch.device) -> Iterator[Hosts]:
+    """A collective that waits for the device. No rank goes on until all have run the block."""
+
+    def summed(own: int) -> int:
+        value = torch.tensor([own], device=device)
+        group.allreduce([value]).wait()
+        return int(value)
+
+    # A store outlives a restart of the job, and its keys must not be taken for ours.
+    yield Hosts(group, summed(secrets.randbits(63) // group.size()))
+    summed(0)

@@ -163,7 +163,16 @@ SCHEMAS = {
         3,
     ),
 }
-OF_PYTHON = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_operator", "_replace"}
+OF_PYTHON = {
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_fields",
+    "_getframe",
+    "_make",
+    "_operator",
+    "_replace",
+}
 OUR_MARKS = {"_enclosing_boundary", "_inside_context_parallel"}
 
 

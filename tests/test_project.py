@@ -32,8 +32,10 @@ LAYERS = [
     "_drawing",
     "_layout",
     "_runs",
+    "_failures",
+    "_lockstep",
     "_building _hosts _random",
-    "_caching _compat _failures _files _graphs _states _trees _uploads",
+    "_caching _compat _files _graphs _states _trees _uploads",
 ]
 DEPTHS = {part: depth for depth, row in enumerate(LAYERS) for part in row.split()}
 UPWARDS = {("placements", "_planning")}  # `for_mask` loads the planner when it is called

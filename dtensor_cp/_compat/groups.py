@@ -1,16 +1,54 @@
-"""Process groups: their store, torch's threaded one, and the timeout of those made later."""
+"""Process groups: their store, their end, torch's threaded one, and the timeout of later ones."""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+_UNUSED_TAG = 2**31 - 2
+
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def queues_collectives(group: dist.ProcessGroup) -> bool:
+    """Whether the host goes on while a collective waits for the other ranks, as with NCCL."""
+    return "ccl" in dist.get_backend_config(group)
+
+
+def is_destroyed(group: dist.ProcessGroup | None) -> bool:
+    """Another thread cannot tell for a threaded group, which only its own thread has listed."""
+    if group is None or _is_threaded(group):
+        return group is None
+    try:
+        dist.get_backend(group)
+    except ValueError:
+        return True
+    return False
+
+
+def interrupt(group: dist.ProcessGroup) -> None:
+    """Ends the group's collectives, from any thread. The group cannot be used again."""
+    with suppress(RuntimeError, ValueError):
+        if _is_threaded(group):
+            group.exception_handle(None)  # type: ignore[attr-defined]
+            return
+        has_gloo = "cpu:gloo" in dist.get_backend_config(group)
+        group.abort()
+        # Gloo ignores that, but closes all its connections when a receive times out.
+        for peer in range(group.size()) if has_gloo else ():
+            with suppress(RuntimeError):  # always: it times out, or the peer has closed already
+                if peer != group.rank():
+                    unsent = [torch.empty(1, device="cpu")]
+                    group.recv(unsent, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _is_threaded(group: dist.ProcessGroup) -> bool:
+    return type(group).__name__ == "ProcessLocalGroup"
 
 
 def set_default_timeout(timeout: timedelta) -> None:

@@ -15,6 +15,7 @@ from dtensor_cp._executor.buffers import new_buffer
 from dtensor_cp._executor.routes import Fields, Route
 from dtensor_cp._failures import doing
 from dtensor_cp._kernels.interface import Sum
+from dtensor_cp._layout import Layout
 from dtensor_cp._states import wide
 
 # Starts an all-to-all of flat tensors, (received, sent, sizes by sender, sizes by receiver), and
@@ -22,11 +23,16 @@ from dtensor_cp._states import wide
 Transport = Callable[[Tensor, Tensor, list[int], list[int]], Any]
 
 
-def over(group: dist.ProcessGroup | None) -> Transport:
-    def start(received: Tensor, sent: Tensor, receive: list[int], send: list[int]) -> Any:
-        return dist.all_to_all_single(received, sent, receive, send, group=group, async_op=True)
+class over:
+    """A process group as a transport. ``layouts`` tell this call's messages from another's."""
 
-    return start
+    def __init__(self, group: dist.ProcessGroup | None, *layouts: Layout | int) -> None:
+        self.group, self.size = group, f"layouts {hash(layouts) % 2**24:x}"
+
+    def __call__(self, received: Tensor, sent: Tensor, receive: list[int], send: list[int]) -> Any:
+        return dist.all_to_all_single(
+            received, sent, receive, send, group=self.group, async_op=True
+        )
 
 
 class InFlight:
@@ -46,7 +52,8 @@ class InFlight:
     ) -> None:
         self._sent = message  # alive until the transfer ends
         self._received = new_buffer(message, sum(receive)) if received is None else received
-        self._doing = doing(activity)
+        among = (transport.group, transport.size) if isinstance(transport, over) else ()
+        self._doing = doing(activity, *among)
         with self._doing:
             self._work = transport(self._received, message, receive, send)
 

@@ -221,7 +221,7 @@ def _beyond_rounding(tensor: Tensor, source: int, ranks: Ranks, device: torch.de
     """The ranks whose values are not those of ``source``. Some kernels vary in the last bits."""
     own = tensor.detach().to(device, torch.promote_types(tensor.dtype, torch.float32))
     theirs = own.clone(memory_format=torch.contiguous_format)
-    with doing("comparing the ranks' inputs"):
+    with doing("comparing the ranks' inputs", ranks.group, theirs):
         dist.broadcast(theirs, group=ranks.group, group_src=source)
     # Masks hide keys with huge numbers, which are no measure of rounding.
     largest = float(theirs.abs().where(theirs.abs() < 1e3, 0).max())

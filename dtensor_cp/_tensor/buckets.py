@@ -25,7 +25,6 @@ from dtensor_cp._states import wide
 from dtensor_cp._tensor.relay import ATTACH
 
 _BUCKET_BYTES = 25 * 2**20
-_SUMMING = doing("summing gradient buckets")
 # From a node and a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
 Handover = Callable[[Any, Tensor], Tensor | None]
 
@@ -127,12 +126,13 @@ class _Bucket:
         flat = torch.empty(sum(map(Tensor.numel, grads)), dtype=self._dtype, device=self._device)
         torch.cat(list(map(Tensor.flatten, grads)), out=flat)  # one kernel for all
         self._sums = dict(enumerate(_compat.unflatten_like(flat, grads)))
-        with _SUMMING:
+        self._summing = doing("summing gradient buckets", self._ranks.group, flat)
+        with self._summing:
             self._work = dist.all_reduce(flat, group=self._ranks.group, async_op=True)
 
     def result(self, index: int) -> Tensor:
         self.send()
-        with _SUMMING:
+        with self._summing:
             self._work.wait()
         # With no other reference to it, autograd takes it for `.grad` without a copy.
         return self._sums.pop(index)

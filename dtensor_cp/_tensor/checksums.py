@@ -28,18 +28,18 @@ _GOLDEN = 0x1E3779B97F4A7C15
 
 
 def checksum(tensor: Tensor) -> int:
-    return int(_checksum(tensor))
+    return int(on_device(tensor))
 
 
 @_compat.bookkeeping
-def _checksum(tensor: Tensor) -> Tensor:
-    """Of its bytes. Each word has a scrambled odd weight, so that moving words about shows."""
+def on_device(tensor: Tensor) -> Tensor:
+    """A checksum of its bytes. Each word has a scrambled odd weight, so that moving one shows."""
     if tensor.nbytes > _PIECE:
         dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
         pieces = tensor.detach().split(max(tensor.size(dim) * _PIECE // tensor.nbytes, 1), dim)
         places = [(piece.storage_offset(), piece.shape) for piece in pieces]
         distinct = dict(zip(places, pieces, strict=True))
-        known = {place: _checksum(piece) for place, piece in distinct.items()}
+        known = {place: on_device(piece) for place, piece in distinct.items()}
         return _weighted_sum(torch.stack([known[place] for place in places]))
     data = _bytes_of(tensor)
     if not len(data):
@@ -80,10 +80,10 @@ class Comparison:
     def __init__(self, tensors: Mapping[str, Tensor], ranks: Ranks) -> None:
         self._names, self._ranks = list(tensors), ranks
         self._distinct = {id(tensor): tensor for tensor in tensors.values()}
-        sums = {key: _checksum(tensor) for key, tensor in self._distinct.items()}
+        sums = {key: on_device(tensor) for key, tensor in self._distinct.items()}
         own = torch.stack([sums[id(tensor)] for tensor in tensors.values()] * ranks.size)
         everyone = torch.empty_like(own)
-        with doing("comparing the ranks' inputs"):
+        with doing("comparing the ranks' inputs", ranks.group, own):
             dist.all_to_all_single(everyone, own, group=ranks.group)
         everyone, self._own_values, self._arrived = (
             everyone.view(ranks.size, -1),
@@ -107,7 +107,7 @@ class Comparison:
         small.sort(key=Tensor.element_size, reverse=True)  # so that each is aligned
         own = torch.cat(list(map(_bytes_of, small)))
         first = own.clone()
-        with doing("comparing the ranks' inputs"):
+        with doing("comparing the ranks' inputs", self._ranks.group, first):
             dist.broadcast(first, group=self._ranks.group, group_src=0)
         sizes = [tensor.nbytes for tensor in small]
         self._own_values = list(zip(small, own.split(sizes), strict=True))

@@ -103,7 +103,7 @@ class Weights:
             return
         with _compat.outside_selective_checkpoint():
             bounds = torch.arange(-1, 2, 2, device=device) * self.digest
-            with doing("checking the weights that were used on local tokens"):
+            with doing("checking the weights that were used on local tokens", ranks.group):
                 dist.all_reduce(bounds, dist.ReduceOp.MAX, ranks.group)
             _compat.assert_on_device(bounds.sum() == 0, _UNLIKE_WEIGHTS)
 

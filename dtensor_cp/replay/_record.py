@@ -57,6 +57,7 @@ def record(mesh: "DeviceMesh") -> Iterator[Recording]:
     import torch.distributed as dist
 
     from dtensor_cp._compat.watching import watching
+    from dtensor_cp._failures import log_of
     from dtensor_cp.replay import _world
     from dtensor_cp.replay._recorder import Recorder
 
@@ -69,6 +70,7 @@ def record(mesh: "DeviceMesh") -> Iterator[Recording]:
             "Python. Record on gloo or NCCL."
         )
     device = _world.device_of(group)
+    log_of(group)  # its collectives run once, and belong to no step
     recorder = Recorder(dist.get_process_group_ranks(group), device)
     recording = Recording(recorder.end_iteration)
     with watching(recorder):

@@ -115,7 +115,7 @@ def _first_ranks_generator(mesh: DeviceMesh) -> Iterator[None]:
 
 def _from_first_rank(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     staged = tensor.to(mesh.device_type, memory_format=torch.contiguous_format, copy=True)
-    with doing("keeping the ranks in step for decoding"):
+    with doing("keeping the ranks in step for decoding", mesh.get_group(), staged):
         dist.broadcast(staged, group=mesh.get_group(), group_src=0)
     return staged.to(tensor.device)
 
@@ -170,6 +170,6 @@ class _StopTogether(StoppingCriteriaList):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         own = super().__call__(*args, **kwargs)
         votes = own.to(self._mesh.device_type, torch.int32)
-        with doing("keeping the ranks in step for decoding"):
+        with doing("keeping the ranks in step for decoding", self._mesh.get_group(), votes):
             dist.all_reduce(votes, group=self._mesh.get_group())
         return votes.to(own.device) > 0
