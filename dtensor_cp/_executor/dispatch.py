@@ -43,7 +43,7 @@ def prepare_across_ranks(
                 schedule = choose(problem.tiles, rows, keys, shape, profile).schedule
         else:
             schedule = schedule_for(strategy, ranks.size, node)
-    return _prepare(problem, layouts, ranks.rank, schedule, over(ranks.group))
+    return _prepare(problem, layouts, ranks.rank, schedule, over(ranks.group, *layouts))
 
 
 def run_schedule(

@@ -107,8 +107,8 @@ def _broadcast(tensors: dict[str, Tensor], source: int, mesh: DeviceMesh) -> Non
     with _compat.outside_selective_checkpoint():
         for data in filter(Tensor.numel, map(_data, tensors.values())):
             staged = data.to(mesh.device_type).contiguous()
-            with doing("broadcasting the weights"):
-                as_bytes = staged.view(-1).view(torch.uint8)
+            as_bytes = staged.view(-1).view(torch.uint8)
+            with doing("broadcasting the weights", mesh.get_group(), as_bytes):
                 dist.broadcast(as_bytes, group=mesh.get_group(), group_src=source)
             if staged.data_ptr() != data.data_ptr():
                 data.copy_(staged)

@@ -66,5 +66,5 @@ def _received(shape: tuple[int, ...], dtype: torch.dtype, mesh: DeviceMesh) -> T
 def _broadcast(tensor: Tensor, mesh: DeviceMesh) -> None:
     if tensor.numel():
         flat = tensor.to(mesh.device_type).contiguous().as_strided([tensor.numel()], [1])
-        with doing("sharing a batch"):
+        with doing("sharing a batch", mesh.get_group(), flat):
             dist.broadcast(flat.view(torch.uint8), group=mesh.get_group(), group_src=0)

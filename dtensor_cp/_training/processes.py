@@ -29,7 +29,7 @@ class DataDimension:
 
     def __init__(self, mesh: DeviceMesh) -> None:
         listed: list[Any] = [None] * dist.get_world_size()
-        with doing("listing the context groups"):
+        with doing("listing the context groups", dist.group.WORLD):
             dist.all_gather_object(listed, tuple(dist.get_process_group_ranks(mesh.get_group())))
         groups = sorted(set(listed))
         if {len(group) for group in groups} != {len(listed) / len(groups)}:
@@ -66,13 +66,13 @@ class DataDimension:
     def gather(self, tensor: Tensor) -> Tensor:
         tensor = torch.atleast_1d(whole_of(tensor)).contiguous()
         parts = [torch.empty_like(tensor) for _ in self._order]
-        with doing("gathering for the Trainer"):
+        with doing("gathering for the Trainer", self._group, tensor):
             dist.all_gather(parts, tensor, self._group)
         return torch.cat([parts[i] for i in self._order])
 
     def gather_items(self, items: Any) -> list[Any]:
         parts: list[Any] = [None] * self.size
-        with doing("gathering for the Trainer"):
+        with doing("gathering for the Trainer", self._group):
             dist.all_gather_object(parts, items, self._group)
         return [item for i in self._order for item in parts[i]]
 
@@ -99,7 +99,7 @@ def _gather(stock: Callable[[Any], Any], tensors: Any) -> Any:
 
     def of_first_ranks(tensor: Tensor) -> Tensor:
         tensor = torch.atleast_1d(whole_of(tensor))
-        with doing("gathering for the Trainer"):
+        with doing("gathering for the Trainer", dist.group.WORLD, tensor):
             by_rank = stock(tensor).view(dist.get_world_size(), *tensor.shape)
         # A reward may differ between a group's ranks. All must go on with the same.
         return torch.cat([by_rank[rank] for rank in data.first_ranks])
@@ -110,5 +110,5 @@ def _gather(stock: Callable[[Any], Any], tensors: Any) -> Any:
 def _gather_items(stock: Callable[[Any], Any], items: Any) -> Any:
     if (data := _counted.get()) is None:
         return stock(items)
-    with doing("gathering for the Trainer"):
+    with doing("gathering for the Trainer", dist.group.WORLD):
         return stock(items if dist.get_rank() in data.first_ranks else [])
