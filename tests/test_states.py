@@ -156,7 +156,8 @@ def test_a_large_half_precision_state(world_size, base):
     calls = check_reduction(outs, lses, base, 1e-3)
     steps = predicted(outs, lses, world_size)
     assert [size for _, size in calls] == [step.buffer_bytes for step in steps]
-    least = 2 * (outs[0].nbytes + lses[0].nbytes) * (world_size - 1) // world_size
+    # A row's fingerprint is as large as its lse.
+    least = 2 * (outs[0].nbytes + 2 * lses[0].nbytes) * (world_size - 1) // world_size
     assert sum(step.sent_bytes for step in steps) == least
 
 

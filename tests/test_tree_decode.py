@@ -109,7 +109,7 @@ def test_a_step_is_one_collective_whose_size_ignores_the_keys(mesh, keys):
         tree_decode(q, *own(mesh, k, v), mesh)
     (step,) = decoding_collectives(2, 6, 1, 5, torch.bfloat16, 4)
     assert calls == [("all_to_all_single", step.buffer_bytes)]
-    assert step.sent_bytes == 3 * 2 * 6 * (5 + 1) * 4
+    assert step.sent_bytes == 3 * 2 * 6 * (5 + 1 + 4) * 4  # out, lse and fingerprint
 
 
 @pytest.mark.parametrize(("heads", "queries"), [(2, 1), (8, 1), (8, 5)])

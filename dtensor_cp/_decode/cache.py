@@ -14,6 +14,7 @@ from dtensor_cp._decode.checks import check_attention, check_options, check_wind
 from dtensor_cp._decode.layer import SEQ, Layer, window_start
 from dtensor_cp._decode.tree import causal_mask
 from dtensor_cp._kernels.interface import Scores
+from dtensor_cp._random import derive_seed
 from dtensor_cp._tensor.attention import attention
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.sharded import Sharded, whole_of
@@ -56,6 +57,7 @@ class ShardedKVCache:
             check_window(size)
         self._mesh, self._windows, self._symmetric_memory = mesh, window, symmetric_memory
         self._layers: dict[int, Layer] = {}
+        self._order = 0  # a checksum of the calls of `reorder`
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedKVCache":
         twin = copy.copy(self)
@@ -108,7 +110,8 @@ class ShardedKVCache:
 
         Args:
             q: ``[batch, heads, queries, head_dim]``. A plain tensor, the same on each rank, is
-                tree-decoded. A DTensor, as for a chunk of prompt, goes to `attention`.
+                decoded and checked as by `tree_decode`. A DTensor, as for a chunk of prompt, goes
+                to `attention`.
             layer: The number of the layer.
             scale: As for `tree_decode`, like ``softcap`` and ``sinks``.
             attention_mask: ``[batch, length]``, over the whole sequence, and 0 at padding.
@@ -143,7 +146,12 @@ class ShardedKVCache:
             in_reach = causal_mask(first, queries, positions, window)
             return in_reach if kept is None else in_reach & kept
 
-        return own.decode(q, start, mask_at, Scores(scale, softcap), sinks)
+        options = {
+            "layer": int(layer),
+            "window": window,
+            "the checksum of reorder's rows": self._order,
+        }
+        return own.decode(q, start, mask_at, Scores(scale, softcap), sinks, options, real)
 
     def crop(self, length: int) -> None:
         """Keeps the first ``length`` tokens in every layer. A negative number drops that many.
@@ -171,6 +179,7 @@ class ShardedKVCache:
                 raise ValueError(f"rows must lie from 0 to {batch - 1}, but is {index.tolist()}.")
         for pages in filled:
             pages.reorder(index)
+        self._order = derive_seed(self._order, index.tolist())
 
     @property
     def _is_begun(self) -> bool:

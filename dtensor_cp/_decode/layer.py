@@ -1,7 +1,7 @@
 """One layer of a sharded cache: this rank's pages, and which rank owns each position."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from dtensor_cp._collectives import Split
+from dtensor_cp._decode.agreement import Agreement
 from dtensor_cp._decode.checks import check_attention, check_keys
 from dtensor_cp._decode.merge import refuse_grad
 from dtensor_cp._decode.pages import Pages
@@ -123,14 +124,22 @@ class Layer:
         mask_at: Callable[[Tensor], Tensor | None],
         scores: Scores,
         sinks: Tensor | None,
+        options: Mapping[str, object] = {},
+        attention_mask: Tensor | None = None,
     ) -> Tensor:
-        """Attends to the keys from ``start`` on. ``mask_at`` maps their positions to a mask."""
+        """Attends to the keys from ``start`` on. ``mask_at`` maps their positions to a mask.
+
+        The last two arguments are only compared between the ranks.
+        """
         self.require(start)
         check_attention(q, *self.filled().sample)
         refuse_grad("ShardedKVCache", q, sinks)
         parts = self.filled().parts(start)
         state = merged([decoded_state(q, k, v, mask_at(at), scores) for k, v, at in parts])
-        return finished(state, self.ranks, sinks, self._symmetric_memory).to(q.dtype)
+        options = {**options, "the cache's length": self.length, "the first key's position": start}
+        tensors = {"sinks": sinks, "attention_mask": attention_mask}
+        agreement = Agreement.of_decoding(q, parts[0][1], scores, options, tensors)
+        return finished(state, self.ranks, agreement, sinks, self._symmetric_memory).to(q.dtype)
 
     def as_sharded(self, start: int) -> tuple[Sharded, Sharded]:
         """Copies of the keys and values from ``start`` on. Nothing travels."""

@@ -1,6 +1,7 @@
 """Merging attention states across ranks."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Ranks
 from dtensor_cp._compat import symmetric
+from dtensor_cp._decode.agreement import Agreement, number
 from dtensor_cp._decode.merge import check_state, refuse_grad
 from dtensor_cp._decode.nodes import peers_of
 from dtensor_cp._decode.schedule import Collective, Move, Packing, collectives
@@ -17,6 +19,8 @@ from dtensor_cp._failures import doing
 from dtensor_cp._kernels.merging import merge_stacks
 from dtensor_cp._kernels.triton import launching
 from dtensor_cp._tensor.context import ranks_of
+
+Parts = tuple[Tensor, Tensor, Tensor]  # out, lse and fingerprints
 
 
 @torch.compiler.disable
@@ -30,8 +34,9 @@ def all_reduce_state(
 ) -> tuple[Tensor, Tensor]:
     """`merge_states` over the ranks of a 1-D mesh, in place. Every rank ends with the same bits.
 
-    A small state takes one collective. A large one is scattered, merged and gathered. As for any
-    collective, all ranks must pass the same shapes and dtypes. It has no backward pass.
+    A small state takes one collective. A large one is scattered, merged and gathered. If the ranks
+    differ in a shape, a dtype or ``base``, all raise; on a GPU the result is NaN, and a later call
+    raises. It has no backward pass.
 
     Args:
         out: This rank's output, ``[..., head_dim]``, in fp16, bf16, fp32 or fp64.
@@ -51,7 +56,14 @@ def all_reduce_state(
     """
     check_state(out, lse, base)
     refuse_grad("all_reduce_state", out, lse)
-    merged_out, merged_lse = reduced(out, lse, mesh_ranks(mesh, out), base, symmetric_memory)
+    facts: dict[str, object] = {
+        "the shape of out": tuple(out.shape),
+        "the dtype of out": out.dtype,
+        "the dtype of lse": lse.dtype,
+        "base": number(base),
+    }
+    ranks = mesh_ranks(mesh, out)
+    merged_out, merged_lse = reduced(out, lse, ranks, Agreement(facts), base, symmetric_memory)
     return out.copy_(merged_out), lse.copy_(merged_lse)
 
 
@@ -65,74 +77,93 @@ def mesh_ranks(mesh: DeviceMesh, tensor: Tensor) -> Ranks:
 
 
 def reduced(
-    out: Tensor, lse: Tensor, ranks: Ranks, base: float = math.e, symmetric_memory: bool = False
+    out: Tensor,
+    lse: Tensor,
+    ranks: Ranks,
+    agreement: Agreement,
+    base: float = math.e,
+    symmetric_memory: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The merged state, in new tensors. The output may come back in a wider dtype."""
     shape = out.shape
-    state = Packing(lse.numel(), out.size(-1), out.dtype, lse.dtype)
+    state = Packing(lse.numel(), out.size(-1), out.dtype, lse.dtype, agreement.words)
     out, lse = out.reshape(state.rows, state.head_dim), lse.reshape(state.rows)
     peers = peers_of(ranks, out.device)
     steps = collectives(state, *map(len, peers))
     if not steps:
         out, lse = merge_stacks([out[None]], [lse[None]], base)
-    elif symmetric_memory:
-        out, lse = _merged_from_peers(out, lse, state, ranks, base)
+        return out.view(shape), lse.view(shape[:-1])
+    prints = agreement.start(state.rows, ranks, out.device)
+    if symmetric_memory:
+        out, lse = _merged_from_peers((out, lse, prints), state, ranks, agreement, base)
     else:
         for step in steps:
-            outs, lses = _swapped(out, lse, step, peers[step.level], ranks)
+            stacks = _swapped((out, lse, prints), step, peers[step.level], ranks, agreement.facts)
             if step.move is Move.GATHER:
-                out, lse = outs.flatten(0, 1), lses.flatten()
+                out, lse, prints = (stack.flatten(0, 1) for stack in stacks)
+                lse, prints = lse.contiguous(), prints.contiguous()
+                agreement.compared(prints[None], lse)  # for what the other ranks have found
             else:
-                out, lse = merge_stacks([outs], [lses], base)
+                prints = agreement.compared(stacks[2], stacks[1][0])
+                out, lse = merge_stacks([stacks[0]], [stacks[1]], base)
+    agreement.finish(ranks)
     return out[: state.rows].view(shape), lse[: state.rows].view(shape[:-1])
 
 
 def _swapped(
-    out: Tensor, lse: Tensor, step: Collective, peers: list[int], ranks: Ranks
-) -> tuple[Tensor, Tensor]:
-    """Sends each peer its block, and returns the stack of states that they sent."""
+    parts: Parts, step: Collective, peers: list[int], ranks: Ranks, facts: Mapping[str, object]
+) -> Parts:
+    """Sends each peer its block, and returns the stacks that they sent."""
     block = step.block
-    if step.move is Move.SCATTER:
-        if padding := step.peers * block.rows - len(lse):
-            out, lse = F.pad(out, (0, 0, 0, padding)), F.pad(lse, (0, padding))
-        out, lse = (t.unflatten(0, (step.peers, block.rows)) for t in (out, lse))
-    else:  # an earlier gather may have brought padding back
-        out, lse = out[: block.rows], lse[: block.rows]
-    sent = out.new_empty((step.peers, block.nbytes), dtype=torch.uint8)
-    for slot, part in zip(_unpacked(sent, block), (out, lse), strict=True):
-        slot.copy_(part)
+    sent = parts[0].new_empty((step.peers, block.nbytes), dtype=torch.uint8)
+    for slot, part in zip(_unpacked(sent, block), parts, strict=True):
+        if step.move is not Move.SCATTER:
+            slot.copy_(part[: block.rows])  # an earlier gather may have brought padding back
+            continue
+        padding = (0, 0) * (part.ndim - 1) + (0, step.peers * block.rows - len(part))
+        slot.copy_((F.pad(part, padding) if padding[-1] else part).unflatten(0, slot.shape[:2]))
     sizes = [0] * ranks.size
     for peer in peers:
         sizes[peer] = block.nbytes
     received = torch.empty_like(sent)
-    with doing("merging states for decoding"):
+    with doing("merging states for decoding", ranks.group, f"{block.nbytes} bytes", facts):
         dist.all_to_all_single(received.view(-1), sent.view(-1), sizes, sizes, ranks.group)
     return _unpacked(received, block)
 
 
-def _unpacked(blocks: Tensor, block: Packing) -> tuple[Tensor, Tensor]:
-    """Views of ``[count, bytes]`` as ``[count, rows, head_dim]`` and ``[count, rows]``."""
-    first = block.out_start // block.out_dtype.itemsize
-    outs = blocks.view(block.out_dtype).narrow(1, first, block.rows * block.head_dim)
-    lses = blocks.view(block.lse_dtype).narrow(1, 0, block.rows)
-    return outs.unflatten(1, (block.rows, block.head_dim)), lses
+def _unpacked(blocks: Tensor, block: Packing) -> Parts:
+    """Views of ``[count, bytes]``, each of which starts with ``[count, rows]``."""
+
+    def field(start: int, dtype: torch.dtype, *shape: int) -> Tensor:
+        flat = blocks.view(dtype).narrow(1, start // dtype.itemsize, math.prod(shape))
+        return flat.view(len(blocks), *shape)
+
+    return (
+        field(block.out_start, block.out_dtype, block.rows, block.head_dim),
+        field(block.lse_start, block.lse_dtype, block.rows),
+        field(0, torch.int32, block.rows, block.words),
+    )
 
 
 def _merged_from_peers(
-    out: Tensor, lse: Tensor, state: Packing, ranks: Ranks, base: float
+    parts: Parts, state: Packing, ranks: Ranks, agreement: Agreement, base: float
 ) -> tuple[Tensor, Tensor]:
-    if not launching.runs_on(out):
+    if not launching.runs_on(parts[0]):
         raise ValueError(
             "symmetric_memory=True needs Triton, and tensors on a GPU of compute capability 8.0 or "
-            f"more, but they lie on {out.device}. Leave it out."
+            f"more, but they lie on {parts[0].device}. Leave it out."
         )
-    workspace = symmetric.workspace(ranks.group, state.nbytes)
+    size = f"{state.nbytes} bytes"
+    with doing("merging states in symmetric memory", ranks.group, size, agreement.facts):
+        workspace = symmetric.workspace(ranks.group, state.nbytes)
     buffers = (workspace.get_buffer(r, (1, state.nbytes), torch.uint8) for r in range(ranks.size))
-    outs, lses = zip(*(_unpacked(buffer, state) for buffer in buffers), strict=True)
+    outs, lses, prints = zip(*(_unpacked(buffer, state) for buffer in buffers), strict=True)
     workspace.barrier()  # torch's own ops share the workspace, and a peer may still be in one
-    outs[ranks.rank].copy_(out)
-    lses[ranks.rank].copy_(lse)
+    for slots, part in zip((outs, lses, prints), parts, strict=True):
+        slots[ranks.rank].copy_(part)
     workspace.barrier()
-    merged = merge_stacks(outs, lses, base)
+    first = lses[0].clone()  # the check writes to it
+    agreement.compared(torch.cat(prints), first[0])
+    merged = merge_stacks(outs, [first, *lses[1:]], base)
     workspace.barrier()  # nobody writes again before all have read
     return merged

@@ -12,6 +12,7 @@ from dtensor_cp._states import wide
 # Up to this many bytes sent by each rank, a second collective costs more than it saves.
 _SMALL_BYTES = 2**19
 _ALIGNMENT = 16
+QUERY_WORDS = 4  # of a fingerprint in decoding
 
 
 class Move(Enum):
@@ -21,16 +22,21 @@ class Move(Enum):
 
 
 class Packing(NamedTuple):
-    """One state in one block of bytes: the lse, then the output."""
+    """One state in one block of bytes: the fingerprints, the lse, then the output."""
 
     rows: int
     head_dim: int
     out_dtype: torch.dtype
     lse_dtype: torch.dtype
+    words: int = 1  # of 4 bytes, in each row's fingerprint
+
+    @property
+    def lse_start(self) -> int:
+        return _aligned(self.rows * self.words * 4)
 
     @property
     def out_start(self) -> int:
-        return _aligned(self.rows * self.lse_dtype.itemsize)
+        return self.lse_start + _aligned(self.rows * self.lse_dtype.itemsize)
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +81,7 @@ def decoding_collectives(
     nodes: int = 1,
 ) -> tuple[Collective, ...]:
     """What one layer runs in a decoding step. The number of keys plays no part."""
-    state = Packing(batch * heads * queries, value_dim, wide(dtype), wide(dtype))
+    state = Packing(batch * heads * queries, value_dim, wide(dtype), wide(dtype), QUERY_WORDS)
     return collectives(state, ranks_in_node, nodes)
 
 

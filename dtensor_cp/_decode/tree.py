@@ -1,6 +1,6 @@
 """`tree_decode`: each rank attends to its own keys, and the states are merged."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._collectives import Ranks
+from dtensor_cp._decode.agreement import Agreement
 from dtensor_cp._decode.checks import check_attention, check_options, integers
 from dtensor_cp._decode.merge import check_plain, refuse_grad
 from dtensor_cp._decode.reduce import mesh_ranks, reduced
@@ -38,8 +39,9 @@ def tree_decode(
     """Attention of one query or a few over keys that are spread over ranks, and stay there.
 
     By default the sequence is rank 0's keys, then rank 1's, and so on, and the queries are its last
-    tokens: their own keys are among ``k``. All ranks must pass the same options, though ``lengths``
-    and ``positions`` hold each rank's own values. It has no backward pass.
+    tokens: their own keys are among ``k``. Only ``k``, ``v``, ``lengths`` and ``positions``
+    hold each rank's own values. If the ranks differ in anything else, all raise; on a GPU the
+    result is NaN, and a later call raises. It has no backward pass.
 
     Args:
         q: ``[batch, heads, queries, head_dim]``, the same on each rank.
@@ -82,6 +84,15 @@ def tree_decode(
     start = integers("query_start", query_start, (), (batch,))
     positions, start = (t if t is None else sent_to(q.device, t) for t in (positions, start))
 
+    is_masked = causal and (queries > 1 or window is not None or start is not None)
+    options = {"causal": bool(causal), "window": window}
+    if is_masked:  # a rank without them would count its keys from another start
+        options["whether positions are given"] = positions is not None
+    scores, starts = Scores(scale, softcap), start if start is None else start.expand(batch)
+    agreement = Agreement.of_decoding(
+        q, v, scores, options, {"sinks": sinks, "query_start": starts}
+    )
+
     filled = None
     if lengths is not None:
         _check_lengths(lengths, keys)
@@ -90,14 +101,14 @@ def tree_decode(
         positions = positions.expand(batch, keys)
         filled = positions >= 0 if filled is None else filled & (positions >= 0)
     mask = None if filled is None else filled[:, None, None]
-    if causal and (queries > 1 or window is not None or start is not None):
+    if is_masked:
         if positions is None or start is None:
-            positions, end = _located(positions, filled, k, ranks)
+            positions, end = _located(positions, filled, k, ranks, agreement.facts)
             start = end - queries if start is None else start
         in_reach = causal_mask(start, queries, positions, window)
         mask = in_reach if mask is None else mask & in_reach
-    state = decoded_state(q, k, v, mask, Scores(scale, softcap))
-    return finished(state, ranks, sinks, symmetric_memory).to(q.dtype)
+    state = decoded_state(q, k, v, mask, scores)
+    return finished(state, ranks, agreement, sinks, symmetric_memory).to(q.dtype)
 
 
 def causal_mask(start: Tensor | int, queries: int, positions: Tensor, window: int | None) -> Tensor:
@@ -111,12 +122,13 @@ def causal_mask(start: Tensor | int, queries: int, positions: Tensor, window: in
 def finished(
     state: tuple[Tensor, Tensor],
     ranks: Ranks | None,
+    agreement: Agreement,
     sinks: Tensor | None,
     symmetric_memory: bool = False,
 ) -> Tensor:
     """The output over all ranks' keys, from this rank's state."""
     if ranks is not None and ranks.size > 1:
-        state = reduced(*state, ranks, symmetric_memory=symmetric_memory)
+        state = reduced(*state, ranks, agreement, symmetric_memory=symmetric_memory)
     out, lse = state
     if sinks is None:
         return out
@@ -134,7 +146,11 @@ def _check_lengths(lengths: Tensor, keys: int) -> None:
 
 
 def _located(
-    positions: Tensor | None, filled: Tensor | None, k: Tensor, ranks: Ranks | None
+    positions: Tensor | None,
+    filled: Tensor | None,
+    k: Tensor,
+    ranks: Ranks | None,
+    facts: Mapping[str, object],
 ) -> tuple[Tensor, Tensor]:
     """The positions of this rank's keys, and the length of each row's whole sequence."""
     batch, keys = k.size(0), k.size(2)
@@ -146,7 +162,7 @@ def _located(
     everyone = own[None]
     if ranks is not None and ranks.size > 1:
         everyone = own.new_empty(ranks.size, batch)
-        with doing("counting keys for decoding"):
+        with doing("counting keys for decoding", ranks.group, own, facts):
             dist.all_to_all_single(everyone, own.repeat(ranks.size, 1), group=ranks.group)
     if positions is not None:
         return positions, everyone.amax(0)
