@@ -101,4 +101,4 @@ def test_across_ranks(launches, monkeypatch, symmetric_memory):
             assert len(calls) == (not symmetric_memory)
 
     on_threads(3, run, DEVICE)
-    assert len(launches) == 6
+    assert [name for name, _ in launches].count("decode.merge") == len(launches) / 2 == 6

@@ -15,7 +15,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask
 
-from dtensor_cp import ZigZagShard, attention, distribute_tensor, masks, merge_states, tree_decode
+from dtensor_cp import (
+    ZigZagShard,
+    all_reduce_state,
+    attention,
+    distribute_tensor,
+    masks,
+    merge_states,
+    tree_decode,
+)
 from dtensor_cp._compat import flash
 from dtensor_cp._kernels import flex as flex_backend
 from dtensor_cp._kernels.triton import launching
@@ -64,6 +72,12 @@ def step(mask, dtype, head_dim, ranks=2, length=300, **options):
     on_threads(ranks, run)
 
 
+def compile_decoding(q, k, mesh):
+    for sinks in (None, q[0, :, 0, 0]):
+        tree_decode(q, k, k, mesh, sinks=sinks)
+    all_reduce_state(q.clone(), q[..., 0].float(), mesh)
+
+
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_ours(driver, tmp_path, capability, dtype, head_dim):
@@ -87,6 +101,7 @@ def test_ours(driver, tmp_path, capability, dtype, head_dim):
         q, k = randn(2, 8, 1, head_dim, dtype=dtype), randn(2, 2, 60000, head_dim, dtype=dtype)
         tree_decode(q, k, k)
         tree_decode(q.expand(-1, -1, 9, -1), k, k, softcap=5.0)
+        on_threads(3, lambda mesh: compile_decoding(q, k, mesh))
         merge_states([q, q], [q[..., 0].float()] * 2)
     with (
         gpu(AMPERE),
@@ -98,7 +113,7 @@ def test_ours(driver, tmp_path, capability, dtype, head_dim):
     ):
         step(masks.sliding_window(50), torch.float16, head_dim, strategy="sparse")
 
-    assert len({name for name, _ in compiled.values()}) == 9
+    assert len({name for name, _ in compiled.values()}) == 11
     # Our attention kernels run only on Hopper, so their blocks suit no other GPU.
     running = [one for one in compiled.values() if capability == 90 or "attention" not in one[0]]
     assert not [
