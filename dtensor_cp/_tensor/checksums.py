@@ -27,6 +27,7 @@ _LARGEST_BROADCAST = 2**25  # bytes
 _GOLDEN = 0x1E3779B97F4A7C15
 
 
+@_compat.bookkeeping
 def checksum(tensor: Tensor) -> int:
     return int(on_device(tensor))
 
