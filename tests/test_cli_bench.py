@@ -58,7 +58,7 @@ def test_a_step_and_decoding(report):
     assert 0.45 < ours["activation_bytes"] / single["activation_bytes"] < 0.6
     short, long = map(rows_of, report("decode --seq-len 64 640 --heads 8/2")["tables"])
     tree, ring = "dtensor_cp, tree_decode", "K/V round a ring"
-    assert short[tree]["bytes_received"] == long[tree]["bytes_received"] == 8 * 129 * 4
+    assert short[tree]["bytes_received"] == long[tree]["bytes_received"] == 8 * (129 + 4) * 4
     assert long[ring]["bytes_received"] == 320 * 2 * 2 * 128 * 4
 
 
