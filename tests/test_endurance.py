@@ -22,13 +22,14 @@ from dtensor_cp._planning.schedules import STRATEGIES
 # The caches without a bound, whose keys are a few devices, functions or names.
 FEW_KEYS = {
     "_compat.body_of",
-    "_decode.fused._supports",
-    "_decode.fused.kernel",
     "_executor.buffers._libc",
     "_integrations.transformers.generation.install",
     "_integrations.transformers.hooks.install",
-    "_kernels.cuda.fastest_first",
     "_kernels.native.build.kernels",
+    "_kernels.triton.launching._supports",
+    "_kernels.triton.launching.kernel",
+    "_kernels.triton.launching.processors",
+    "_style.peft._watch_for_wrappers",
     "_tensor.factories._install_patches",
 }
 
@@ -67,7 +68,7 @@ def live_tensor_bytes():
 
 def test_each_cache_has_a_bound():
     for module in pkgutil.walk_packages(dtensor_cp.__path__, "dtensor_cp."):
-        if not module.name.endswith(("__main__", "triton_kernels")):
+        if not module.name.endswith(("__main__", "_kernels")):
             importlib.import_module(module.name)
     state = package_state()
     bounds = {name: v.cache_info().maxsize for name, v in state.items() if hasattr(v, "cache_info")}

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -53,10 +52,11 @@ def driver(monkeypatch, tmp_path, capability):
 
 
 def spilled_bytes(kernel, folder):
-    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+    from triton.backends.nvidia.compiler import get_ptxas
+
     arch = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
     (folder / "kernel.ptx").write_text(kernel.asm["ptx"])
-    ptxas = max(tools.glob("ptxas*")) if arch.startswith("sm_100") else tools / "ptxas"
+    ptxas = get_ptxas(kernel.metadata.target.arch).path
     command = [ptxas, "-v", f"-arch={arch}", "kernel.ptx"]
     report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return int(re.search(r"(\d+) bytes spill stores", report)[1])

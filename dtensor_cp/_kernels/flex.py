@@ -118,7 +118,7 @@ class _Blocks(Launch):
         problem, device = given.problem, given.q.device
         heads = as_index(((given.first_head, given.first_head + given.q.size(1)),), device)
         at = [heads, *(table.tensor for table in self._positions)]
-        mods = [Mod(*mod) for mod in (problem.score_mod, problem.mask.score_mod) if mod]
+        mods = [Mod(*mod) for mod in (problem.score_mod, problem.mask.as_score_mod()) if mod]
         score = Mod(
             _ScoreMod(tuple((mod.function, len(mod.captured)) for mod in mods)),
             [*at, *(tensor for mod in mods for tensor in mod.captured)] if mods else [],
@@ -126,7 +126,7 @@ class _Blocks(Launch):
         if self._spans:
             mask = Mod(_in_spans, [table.tensor for table in self._spans])
         else:
-            function, captured = problem.mask.mask_mod(device) or (None, ())
+            function, captured = problem.mask.as_mask_mod(device) or (None, ())
             mask = Mod(_MaskMod(function), [*at, *captured])
         keep_if_capturing(mask.captured)
         return run(tensors, [table.tensor for table in self._lists], score, mask, problem.scale)

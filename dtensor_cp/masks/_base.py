@@ -88,12 +88,11 @@ class Mask(ABC):
         """The inside of a partial tile at these positions; ``batch`` is the tile's."""
         raise NotImplementedError
 
-    def mask_mod(self, device: torch.device) -> Mod | None:
-        """What `piece` hides, pair by pair, unless `score_mod` hides it."""
+    def as_mask_mod(self, device: torch.device) -> Mod | None:
+        """What `piece` hides, pair by pair, unless `as_score_mod` hides it."""
         raise NotImplementedError
 
-    @property
-    def score_mod(self) -> Mod | None:
+    def as_score_mod(self) -> Mod | None:
         """What `piece` adds to the scores, pair by pair."""
         return None
 

@@ -70,8 +70,8 @@ class FlexMask(Mask):
         partial, full = (grid[batches, :, row_blocks, key_blocks] for grid in grids)
         return Piece(full | (partial & seen))
 
-    def mask_mod(self, device: torch.device) -> Mod:
-        function, captured = self._mask_mod.mask_mod(device)
+    def as_mask_mod(self, device: torch.device) -> Mod:
+        function, captured = self._mask_mod.as_mask_mod(device)
         (partial, dims), (full, _) = map(Lookup.of, (self._blocks.partial, self._blocks.full))
         return Mod(_InBlocks(function, dims, tuple(self._size)), [partial, full, *captured])
 

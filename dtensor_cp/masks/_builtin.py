@@ -51,7 +51,7 @@ class Builtin(Mask):
         seen = self(b.view(-1, 1, 1, 1), b, q_idx.view(1, 1, -1, 1), kv_idx.view(1, 1, 1, -1))
         return Piece(seen.expand(-1, 1, len(q_idx), len(kv_idx)))
 
-    def mask_mod(self, device: torch.device) -> Mod:
+    def as_mask_mod(self, device: torch.device) -> Mod:
         return _mask_mod(self, device)
 
     def __and__(self, other: Builtin) -> Builtin:

@@ -78,12 +78,11 @@ class DenseMask(Mask):
         shift = None if self._shift is None else of_rows(self._shift)
         return Piece(bias.masked_fill(hidden, -math.inf), shift)
 
-    def mask_mod(self, device: torch.device) -> Mod | None:
+    def as_mask_mod(self, device: torch.device) -> Mod | None:
         values, lookup = Lookup.of(self._values)
         return Mod(lookup, [values]) if values.dtype == torch.bool else None
 
-    @property
-    def score_mod(self) -> Mod | None:
+    def as_score_mod(self) -> Mod | None:
         if self._values.dtype == torch.bool:
             return None
         terms = [self._values] if self._shift is None else [self._values, -self._shift]

@@ -102,7 +102,7 @@ class FunctionMask(Mask):
             without_repeats(self._mod.program.evaluate(indices, self._mod.captured)).bool()
         )
 
-    def mask_mod(self, device: torch.device) -> Mod:
+    def as_mask_mod(self, device: torch.device) -> Mod:
         return Mod(*self._mod)
 
     def _search(self, q_len: int, k_len: int) -> Tiles:

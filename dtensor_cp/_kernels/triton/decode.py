@@ -61,6 +61,10 @@ def split_states(
     widths = [max(power_of_two(size), _MIN_DOT_SIDE) for size in (head_dim, value_dim)]
     block_rows = min(max(power_of_two(rows), _MIN_DOT_SIDE), 32)
     block_keys = min(_KEY_TILE_BYTES // (max(widths) * k.element_size()), 128)
+    if bias is not None or k.dtype == torch.float32:  # these need more registers
+        block_rows, block_keys = _MIN_DOT_SIDE, max(block_keys // 2, _MIN_DOT_SIDE)
+    # Within a block, the kernel counts elements in 32 bits.
+    k, v = (t if max(t.stride()[2:]) < 2**22 else t.contiguous() for t in (k, v))
     programs = batch * kv_heads * -(-rows // block_rows)
     # All programs run at once, and end together.
     wanted = max(_PROGRAMS_FOR_EACH_PROCESSOR * launching.processors(q.device) // programs, 1)

@@ -102,8 +102,9 @@ def attend(
     own_q = tl.load(
         q + (pair * rows + row[:, None]) * HEAD_DIM + column, is_row & (column < HEAD_DIM), 0
     )
-    k_row = k + batch * k_batch + head * k_head + column.to(tl.int64) * k_column
-    v_row = v + batch * v_batch + head * v_head + value_column.to(tl.int64) * v_column
+    k += batch * k_batch + head * k_head
+    v += batch * v_batch + head * v_head
+    key = tl.arange(0, KEYS)
     bias_row = bias + batch * bias_batch + (head * rows + row) // queries * bias_head
     bias_row += row % queries * bias_query
 
@@ -112,14 +113,14 @@ def attend(
     mixed = tl.full([ROWS, VALUE_COLUMNS], 0, tl.float32)
     first = tl.program_id(1) * split_keys
     for left in range(first, tl.minimum(first + split_keys, keys), KEYS):
-        key = (left + tl.arange(0, KEYS)).to(tl.int64)
-        is_read = key < keys
+        start, is_read = tl.cast(left, tl.int64), left + key < keys
         is_seen = is_row & is_read[None, :]
         if BIASED:
-            added = tl.load(bias_row[:, None] + key[None, :] * bias_key, is_seen, float("-inf"))
+            added = tl.load(bias_row[:, None] + (start + key) * bias_key, is_seen, float("-inf"))
             is_seen = added != float("-inf")
             is_read = tl.max(is_seen.to(tl.int32), 0) > 0
-        own_k = tl.load(k_row + key[:, None] * k_key, is_read[:, None] & (column < HEAD_DIM), 0)
+        at = key[:, None] * k_key + column * k_column
+        own_k = tl.load(k + start * k_key + at, is_read[:, None] & (column < HEAD_DIM), 0)
         scores = tl.dot(own_q, tl.trans(own_k), input_precision="ieee") * scale
         if CAPPED:  # tanh, from an exponential that cannot overflow
             decay = tl.exp(-2 * tl.abs(scores) / softcap)
@@ -131,7 +132,8 @@ def attend(
         shift = tl.where(new_top == float("-inf"), 0, new_top)
         kept, weights = tl.exp(top - shift), tl.exp(scores - shift[:, None])
         is_value = is_read[:, None] & (value_column < VALUE_DIM)
-        own_v = tl.load(v_row + key[:, None] * v_key, is_value, 0)
+        at = key[:, None] * v_key + value_column * v_column
+        own_v = tl.load(v + start * v_key + at, is_value, 0)
         mixed *= kept[:, None]
         mixed += tl.dot(weights.to(own_v.dtype), own_v, input_precision="ieee")
         total, top = total * kept + tl.sum(weights, 1), new_top
