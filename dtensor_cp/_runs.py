@@ -41,6 +41,18 @@ def union(runs: Iterable[Run]) -> Runs:
     return tuple(result)
 
 
+def without(runs: Runs, holes: Runs) -> Runs:
+    """The positions of ``runs`` that are not in ``holes``. Both ascend."""
+    result: list[Run] = []
+    i = 0
+    for start, stop in runs:
+        while i < len(holes) and holes[i][1] <= stop:
+            result.append((start, holes[i][0]))
+            start, i = max(start, holes[i][1]), i + 1
+        result.append((start, min(stop, holes[i][0]) if i < len(holes) else stop))
+    return joined(result)
+
+
 def count(runs: Runs) -> int:
     return sum(stop - start for start, stop in runs)
 

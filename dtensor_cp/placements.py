@@ -125,7 +125,7 @@ class LoadBalancedShard(_OrderedShard):
             dim: The tensor dimension to split.
             mask: As for `plan`: one mask, None, or a list with the mask of each layer.
             seq_len: The length of the whole sequence. A short one gets smaller blocks.
-            world_size: The number of ranks.
+            world_size: The number of ranks. Both have the limits of `plan`.
 
         Example:
             >>> from dtensor_cp import masks

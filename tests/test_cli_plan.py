@@ -209,6 +209,10 @@ def test_only_the_plot_needs_matplotlib(run, monkeypatch):
         (["--profile", "no.json"], "cannot read 'no.json'"),
         (["--profile", "a", "--device", "cpu"], "not allowed with"),
         (["--ranks", 0], "needs a whole number from 1 up"),
+        (["--ranks", 100000], "at most 2,048 ranks"),
+        (["--ranks", 10**12, "--strategy", "hybrid:7"], "at most 2,048 ranks"),
+        (["--seq-len", 10**12], "at most 134,217,728 tokens"),
+        (["--mask", "documents:1000000000"], "at most 134,217,728"),
         (["--plot", "a.txt"], "End the name with one of .png, .svg, .pdf"),
     ],
 )

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from statistics import mean
 
 import mask_cases as cases
@@ -18,7 +19,9 @@ from hypothesis import strategies as st
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.attention.flex_attention import create_block_mask
 
-from dtensor_cp import LoadBalancedShard, ZigZagShard, masks, plan
+from dtensor_cp import LoadBalancedShard, Profile, ZigZagShard, masks, plan
+from dtensor_cp._planning import balance
+from dtensor_cp._planning.cost import Shape, estimate, least_seconds
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import schedule_for
 from dtensor_cp._runs import as_index
@@ -289,3 +292,69 @@ for the whole batch and sequence, as on one device.""",
     assert "batch rows" in message([masks.documents([[8]] * n) for n in (2, 3)], 8, 2)
     block_mask = create_block_mask(masks.causal(), 1, 1, 9, 9, device="cpu")
     assert "BlockMask is for 9 queries" in message(block_mask, 8, 2)
+
+
+@pytest.mark.parametrize("planner", [plan, partial(LoadBalancedShard.for_mask, 1)])
+def test_sizes_past_the_limits_are_refused(planner):
+    with pytest.raises(ValueError, match="at most 2,048 ranks, but got 100,000"):
+        planner(masks.causal(), LONG, 100_000)
+    with pytest.raises(ValueError, match="at most 134,217,728 tokens"):
+        planner(masks.sliding_window(8), 10**12, RANKS)
+    with pytest.raises(ValueError, match="a mask covers at most 134,217,728"):
+        planner(masks.documents([10**12]), 10**12, RANKS)
+    with pytest.raises(ValueError, match="bare mask_mod covers at most 2,097,152 tokens"):
+        planner(lambda b, h, q, k: q >= k, 2**21 + 1, RANKS)
+
+
+def test_a_causal_plan_at_the_limits():
+    length, ranks = 2**27, 2048
+    made, chunk = plan(masks.causal(), length, ranks), length // (2 * ranks)
+    assert made.work == (length * (length + 1) // 2 // ranks,) * ranks
+    # Rank r reads all chunks up to its second, and holds two of them.
+    assert made.keys_received == tuple((2 * ranks - r - 2) * chunk for r in range(ranks))
+    assert made.keys_sent == tuple((ranks - 1 + r) * chunk for r in range(ranks))
+
+
+@pytest.mark.parametrize(("length", "world_size"), [(2**14 + 77, 13), (1000, 16), (1024, 128)])
+def test_many_blocks_are_halved_in_bundles(monkeypatch, length, world_size):
+    lengths = [size * length // 8192 for size in PACKED]
+    mask = masks.documents([*lengths, length - sum(lengths)])
+    at_once = plan(mask, length, world_size)
+    monkeypatch.setattr(balance, "_MAX_BLOCKS_AT_ONCE", 500)
+    monkeypatch.setattr(balance, "_BUNDLES", 250)
+    layers = ((mask, 1),)
+    table = LoadBalancedShard(1, *balance._balanced_table.__wrapped__(layers, length, world_size))
+    made = plan(mask, length, world_size, placement=table)
+    assert max(made.tokens) <= max(1.1 * length / world_size, -(-length // world_size))
+    # With 8 tokens, no rank may take one more than another, and no plan balances the work.
+    assert imbalance(made) <= 1.03 or length == 8 * world_size
+    assert sum(made.keys_received) <= 1.25 * sum(at_once.keys_received)
+
+
+@pytest.mark.slow
+def test_ten_million_tokens_on_640_ranks():
+    length, ranks = 10**7, 640
+    for mask in (masks.causal(), masks.documents(cases.document_mix("long-tailed", length, 0))):
+        table = LoadBalancedShard.for_mask(1, mask, length, ranks)
+        made = plan(mask, length, ranks, placement=table)
+        assert imbalance(made) <= 1.03 and max(made.tokens) <= 1.1 * length / ranks
+
+
+@given(
+    cases.combinations(offsets=False),
+    st.sampled_from([2, 4, 6]),
+    st.sampled_from(["zigzag", "shuffled", "shard"]),
+)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+def test_no_estimate_is_below_the_bound_that_rules_schedules_out(case, world_size, name):
+    length = case.dense.size(-1)
+    layout = _layout_of(placement_named(name, 1, length, world_size), length, world_size).ascending
+    shape = Shape(len(case.dense), 6, 2, 64, 64, 4)
+    # With free calls and messages, the work decides.
+    profile = dataclasses.replace(
+        Profile.typical("cpu"), call_time=1e-12, latency=1e-12, setup_time=0.0
+    )
+    for strategy in ("sparse", "ulysses", "hybrid:2"):
+        schedule = schedule_for(strategy, world_size)
+        call = case.mask.tiles(length, length), layout, layout, shape, schedule, profile
+        assert least_seconds(*call) <= estimate(*call).seconds

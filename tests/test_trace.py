@@ -211,6 +211,8 @@ def test_an_older_config_of_another_family(run):
         ("--strategy rng", "Unknown strategy 'rng'"),
         ("--heads 9 --kv-heads 2", "the KV heads must divide the heads"),
         ("--ranks 5000", "can cover 4,096 ranks"),
+        ("--ranks 4000", "at most 2,048 ranks"),
+        ("--seq-len 200000000", "at most 134,217,728 tokens"),
         ("--layers 99999999", "the limit for --layers is 4,096"),
         ("--layers 1 --mask causal --mask full", "2 masks for 1 layers"),
         ("--mask documents:3,4 --seq-len 8", "sum to 7, but the sequence has 8"),

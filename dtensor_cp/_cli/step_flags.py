@@ -110,6 +110,7 @@ def setup_of(args: argparse.Namespace) -> tuple["Setup", list[ParsedMask]]:
     """Also returns the shortest list of masks that the layers repeat."""
     import torch
 
+    from dtensor_cp._planning.limits import checked_sizes
     from dtensor_cp._planning.profile import Profile
     from dtensor_cp._planning.schedules import check_strategy
     from dtensor_cp.replay._tracing.setup import Setup
@@ -119,6 +120,8 @@ def setup_of(args: argparse.Namespace) -> tuple["Setup", list[ParsedMask]]:
         print(f"dtensor-cp: warning: {given.warning}", file=sys.stderr)
     model = _model_of(args, given)
     masks = _layer_masks(args.mask or ["causal"], given.windows, model.layers)
+    if not getattr(args, "decode", False):  # which plans nothing
+        checked_sizes(seq_len_of(args, masks), args.ranks)
     check_strategy(strategy := "auto" if args.strategy is None else args.strategy, args.ranks)
     profile = Profile.typical(args.device or "cuda")
     profile = profile if args.profile is None else Profile.load(args.profile)

@@ -2,21 +2,28 @@
 
 It halves the ranks and their blocks again and again (Note [Two cuts]), then divides the blocks of
 two ranks anew wherever that helps. All arithmetic is on integers, so every rank gets one answer.
+
+That takes time and memory as the square of the number of blocks. So many blocks are first halved in
+bundles, and each half is then planned as a sequence of its own.
 """
 
 from functools import lru_cache, reduce
 from operator import or_
 from typing import Any
 
-from dtensor_cp._planning.arcs import Cost, Quota, cost_of, divide
+from dtensor_cp._planning.arcs import Cost, Parts, Quota, cost_of, divide
+from dtensor_cp._planning.clipping import clip
 from dtensor_cp._planning.demand import (
     Demand,
     Layers,
+    TiledLayers,
     as_values,
-    checked_sizes,
     demand_of,
     layers_of,
+    work_of_blocks,
 )
+from dtensor_cp._planning.limits import checked_sizes
+from dtensor_cp._runs import Ascending, joined
 
 Table = tuple[tuple[int, ...], ...]
 
@@ -26,8 +33,8 @@ WORK_SLACK, _TOKEN_SLACK = 1, 10
 _BLOCK_SIZE = 128
 # With fewer blocks on a rank, one block is too much of its work to balance to a percent or two.
 _BLOCKS_PER_RANK = 64
-# Time and memory grow as the square of the number of blocks.
-_MAX_BLOCKS = 8192
+_MAX_BLOCKS = 8192  # unless the ranks need more
+_MAX_BLOCKS_AT_ONCE, _BUNDLES = 16384, 2048
 _ATTEMPTS_PER_RANK = 2
 
 
@@ -40,9 +47,9 @@ def balanced_table(mask: Any, length: int, world_size: int) -> tuple[Table, int]
 @lru_cache(maxsize=32)
 def _balanced_table(layers: Layers, length: int, world_size: int) -> tuple[Table, int]:
     block_size = _block_size(length, world_size)
-    planner = _Planner(demand_of(layers, length, block_size), length, block_size, world_size)
-    parts = planner.halved(list(range(-(-length // block_size))), world_size)
-    planner.improve(parts)
+    work = work_of_blocks(layers, length, block_size)
+    tiled = [(mask.tiles(length, length), times) for mask, times in layers]
+    parts = _Planner(work, length, block_size, world_size).assigned(work, tiled, world_size)
     return tuple(sorted(map(tuple, parts), key=lambda part: (not part, part))), block_size
 
 
@@ -56,9 +63,9 @@ def _block_size(length: int, world_size: int) -> int:
 
 
 class _Planner:
-    def __init__(self, demand: Demand, length: int, block_size: int, world_size: int) -> None:
-        self._demand, self._world_size = demand, world_size
-        self._work, self._blocks = sum(demand.work), len(demand.work)
+    def __init__(self, work: list[int], length: int, block_size: int, world_size: int) -> None:
+        self._block_size, self._world_size = block_size, world_size
+        self._work, self._blocks = sum(work), len(work)
         allowed = length * (100 + _TOKEN_SLACK) // (100 * world_size * block_size)
         self._max_blocks = max(allowed, -(-self._blocks // world_size))
 
@@ -71,15 +78,51 @@ class _Planner:
             ranks, work, even * ranks, even * ranks + (self._max_blocks - even) * halves // 2
         )
 
-    def halved(self, blocks: list[int], ranks: int) -> list[list[int]]:
+    def _quotas(self, ranks: int) -> tuple[Quota, Quota]:
+        return self._quota(ranks // 2), self._quota(ranks - ranks // 2)
+
+    def assigned(self, work: list[int], tiled: TiledLayers, ranks: int) -> list[list[int]]:
+        """The blocks of each of ``ranks``, given each block's work."""
+        if len(work) <= _MAX_BLOCKS_AT_ONCE or ranks == 1:
+            demand = demand_of(work, tiled, self._block_size)
+            parts = self._halved(demand, list(range(len(work))), ranks)
+            self._improve(demand, parts)
+            return parts
+        parts, size, quotas = [], self._block_size, self._quotas(ranks)
+        for half, quota in zip(self._halved_in_bundles(work, tiled, quotas), quotas, strict=True):
+            own = Ascending(joined((block * size, (block + 1) * size) for block in half))
+            inside = [(clip(tiles, own, own), times) for tiles, times in tiled]
+            found = self.assigned([work[block] for block in half], inside, quota.ranks)
+            parts += ([half[i] for i in part] for part in found)
+        return parts
+
+    def _halved_in_bundles(
+        self, work: list[int], tiled: TiledLayers, quotas: tuple[Quota, Quota]
+    ) -> Parts:
+        size = -(-len(work) // _BUNDLES)
+        bundles = [range(i, min(i + size, len(work))) for i in range(0, len(work), size)]
+        sums = [sum(work[bundle.start : bundle.stop]) for bundle in bundles]
+        one, other = (
+            Quota(ranks, most_work, -(-even // size), -(-most // size))
+            for ranks, most_work, even, most in quotas
+        )
+        demand = demand_of(sums, tiled, size * self._block_size)
+        _, parts = divide(demand, list(range(len(bundles))), (one, other))
+        first, second = ([block for i in part for block in bundles[i]] for part in parts)
+        # The quotas were rounded up, so a half may have to give a few blocks back.
+        cut = min(max(len(first), len(work) - quotas[1].max_blocks), quotas[0].max_blocks)
+        both = first + second
+        return sorted(both[:cut]), sorted(both[cut:])
+
+    def _halved(self, demand: Demand, blocks: list[int], ranks: int) -> list[list[int]]:
         if ranks == 1:
             return [blocks]
-        sizes = ranks // 2, ranks - ranks // 2
-        _, parts = divide(self._demand, blocks, (self._quota(sizes[0]), self._quota(sizes[1])))
-        return self.halved(parts[0], sizes[0]) + self.halved(parts[1], sizes[1])
+        one, other = self._quotas(ranks)
+        _, (first, second) = divide(demand, blocks, (one, other))
+        return self._halved(demand, first, one.ranks) + self._halved(demand, second, other.ranks)
 
-    def improve(self, parts: list[list[int]]) -> None:
-        demand, quota = self._demand, self._quota(1)
+    def _improve(self, demand: Demand, parts: list[list[int]]) -> None:
+        quota = self._quota(1)
         ranks = [_Rank(demand, part, quota) for part in parts]
         tried: set[tuple[_Rank, _Rank]] = set()
         for _ in range(_ATTEMPTS_PER_RANK * len(parts)):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from dtensor_cp._layout import Layout
-from dtensor_cp._planning.cost import Estimate, Shape, estimate
+from dtensor_cp._planning.cost import Estimate, Shape, estimate, least_seconds
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import QUERIES, SPARSE, STRATEGIES, Schedule, schedule_for
 from dtensor_cp.masks._base import Tile
@@ -23,23 +23,41 @@ _log = logging.getLogger("dtensor_cp")
 @dataclass(frozen=True)
 class Choice:
     schedule: Schedule
-    estimate: Estimate
-    reason: str
+    call: tuple[tuple[Tile, ...], Layout, Layout, Shape]
+    profile: Profile
+
+    @property
+    def estimate(self) -> Estimate:
+        return estimate(*self.call, self.schedule, self.profile)
+
+    @property
+    def reason(self) -> str:
+        """It prices every candidate, which `choose` need not."""
+        call, profile = self.call, self.profile
+        costs = {one: estimate(*call, one, profile) for one in _candidates(*call[1:], profile)}
+        return _reason(self.schedule, costs, call[1].world_size, profile)
 
 
 @lru_cache(maxsize=64)
 def choose(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, shape: Shape, profile: Profile
 ) -> Choice:
-    candidates = _candidates(q_layout, k_layout, shape, profile)
-    costs = {one: estimate(tiles, q_layout, k_layout, shape, one, profile) for one in candidates}
-    fitting = [one for one in costs if costs[one].memory <= profile.workspace]
-    if fitting:
-        best = min(fitting, key=lambda one: costs[one].seconds * (1 - _MARGIN * (one is SPARSE)))
-    else:
-        best = min(costs, key=lambda one: costs[one].memory)
-    choice = Choice(best, costs[best], _reason(best, costs, q_layout.world_size, profile))
-    _log.debug("%d queries and %d keys: %s", q_layout.length, k_layout.length, choice.reason)
+    call = tiles, q_layout, k_layout, shape
+    seconds: dict[Schedule, float] = {}  # of those that fit
+    memory: dict[Schedule, float] = {}
+    for one in _candidates(q_layout, k_layout, shape, profile):
+        # Teams clip all tiles anew, which is most of the time that a choice takes.
+        has_bound = seconds and one.team_size > 1
+        if has_bound and least_seconds(*call, one, profile) > min(seconds.values()):
+            continue
+        cost = estimate(*call, one, profile)
+        memory[one] = cost.memory
+        if cost.memory <= profile.workspace:
+            seconds[one] = cost.seconds * (1 - _MARGIN * (one is SPARSE))
+    scores = seconds or memory
+    choice = Choice(min(scores, key=scores.__getitem__), call, profile)
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug("%d queries and %d keys: %s", q_layout.length, k_layout.length, choice.reason)
     return choice
 
 
@@ -78,7 +96,7 @@ def _reason(
         return f"Nothing fits {workspace}, and {described(best)} needs the least memory."
     if costs[fastest].memory > profile.workspace:
         return f"{described(best)} fits {workspace}; {described(fastest)} is faster, but does not."
-    if fastest is not best:
+    if fastest != best:
         return (
             f"{described(best)} is the default, and within {_MARGIN:.0%} of {described(fastest)}."
         )

@@ -1,13 +1,14 @@
 """The cost model: it follows the executor's order of work and transfers, with a clock per rank."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.links import Traffic
-from dtensor_cp._planning.loads import Load
-from dtensor_cp._planning.outline import Act, Outline, Shape, events
+from dtensor_cp._planning.loads import Load, least_load
+from dtensor_cp._planning.outline import Act, Outline, Shape, events, member_shapes, swaps_of
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import Schedule
 from dtensor_cp.masks._base import Tile
@@ -33,6 +34,7 @@ class Estimate:
     memory: int
 
 
+@lru_cache(maxsize=64)
 def estimate(
     tiles: tuple[Tile, ...],
     q_layout: Layout,
@@ -46,7 +48,7 @@ def estimate(
     work = stage_work(outline, busiest, profile)
     stages = [Traffic.of(stage, profile, outline.team_size) for stage in outline.stages]
     swaps = [Traffic.of(swap, profile) for swap in outline.swaps]
-    fixed = profile.setup_time + sum(_swap_seconds(swap, profile) for swap in swaps)
+    fixed = _fixed_seconds(swaps, profile)
     forward, backward = (
         fixed + _finish(work, scale, stages, outline.token_bytes(busiest, is_backward), profile)
         for is_backward, scale in ((False, 1), (True, BACKWARD))
@@ -56,6 +58,22 @@ def estimate(
     held = [tokens * sum(outline.token_bytes(busiest, True)), *(swap.largest for swap in swaps)]
     received = _bytes_received(outline, q_layout.world_size)
     return Estimate(forward + backward, forward, received, 3 * max(held))
+
+
+def least_seconds(
+    tiles: tuple[Tile, ...],
+    q_layout: Layout,
+    k_layout: Layout,
+    shape: Shape,
+    schedule: Schedule,
+    profile: Profile,
+) -> float:
+    """A lower bound of `estimate` that clips no tile: the swaps, and an even share of the work."""
+    members = member_shapes(shape, schedule.team_size)
+    teams = q_layout.world_size // schedule.team_size
+    work = forward_seconds(least_load(tiles, shape.batch), max(members), profile) / teams
+    swaps = (Traffic.of(swap, profile) for swap in swaps_of(q_layout, k_layout, members))
+    return 2 * _fixed_seconds(swaps, profile) + (1 + BACKWARD) * work
 
 
 def forward_seconds(load: Load, shape: Shape, profile: Profile, parts: int = 1) -> float:
@@ -113,8 +131,9 @@ def _copying(size: int, profile: Profile) -> float:
     return profile.call_time + profile.message_time + _COPIES * size / profile.memory_bandwidth
 
 
-def _swap_seconds(swap: Traffic, profile: Profile) -> float:
-    return swap.seconds(profile) + _copying(max(swap.handled), profile)
+def _fixed_seconds(swaps: Iterable[Traffic], profile: Profile) -> float:
+    each = (swap.seconds(profile) + _copying(max(swap.handled), profile) for swap in swaps)
+    return profile.setup_time + sum(each)
 
 
 def _finish(

@@ -6,18 +6,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from dtensor_cp._planning.limits import check_searched
 from dtensor_cp._planning.traffic import keys_seen
 from dtensor_cp._planning.work import pairs_above
 from dtensor_cp.masks._base import Mask, Tile
-from dtensor_cp.masks._builtin import Builtin, checked_int
+from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._convert import as_mask
+from dtensor_cp.masks._function import FunctionMask
 
 # The distinct masks of a model, each with the number of layers that use it.
 Layers = tuple[tuple[Mask, int], ...]
-
-
-def checked_sizes(seq_len: int, world_size: int) -> tuple[int, int]:
-    return checked_int(seq_len, "seq_len", 0), checked_int(world_size, "world_size", 1)
+TiledLayers = list[tuple[tuple[Tile, ...], int]]  # the same, with each mask as its tiles
 
 
 def layers_of(mask: Any, length: int) -> Layers:
@@ -31,6 +30,8 @@ def layers_of(mask: Any, length: int) -> Layers:
     layers = tuple(Counter(converted[id(one)] for one in given).items())
     for layer, _ in layers:
         layer.check_batch(batch_size_of(layers))
+        if isinstance(layer, FunctionMask):
+            check_searched(length)
     return layers
 
 
@@ -83,11 +84,14 @@ class Demand:
     layers: list[int]  # for each mask: how many layers use it
 
 
-def demand_of(layers: Layers, length: int, block_size: int) -> Demand:
+def work_of_blocks(layers: Layers, length: int, block_size: int) -> list[int]:
     above = work_above(layers, length, [*range(0, length, block_size), length], exact=False)
-    work = [stop - start for start, stop in pairwise(above)]
-    reads = [_blocks_read(mask.tiles(length, length), len(work), block_size) for mask, _ in layers]
-    return Demand(work, reads, [times for _, times in layers])
+    return [stop - start for start, stop in pairwise(above)]
+
+
+def demand_of(work: list[int], tiled: TiledLayers, block_size: int) -> Demand:
+    reads = [_blocks_read(tiles, len(work), block_size) for tiles, _ in tiled]
+    return Demand(work, reads, [times for _, times in tiled])
 
 
 def _blocks_read(tiles: Iterable[Tile], blocks: int, size: int) -> list[int]:

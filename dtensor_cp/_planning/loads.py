@@ -1,14 +1,12 @@
 """How much kernel work falls to each rank, on its own tokens and on those that it receives."""
 
 from functools import lru_cache
-from itertools import chain
 from typing import NamedTuple
 
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.clipping import clip, halve
-from dtensor_cp._planning.schedules import QUERIES, SPARSE
-from dtensor_cp._planning.traffic import Owners, messages
-from dtensor_cp._runs import Ascending, Runs, union
+from dtensor_cp._planning.traffic import Owners, keys_seen, remote_tokens
+from dtensor_cp._runs import Ascending
 from dtensor_cp.masks._base import Kind, Tile
 
 _DIAGONAL = 64  # kernels compute whole blocks of about this side on the diagonal
@@ -39,6 +37,22 @@ def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
 
 
 @lru_cache(maxsize=16)
+def least_load(tiles: tuple[Tile, ...], batch: int) -> Load:
+    """Of global tiles. However they are clipped, the loads of the pieces add up to no less."""
+    pairs, rows, keys = 0.0, 0, 0
+    for tile in tiles:
+        (top, bottom), (left, right) = tile.rows, keys_seen(tile, tile.rows[1])
+        share = _PARTIAL_COST if tile.kind is Kind.PARTIAL else 1
+        if tile.kind is Kind.CAUSAL:
+            top, share = max(top, left - tile.diagonal), 0.5
+        if top < bottom and left < right:
+            times = batch if tile.batch is None else 1
+            pairs += times * share * (bottom - top) * (right - left)
+            rows, keys = rows + times * (bottom - top), keys + times * (right - left)
+    return Load(pairs, rows, keys, 0)
+
+
+@lru_cache(maxsize=16)
 def loads(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, batch: int, moves_queries: bool
 ) -> list[tuple[Load, ...]]:
@@ -48,17 +62,15 @@ def loads(
     for tile in tiles:
         for rank in {rank for rank, _ in owners.split(*tile.keys if moves_queries else tile.rows)}:
             touched[rank].append(tile)
-    incoming: list[list[Runs]] = [[] for _ in q_layout.runs]
-    sent = messages(tiles, q_layout, k_layout, QUERIES if moves_queries else SPARSE)
-    for (_, reader), runs in sent.items():
-        incoming[reader].append(runs)
+    incoming = remote_tokens(tiles, q_layout, k_layout, moves_queries)
+    is_sent = any(incoming)
 
     result = []
     for rank, own in enumerate(touched):
         rows, keys = Ascending(q_layout.runs[rank]), Ascending(k_layout.runs[rank])
-        received = Ascending(union(chain.from_iterable(incoming[rank])))
+        received = Ascending(incoming[rank])
         remote = clip(own, received, keys) if moves_queries else clip(own, rows, received)
         local = clip(own, rows, keys)
-        parts = *(halve(local) if sent else (local, ())), remote
+        parts = *(halve(local) if is_sent else (local, ())), remote
         result.append(tuple(load_of(part, batch) for part in parts))
     return result

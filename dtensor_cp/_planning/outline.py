@@ -3,8 +3,10 @@
 The cost model puts a clock to it, and a trace writes it down.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
+from functools import cache
 from itertools import permutations
 from typing import NamedTuple
 
@@ -46,14 +48,12 @@ class Outline:
     ) -> None:
         self.team_size, self._moves_queries = schedule.team_size, schedule.moves_queries
         shares = split_heads(shape.heads, shape.kv_heads, self.team_size)
-        self.members = [
-            shape._replace(heads=count((own.query,)), kv_heads=count((own.kv,))) for own in shares
-        ]
+        self.members = member_shapes(shape, self.team_size)
         self.calls_a_tile = max(len(own.parts) for own in shares)
         teams = pooled(q_layout, self.team_size), pooled(k_layout, self.team_size)
         self.stages = _stage_tokens(tiles, *teams, schedule)
         self.loads = loads(tiles, *teams, shape.batch, schedule.moves_queries)
-        self.swaps = _swaps(q_layout, k_layout, self.members)
+        self.swaps = swaps_of(q_layout, k_layout, self.members)
 
     def token_bytes(self, member: Shape, backward: bool) -> tuple[int, int]:
         """What travels for a token: to its reader, and back."""
@@ -110,6 +110,11 @@ def events(stages: int, returns: bool) -> Iterator[Event]:
         yield Event(Act.WAIT, stages - 1, returning=True)
 
 
+def member_shapes(shape: Shape, team_size: int) -> list[Shape]:
+    shares = split_heads(shape.heads, shape.kv_heads, team_size)
+    return [shape._replace(heads=count((own.query,)), kv_heads=count((own.kv,))) for own in shares]
+
+
 def transposed(sizes: Sizes) -> Sizes:
     return {(receiver, sender): n for (sender, receiver), n in sizes.items()}
 
@@ -119,13 +124,14 @@ def _stage_tokens(
 ) -> list[Sizes]:
     teams = q_layout.world_size
     stage_of = {distance: i for i, each in enumerate(schedule.stages(teams)) for distance in each}
-    stages: dict[int, dict[tuple[int, int], int]] = {}
-    for (owner, reader), runs in messages(tiles, q_layout, k_layout, schedule).items():
-        stages.setdefault(stage_of[(reader - owner) % teams], {})[owner, reader] = count(runs)
+    stages: dict[int, dict[tuple[int, int], int]] = defaultdict(dict)
+    counted = cache(count)  # many readers get the same from an owner
+    for pair, runs in messages(tiles, q_layout, k_layout, schedule).items():
+        stages[stage_of[(pair[1] - pair[0]) % teams]][pair] = counted(runs)
     return [stages[i] for i in sorted(stages)]
 
 
-def _swaps(q_layout: Layout, k_layout: Layout, shapes: list[Shape]) -> list[Sizes]:
+def swaps_of(q_layout: Layout, k_layout: Layout, shapes: list[Shape]) -> list[Sizes]:
     """The bytes of the two swaps inside teams: q, k and v for heads, and the output back."""
     size, inputs, outputs = len(shapes), {}, {}
     for first in range(0, q_layout.world_size if size > 1 else 0, size):

@@ -11,21 +11,14 @@ from torch.distributed.tensor import Placement
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.balance import WORK_SLACK
 from dtensor_cp._planning.cost import Estimate, Shape
-from dtensor_cp._planning.demand import (
-    Layers,
-    as_values,
-    batch_size_of,
-    checked_sizes,
-    layers_of,
-    work_above,
-)
+from dtensor_cp._planning.demand import Layers, as_values, batch_size_of, layers_of, work_above
 from dtensor_cp._planning.forecast import Forecast
+from dtensor_cp._planning.limits import checked_sizes
 from dtensor_cp._planning.picture import draw_plan
 from dtensor_cp._planning.profile import GivenProfile, Profile, as_profile
 from dtensor_cp._planning.schedules import SPARSE, STRATEGIES, Schedule, check_strategy
 from dtensor_cp._planning.teams import pooled
-from dtensor_cp._planning.traffic import messages
-from dtensor_cp._runs import count
+from dtensor_cp._planning.traffic import key_counts
 from dtensor_cp.masks._base import Everything
 from dtensor_cp.masks._builtin import Builtin, checked_int
 from dtensor_cp.masks._causal import Causal
@@ -170,8 +163,9 @@ def plan(
         mask: None, a mask from `masks`, a ``BlockMask``, a ``mask_mod`` (at batch row and head 0),
             or a bool or additive tensor. Or a list of those, one for each layer: one placement
             then suits their sum.
-        seq_len: The length of the whole sequence, queries and keys alike.
-        world_size: The number of ranks that share it.
+        seq_len: The length of the whole sequence, queries and keys alike. At most 134,217,728,
+            or 2,097,152 for a bare ``mask_mod``.
+        world_size: The number of ranks that share it, at most 2,048.
         placement: A ``Shard``, `ZigZagShard` or `LoadBalancedShard` to assess. By default
             ``ZigZagShard(1)`` where that is as good as the planner's table, as for a causal mask,
             and otherwise ``LoadBalancedShard.for_mask(1, ...)``.
@@ -281,9 +275,9 @@ def _traffic(
     received, sent = [0] * teams.world_size, [0] * teams.world_size
     for mask, times in layers:
         tiles = mask.tiles(layout.length, layout.length)
-        for (owner, reader), keys in messages(tiles, teams, teams, schedule).items():
-            received[reader] += times * count(keys)
-            sent[owner] += times * count(keys)
+        for team, (fetched, given) in enumerate(key_counts(tiles, teams, schedule)):
+            received[team] += times * fetched
+            sent[team] += times * given
     depth, ranks = sum(times for _, times in layers), list(enumerate(layout.sizes))
     return (
         tuple(received[r // size] + depth * (teams.sizes[r // size] - own) for r, own in ranks),

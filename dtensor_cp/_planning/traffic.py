@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import permutations
+from itertools import accumulate, permutations
 
 from dtensor_cp._layout import Layout
 from dtensor_cp._planning.schedules import SPARSE, Schedule
-from dtensor_cp._runs import Run, Runs, union
+from dtensor_cp._runs import Run, Runs, count, union, without
 from dtensor_cp.masks._base import Kind, Tile
 
 # For each (owner, reader) that has a message: the positions of its tokens, ascending.
@@ -24,19 +24,52 @@ def messages(
     return _needed(tiles, q_layout, k_layout, schedule.moves_queries)
 
 
+def key_counts(
+    tiles: tuple[Tile, ...], layout: Layout, schedule: Schedule
+) -> list[tuple[int, int]]:
+    """The keys that each rank receives and sends in `messages`, with no work for each pair."""
+    if schedule.whole_shards:
+        return [(layout.length - own, own * (layout.world_size - 1)) for own in layout.sizes]
+    remote = remote_tokens(tiles, layout, layout, False)
+    starts, stops = (sorted(run[end] for runs in remote for run in runs) for end in (0, 1))
+    start_sums, stop_sums = (list(accumulate(ends, initial=0)) for ends in (starts, stops))
+
+    def read_below(key: int) -> int:
+        begun, ended = bisect_right(starts, key), bisect_right(stops, key)
+        return (begun - ended) * key - start_sums[begun] + stop_sums[ended]
+
+    return [
+        (count(runs), sum(read_below(stop) - read_below(start) for start, stop in own))
+        for runs, own in zip(remote, layout.runs, strict=True)
+    ]
+
+
+@lru_cache(maxsize=16)
+def remote_tokens(
+    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, moves_queries: bool
+) -> tuple[Runs, ...]:
+    """For each rank, the keys or queries of others that it reads."""
+    reads = _rows_read(tiles, k_layout) if moves_queries else _keys_read(tiles, q_layout)
+    held = (q_layout if moves_queries else k_layout).ascending.runs
+    return tuple(map(without, reads, held))
+
+
 @lru_cache(maxsize=16)
 def _needed(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, moves_queries: bool
 ) -> Messages:
-    reads = _rows_read(tiles, k_layout) if moves_queries else _keys_read(tiles, q_layout)
     owners = Owners(q_layout if moves_queries else k_layout)
-    found: dict[tuple[int, int], list[Run]] = {}
-    for reader, read in enumerate(reads):
+    shared: dict[Runs, Runs] = {}  # many readers get the same from an owner
+    result: Messages = {}
+    for reader, read in enumerate(remote_tokens(tiles, q_layout, k_layout, moves_queries)):
+        found: dict[int, list[Run]] = {}
         for run in read:
             for owner, part in owners.split(*run):
-                if owner != reader:
-                    found.setdefault((owner, reader), []).append(part)
-    return {pair: tuple(runs) for pair, runs in found.items()}
+                found.setdefault(owner, []).append(part)
+        for owner, parts in found.items():
+            runs = tuple(parts)
+            result[owner, reader] = shared.setdefault(runs, runs)
+    return result
 
 
 def keys_seen(tile: Tile, bottom: int) -> Run:

@@ -1,5 +1,6 @@
 """How many pairs the rows of a mask hold."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -24,15 +25,16 @@ def pairs_above(mask: Mask, length: int, rows: Sequence[int], exact: bool) -> li
     """
     shapes = mask.shapes(length, length) if isinstance(mask, Builtin) else None
     if shapes is not None and all(map(_is_closed_form, shapes)):
-        by_row = _summed((ramp for shape in shapes for ramp in _shape_ramps(shape)), length)
-    else:
-        tiles = mask.tiles(length, length)
-        by_row = _summed(_tile_ramps(tiles, mask.batch_size or 1), length)
-        for tile in tiles if exact else ():
-            if tile.kind is Kind.PARTIAL:
-                by_row[slice(*tile.rows)] -= _hidden_pairs(mask, tile)
-    totals = torch.cat([by_row.new_zeros(1), by_row.cumsum(0)])
-    return totals[torch.tensor(rows, dtype=torch.int64, device=CPU)].tolist()
+        return _summed((ramp for shape in shapes for ramp in _shape_ramps(shape)), rows)
+    tiles = mask.tiles(length, length)
+    totals = _summed(_tile_ramps(tiles, mask.batch_size or 1), rows)
+    if not (partial := [tile for tile in tiles if exact and tile.kind is Kind.PARTIAL]):
+        return totals
+    hidden = torch.zeros(length + 1, dtype=torch.int64, device=CPU)
+    for tile in partial:
+        hidden[1:][slice(*tile.rows)] += _hidden_pairs(mask, tile)
+    above = hidden.cumsum_(0)[torch.tensor(rows, dtype=torch.int64, device=CPU)].tolist()
+    return [total - less for total, less in zip(totals, above, strict=True)]
 
 
 def _is_closed_form(shape: Shape) -> bool:
@@ -54,15 +56,18 @@ def _tile_ramps(tiles: Iterable[Tile], batch_size: int) -> Iterator[_Ramp]:
         yield whole, bottom, times * (right - left), 0
 
 
-def _summed(ramps: Iterable[_Ramp], length: int) -> Tensor:
-    table = torch.tensor(list(ramps), dtype=torch.int64, device=CPU).view(-1, 4)
-
-    def total(values: Tensor) -> Tensor:
-        steps = table.new_zeros(length + 1)
-        steps.index_add_(0, table[:, 0], values).index_add_(0, table[:, 1], -values)
-        return steps[:length].cumsum_(0)
-
-    return total(table[:, 3]).mul_(torch.arange(length, device=CPU)).add_(total(table[:, 2]))
+def _summed(ramps: Iterable[_Ramp], rows: Sequence[int]) -> list[int]:
+    """Between two ends of ramps, the pairs above row r are ``c + a * r + b * r * (r - 1) / 2``."""
+    ends = [(0, 0, 0)]
+    for top, bottom, a, b in ramps:
+        ends += (top, a, b), (bottom, -a, -b)
+    ends.sort()
+    places, terms, (c, a, b) = [row for row, _, _ in ends], [], (0, 0, 0)
+    for row, more_a, more_b in ends:
+        c, a, b = c - more_a * row - more_b * (row * (row - 1) // 2), a + more_a, b + more_b
+        terms.append((c, a, b))
+    found = (terms[bisect_right(places, row) - 1] for row in rows)
+    return [c + a * r + b * (r * (r - 1) // 2) for r, (c, a, b) in zip(rows, found, strict=True)]
 
 
 def _hidden_pairs(mask: Mask, tile: Tile) -> Tensor:

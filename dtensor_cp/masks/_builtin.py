@@ -19,6 +19,8 @@ from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
 from dtensor_cp.masks._recorded import record
 from dtensor_cp.masks._tiling import tiles_of_shapes
 
+MAX_TOKENS = 2**27  # of a mask of documents, and of a plan
+
 
 class Builtin(Mask):
     """An immutable value that gives its pairs twice: as a shape, and as a flex ``mask_mod``."""

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from dtensor_cp.masks._bands import Band, Edge, Shape, Span
-from dtensor_cp.masks._builtin import Builtin, checked_int
+from dtensor_cp.masks._builtin import MAX_TOKENS, Builtin, checked_int
 from dtensor_cp.masks._partition import Partition
 
 
@@ -88,6 +88,11 @@ def documents(
                 f"The document lengths sum to {sum(rows[0])} in batch row 0, but to {sum(row)} in "
                 f"row {i}. List the documents of each whole row, with any padding as one more."
             )
+    if sum(rows[0]) > MAX_TOKENS:
+        raise ValueError(
+            f"The document lengths sum to {sum(rows[0]):,} tokens, but a mask covers at most "
+            f"{MAX_TOKENS:,}. List lengths, not the positions where documents end."
+        )
     return Documents(Partition(rows), by_row, bool(causal))
 
 

@@ -7,7 +7,7 @@ are cut into strips there, and in each strip only the keys that the edge crosses
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from dtensor_cp._runs import Run, Runs, union
+from dtensor_cp._runs import Run, union, without
 from dtensor_cp.masks._bands import SOME, Band, ClosedForm, Shape, Span
 from dtensor_cp.masks._base import Kind, Tile, Tiles
 from dtensor_cp.masks._grid import bounded, tiles_of_batch
@@ -53,7 +53,7 @@ def _tiles(rows: Run, spans: tuple[Span, ...]) -> Iterator[Tile]:
         yield from bounded(Tile(rows, keys, Kind.PARTIAL))
     # A partial tile shows all that is visible inside it, whichever span that belongs to.
     for start, stop, _ in spans:
-        for keys in _without((start.at(last), stop.at(last)), partial):
+        for keys in without(((start.at(last), stop.at(last)),), partial):
             if stop.at(top) >= keys[1]:
                 yield Tile(rows, keys, Kind.FULL)
             else:
@@ -64,14 +64,6 @@ def _irregular(span: Span, top: int, last: int) -> Run:
     start, stop, level = span
     edges_overlap = start.at(last) > stop.at(top)
     return start.at(top), stop.at(last) if level == SOME or edges_overlap else start.at(last)
-
-
-def _without(run: Run, holes: Runs) -> Iterator[Run]:
-    start, stop = run
-    for low, high in (*holes, (stop, stop)):
-        if start < min(low, stop):
-            yield start, min(low, stop)
-        start = max(start, high)
 
 
 def _stacked(tiles: Iterable[Tile]) -> list[Tile]:
