@@ -118,11 +118,6 @@ def test_functions_that_work_in_place_without_grad_or_only_where_visible():
     )
 
 
-class Rounded(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.round())
-    backward = staticmethod(lambda ctx, grad: grad)
-
-
 @ranks(2)
 def test_no_option_is_dropped_silently(mesh):
     q, k, v = spread(mesh, leaves(qkv(20)))
@@ -130,8 +125,6 @@ def test_no_option_is_dropped_silently(mesh):
         flex_attention(q, k, v, block_mask=block_mask(by_row_and_head))
     with pytest.raises(NotImplementedError, match="max_scores"):
         flex_attention(q, k, v, return_aux=AuxRequest(max_scores=True))
-    with pytest.raises(NotImplementedError, match="custom autograd"):
-        flex_attention(q, k, v, lambda score, *_: Rounded.apply(score))
     with pytest.raises(ValueError, match="enable_gqa"):
         flex_attention(q, k[:, :2], v[:, :2])
     with pytest.raises(ValueError, match=r"Use torch\.where"):

@@ -1,16 +1,20 @@
 """The compiled flex backend. Without a GPU, Dynamo and torch's own operators run, but not Inductor."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
 
 import mask_cases as cases
 import pytest
 import torch
+from harness import randn
+from models import dense_attention
 from stand_ins import DEVICE, HOPPER, run_in_the_interpreter, runs_kernels
-from test_gpu_backends import backends_on, check
+from test_gpu_backends import assert_near, backends_on, check
+from test_score_mod_functions import MODS
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from dtensor_cp import attention
 from dtensor_cp._compat import flex as operators
 from dtensor_cp._kernels import flex
 from dtensor_cp.masks._causal import Causal
@@ -27,6 +31,23 @@ REAL = [
 
 def test_in_the_interpreter():
     run_in_the_interpreter(__file__)
+
+
+@pytest.mark.slow
+def test_the_long_run_in_the_interpreter():
+    run_in_the_interpreter(__file__, "-m", "slow")
+
+
+@contextmanager
+def compiled_flex():
+    counter = CompileCounterWithBackend("aot_eager" if DEVICE == "cpu" else "inductor")
+    with backends_on(HOPPER) as names, ExitStack() as stack:
+        for patch in [*REAL, (torch, "compile", partial(torch.compile, backend=counter))]:
+            stack.enter_context(mock.patch.object(*patch))
+        stack.callback(flex._compiled.cache_clear)
+        flex._compiled.cache_clear()
+        yield counter
+    assert names == {"flex"}
 
 
 def packed(lengths):
@@ -46,13 +67,8 @@ def two_runs(lengths):
     ("make", "options"), [(packed, {"modified": True, "has_lse": True}), (two_runs, {})]
 )
 def test_a_new_packing_length_or_placement_compiles_nothing(make, options):
-    counter = CompileCounterWithBackend("aot_eager" if DEVICE == "cpu" else "inductor")
     sizes = {"heads": (2, 1), "sizes": (16, 16)}
-    with backends_on(HOPPER) as names, ExitStack() as stack:
-        for patch in [*REAL, (torch, "compile", partial(torch.compile, backend=counter))]:
-            stack.enter_context(mock.patch.object(*patch))
-        stack.callback(flex._compiled.cache_clear)
-        flex._compiled.cache_clear()
+    with compiled_flex() as counter:
         for lengths, ranks, placement in [
             ([250, 6], 1, "zigzag"),
             ([33, 7, 127], 2, "shuffled"),
@@ -60,4 +76,34 @@ def test_a_new_packing_length_or_placement_compiles_nothing(make, options):
         ]:
             check(make(lengths), ranks, "sparse", placement, **sizes, **options)
             assert counter.frame_count == 2  # forward and backward
-    assert names == {"flex"}
+
+
+@pytest.mark.slow
+@runs_kernels
+def test_a_custom_function_keeps_its_backward_and_compiles_once():
+    case = packed([100, 60])
+
+    def mod(score, gain):
+        for name in ("nested, with a learned argument", "closing over a learned tensor"):
+            score = MODS[name](score, gain)
+        return score
+
+    def with_gradients(function, dtype):
+        qkv = [randn(1, 2, 160, 16, seed=i).to(DEVICE, dtype).requires_grad_() for i in range(3)]
+        out = function(*qkv)
+        return [out, *torch.autograd.grad(out.square().sum(), qkv)]
+
+    with compiled_flex() as counter:
+        for values in ([0.5, 1.0], [1.2, 0.7]):
+            gain = torch.tensor(values, device=DEVICE)
+            ours = partial(
+                attention, mask=case.mask, score_mod=lambda s, b, h, i, j, g=gain: mod(s, g[h])
+            )
+            modify, seen = (
+                partial(mod, gain=gain.double()[:, None, None]),
+                case.dense[:1].to(DEVICE),
+            )
+            dense = partial(dense_attention, mask=seen, modify=modify)
+            expected = with_gradients(lambda *qkv, dense=dense: dense(*qkv)[0], torch.float64)
+            assert_near(with_gradients(ours, torch.float32), expected, torch.float32)
+            assert counter.frame_count == 2

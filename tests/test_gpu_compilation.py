@@ -11,6 +11,7 @@ import pytest
 import torch
 from harness import on_threads, randn
 from stand_ins import AMPERE, HOPPER, INTERPRETED, gpu
+from test_score_mod_functions import Clipped, Scaled
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask
@@ -114,6 +115,10 @@ def flex_cases():
         "capped ALiBi": (
             masks.documents([100, 200]),
             {"score_mod": lambda s, b, h, i, j: 30 * torch.tanh(s / 30) - slopes[h] * (i - j)},
+        ),
+        "custom function": (
+            masks.causal(),
+            {"score_mod": lambda s, b, h, i, j: Scaled.apply(Clipped.apply(s), 2, slopes[h])},
         ),
         "BlockMask": (blocks, {"return_lse": True}),
         "additive": (randn(300, 300, dtype=torch.bfloat16), {}),

@@ -1,6 +1,8 @@
 """Private names of custom ``autograd.Function``s, and of the two that stock DTensor uses."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,14 @@ from torch.distributed.tensor._api import _FromTorchTensor, _ToTorchTensor
 from dtensor_cp import _compat
 
 STOCK_FROM_LOCAL = _FromTorchTensor  # its arguments start with the tensor, mesh and placements
+_installing = threading.RLock()
+
+
+class _Thread(threading.local):
+    handler: Callable[..., Any] | None = None
+
+
+_thread = _Thread()
 
 
 def intercept_apply(kinds: tuple[type, ...], around: Callable[..., Any]) -> None:
@@ -22,13 +32,29 @@ def intercept_apply(kinds: tuple[type, ...], around: Callable[..., Any]) -> None
     """
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if _thread.handler is not None:
+            return _thread.handler(function, args, kwargs)
         run = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
         for arg in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(arg, kinds) or function is STOCK_FROM_LOCAL:
                 return around(function, partial(run, **kwargs), args)
         return run(*args, **kwargs)
 
-    _SingleLevelFunction.apply = classmethod(_compat.skipped_by_dynamo(apply))  # type: ignore[attr-defined]
+    with _installing:
+        _SingleLevelFunction.apply = classmethod(_compat.skipped_by_dynamo(apply))  # type: ignore[attr-defined]
+
+
+@contextmanager
+def applied_by(handler: Callable[..., Any] | None) -> Iterator[None]:
+    """In this thread, ``handler(function, args, kwargs)`` takes the place of every ``apply``."""
+    with _installing:
+        if "apply" not in vars(_SingleLevelFunction):
+            intercept_apply((), lambda _, apply, args: apply(*args))
+    before, _thread.handler = _thread.handler, handler
+    try:
+        yield
+    finally:
+        _thread.handler = before
 
 
 def function_of(node: Any) -> type | None:

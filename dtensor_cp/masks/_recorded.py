@@ -5,66 +5,23 @@ change, and it shows which tensors the function captured, so that they can get g
 closures that differ only in those tensors give equal programs, which share compiled code.
 """
 
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dtensor_cp import _compat
-from dtensor_cp._graphs import emit
+from dtensor_cp._compat import functions
 from dtensor_cp._trees import map_tensors, tensors_in
+from dtensor_cp.masks._program import CustomFunction, Program, Step, Value
 
 _TO_PYTHON = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
-
-
-@dataclass(frozen=True)
-class _Value:
-    """Stands for a tensor: an input, then a captured one, then a result, by its number."""
-
-    number: int
-
-
-class _Step(NamedTuple):
-    func: Callable[..., Any]
-    args: Any
-    kwargs: dict[str, Any]
-    results: int | None  # None for one tensor, else the length of a tuple of them
-
-
-@dataclass(frozen=True)
-class Program:
-    text: str  # says all that the other fields do, and unlike them can be hashed
-    inputs: int = field(compare=False)
-    steps: tuple[_Step, ...] = field(compare=False)
-    result: int = field(compare=False)
-
-    @property
-    def function(self) -> Callable[..., Tensor]:
-        """Takes the function's own arguments, then the captured tensors."""
-        return _as_function(self)
-
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
-
-    def evaluate(
-        self, indices: Sequence[Tensor], captured: Sequence[Tensor], scores: Tensor | None = None
-    ) -> Tensor:
-        """The value at every combination of the four 1-D ``indices``: batch, head, row and key."""
-
-        def function(*inputs: Tensor) -> Tensor:
-            return self.function(*inputs, *captured)
-
-        leading = [] if scores is None else [scores]
-        for axis in reversed(range(4)):
-            in_dims = [0] * len(leading) + [0 if i == axis else None for i in range(4)]
-            function = torch.vmap(function, tuple(in_dims))
-        # Copies, since the function may change its arguments in place.
-        return function(*(tensor.clone() for tensor in (*leading, *indices)))
+_OUTSIDE_TORCH = (
+    "A score_mod or mask_mod computes outside torch's ops, as a kernel of its own does. Use "
+    "torch's ops, or register the kernel with torch.library.custom_op."
+)
 
 
 class RecordedMod(NamedTuple):
@@ -85,98 +42,221 @@ def record(
     inputs = [t.detach() for t in torch.zeros(4, dtype=torch.int64, device=device).unbind()]
     if score_dtype is not None:
         inputs.insert(0, torch.zeros((), dtype=score_dtype, device=device))
+    recorder = _Recorder(inputs, inputs, resolve)
+    recorder.is_differentiable = score_dtype is not None and torch.is_grad_enabled()
     # The trial run belongs to no graph: what it would save must not count in a checkpoint.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # noqa: SIM117
-        with _Recorder(inputs, resolve) as recorder:
-            result = mod(*inputs)
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach), recorder.active():
+        result = mod(*inputs)
     result = recorder.known(torch.as_tensor(result, device=device))
     if result.ndim:
         raise ValueError(
             "A score_mod or mask_mod gets scalars and must return one, but this one returned "
             f"shape {tuple(result.shape)}. Index each captured tensor in all of its dimensions."
         )
-
-    captured = [resolved for _, resolved in recorder.captured.values()]
-    numbers = {id(tensor): i for i, tensor in enumerate(inputs + captured)}
-    made, steps = len(inputs) + len(captured), []
-    for func, arguments, returned in recorder.calls:
-        args, kwargs = map_tensors(lambda tensor: _Value(numbers[id(tensor)]), arguments)
-        results = tensors_in(returned)
-        numbers.update((id(tensor), made + i) for i, tensor in enumerate(results))
-        made += len(results)
-        steps.append(
-            _Step(func, args, kwargs, None if isinstance(returned, Tensor) else len(results))
-        )
-    parts = len(inputs) + len(captured), tuple(steps), numbers[id(result)]
-    return RecordedMod(Program(repr(parts), *parts), captured)
-
-
-@lru_cache(maxsize=64)
-def _as_function(program: Program) -> Callable[..., Tensor]:
-    graph = fx.Graph()
-    values = [graph.placeholder(f"input_{i}") for i in range(program.inputs)]
-
-    def filled(argument: Any) -> Any:
-        return values[argument.number] if isinstance(argument, _Value) else argument
-
-    for func, args, kwargs, results in program.steps:
-        node = emit(graph, func, *fx.node.map_aggregate((args, kwargs), filled))
-        items = (graph.call_function(operator.getitem, (node, i)) for i in range(results or 0))
-        values += [node] if results is None else items
-    graph.output(values[program.result])
-    return fx.GraphModule(torch.nn.Module(), graph).forward
+    return RecordedMod(recorder.program(inputs, recorder.calls, result), recorder.captured)
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, inputs: list[Tensor], resolve: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, inputs: list[Tensor], varying: list[Tensor], resolve: Callable[[Tensor], Tensor]
+    ) -> None:
+        """``varying`` are the inputs that differ from one pair of tokens to the next."""
         super().__init__()
         self.calls: list[tuple[Any, Any, Any]] = []
-        self.captured: dict[int, tuple[Tensor, Tensor]] = {}
+        self.is_differentiable = self._is_paused = False
+        self._captured: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        self._constants: list[Tensor] = []
         self._resolve = resolve
-        self._made = set(map(id, inputs))
-        self._differentiable = inputs[0].is_floating_point() and torch.is_grad_enabled()
-        self._varying = set(self._made)
+        self._made, self._varying = set(map(id, inputs)), set(map(id, varying))
+
+    @property
+    def captured(self) -> list[Tensor]:
+        return [resolved for _, resolved in self._captured.values()]
 
     def known(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._made:
             return tensor
-        if id(tensor) not in self.captured:
-            self.captured[id(tensor)] = tensor, self._resolve(tensor)
-        return self.captured[id(tensor)][1]
+        key = id(tensor), torch.is_grad_enabled()  # what is resolved without grad has no history
+        if key not in self._captured:
+            self._captured[key] = tensor, self._resolve(tensor)
+        return self._captured[key][1]
+
+    def program(self, inputs: list[Tensor], calls: list[Any], result: Any) -> Program:
+        given = inputs + self.captured
+        numbers = {id(tensor): i for i, tensor in enumerate(given)}
+
+        def numbered(tree: Any) -> Any:
+            return map_tensors(lambda tensor: Value(numbers[id(tensor)]), tree)
+
+        made, steps = len(given), []
+        for func, arguments, returned in calls:
+            (args, kwargs), results = numbered(arguments), tensors_in(returned)
+            numbers.update((id(tensor), made + i) for i, tensor in enumerate(results))
+            made += len(results)
+            count = None if isinstance(returned, Tensor) else len(results)
+            steps.append(Step(func, args, kwargs, count))
+        parts = len(given), tuple(steps), numbered(result)
+        return Program(repr(parts), *parts)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self, functions.applied_by(self._apply):
+            yield
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._is_paused = True
+        with functions.applied_by(None):
+            try:
+                yield
+            finally:
+                self._is_paused = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = arguments = map_tensors(self.known, (args, kwargs or {}))
-        varies = any(id(tensor) in self._varying for tensor in tensors_in(arguments))
+        if self._is_paused:
+            return func(*args, **kwargs or {})
+        with self._paused():
+            return self._call(func, *map_tensors(self.known, (args, kwargs or {})))
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        operands = tensors_in((args, kwargs))
+        varies = self._varies(operands)
         if (varies and func.__name__ in _TO_PYTHON) or _slices_by_tensors(args):
             raise ValueError(
                 "A score_mod or mask_mod turned a score or an index into a Python value, as `if`, "
                 "`and`, `or` and slices do. Use torch.where, & and | instead."
             )
+        if varies and func.__name__ == "data_ptr":
+            raise NotImplementedError(_OUTSIDE_TORCH)
         result = _tried(func, args, kwargs)
         results = tensors_in(result)
-        if not varies and len(results) == 1 and not tensors_in(arguments):
+        if len(results) == 1 and not operands:
+            self._constants += results
             return result  # made from Python data, which may not print exactly: so it is captured
-        if results or func is Tensor.__setitem__:
-            self.calls.append((func, arguments, result))
-            self._made.update(map(id, results))
-            self._varying.update(map(id, results if varies else ()))
-        if self._differentiable and results and not torch.is_grad_enabled():
-            return map_tensors(lambda t: self._detached(t, varies), result)
+        # An op that returns nothing writes to an argument.
+        writes = varies and result is None and func.__name__ not in ("__get__", "__set__")
+        if results or writes or func is Tensor.__setitem__:
+            self._note(func, args, kwargs, result)
+        if self.is_differentiable and not torch.is_grad_enabled():  # a program has no grad mode
+            return map_tensors(self._detached, result)
         return result
 
-    def _detached(self, tensor: Tensor, varies: bool) -> Tensor:
-        """A program has no grad mode of its own."""
-        if _compat.in_function_forward():
-            raise NotImplementedError(
-                "A score_mod cannot call a custom autograd.Function. Write it with torch ops."
-            )
-        result = tensor.detach()
-        self.calls.append((Tensor.detach, ((tensor,), {}), result))
-        self._made.add(id(result))
-        self._varying.update([id(result)] * varies)
+    def _varies(self, tensors: Sequence[Tensor]) -> bool:
+        return any(id(tensor) in self._varying for tensor in tensors)
+
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        self.calls.append((func, (args, kwargs), result))
+        self._made.update(results := list(map(id, tensors_in(result))))
+        self._varying.update(results if self._varies(tensors_in((args, kwargs))) else ())
         return result
+
+    def _detached(self, tensor: Tensor) -> Tensor:
+        return self._note(Tensor.detach, (tensor,), {}, tensor.detach())
+
+    def _apply(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Records a custom ``autograd.Function`` as one step, with a program for each pass."""
+        ctx, given = _FunctionContext(args), [arg for arg in args if isinstance(arg, Tensor)]
+        if not (self.is_differentiable and torch.is_grad_enabled()):
+            with torch.no_grad():
+                return self._from_torch(_run_forward(function, ctx, args, kwargs), given)
+        copies = self._copies(given)  # the step saves them, and the caller may change its own
+        with self._paused():
+            operands = list(map(self.known, copies))
+            inputs = [tensor.detach() for tensor in operands]
+            varying = [
+                new for new, old in zip(inputs, operands, strict=True) if self._varies([old])
+            ]
+            inner = _Recorder(inputs, varying, self.known)
+            with torch.no_grad():
+                step, result = inner._both_passes(function, ctx, inputs, args, kwargs)
+            outputs = tensors_in(result)
+            made = tuple(tensor.detach() for tensor in outputs)
+            self._note(step, (*operands, *inner.captured), {}, made)
+        # These calls are recorded as the caller's own would be.
+        replaced = {id(old): new for old, new in zip(outputs, made, strict=True)}
+        for old in ctx._constant:
+            replaced[id(old)] = replaced[id(old)].detach()
+        for arg, own in zip(given, ctx._inputs, strict=True):
+            if any(own is tensor for tensor in ctx._dirty):
+                replaced[id(own)] = arg.copy_(replaced[id(own)])
+        return map_tensors(lambda tensor: replaced[id(tensor)], result)
+
+    def _both_passes(
+        self, function: Any, ctx: "_FunctionContext", inputs: list[Tensor], args: Any, kwargs: Any
+    ) -> tuple[CustomFunction, Any]:
+        with self.active():
+            ctx._inputs = self._copies(inputs)  # either pass may change its arguments in place
+            rest = iter(ctx._inputs)
+            args = [next(rest) if isinstance(arg, Tensor) else arg for arg in args]
+            result = self._from_torch(_run_forward(function, ctx, args, kwargs))
+            # Copies again: torch takes a result that is an input for a view.
+            outputs = tuple(tensor.clone() for tensor in tensors_in(result))
+        forward, grads = list(self.calls), [torch.zeros_like(tensor) for tensor in outputs]
+        self._made.update(map(id, grads))
+        self._varying.update(map(id, grads))
+        with self.active():
+            rest = (grad.clone() for grad in grads)
+            items = result if isinstance(result, tuple) else (result,)
+            upstream = [next(rest) if isinstance(item, Tensor) else None for item in items]
+            found = self._from_torch(function.backward(ctx, *upstream))
+        found = found if isinstance(found, tuple) else (found,)
+        if len(found) < len(args):
+            raise RuntimeError(
+                f"{function.__name__}.backward returned {len(found)} gradients for {len(args)} "
+                "arguments. Return one for each, or None."
+            )
+        by_argument = zip(args, found, strict=False)
+        found = tuple(grad for arg, grad in by_argument if isinstance(arg, Tensor))
+        found = map_tensors(self.known, found)
+        programs = (inputs, forward, outputs), (grads + inputs, self.calls, found)
+        return CustomFunction(*(self.program(*parts) for parts in programs)), result
+
+    def _copies(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [tensor.clone() if self._varies([tensor]) else tensor for tensor in tensors]
+
+    def _from_torch(self, result: Any, given: Sequence[Tensor] = ()) -> Any:
+        """A tensor that no torch call made would be taken for a constant."""
+        explained = self._made.union(map(id, [*given, *self._constants]))
+        if not explained.issuperset(map(id, tensors_in(result))):
+            raise NotImplementedError(_OUTSIDE_TORCH)
+        return result
+
+
+class _FunctionContext:
+    """Stands for the ``ctx`` of a custom function."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.needs_input_grad = tuple(isinstance(a, Tensor) and a.is_floating_point() for a in args)
+        self.saved_tensors: tuple[Any, ...] = ()
+        # Private, since the function stores what it likes here.
+        self._inputs: list[Tensor] = []
+        self._dirty: tuple[Tensor, ...] = ()
+        self._constant: tuple[Tensor, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._constant = tensors
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Attention has no forward-mode derivative."""
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Zeros stand for None in any case."""
+
+
+def _run_forward(function: Any, ctx: _FunctionContext, args: Sequence[Any], kwargs: Any) -> Any:
+    if function.setup_context is torch.autograd.Function.setup_context:
+        return function.forward(ctx, *args, **kwargs)
+    result = function.forward(*args, **kwargs)
+    function.setup_context(ctx, tuple(args), result)
+    return result
 
 
 def _tried(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._states import merge_into
-from dtensor_cp.masks._recorded import Program
+from dtensor_cp.masks._program import Program
 
 
 class Modifier(NamedTuple):
