@@ -16,6 +16,7 @@ from dtensor_cp import ContextParallel, from_local
 
 LENGTH, D, ORDER = 6, 4, Shard(1)  # torch's own from_local takes that placement too
 X = randn(2, LENGTH, D)
+reentrant = partial(checkpoint, use_reentrant=True)
 
 
 class Pooling(nn.Linear):
@@ -73,8 +74,8 @@ def with_several_entries(m, x):
     return shared(m.joined(out) * m.joined(out.sin()) + m.last(out))
 
 
-def run_in_checkpoints(reentrant, m, x):
-    run = partial(checkpoint, use_reentrant=reentrant)
+def run_in_checkpoints(is_reentrant, m, x):
+    run = partial(checkpoint, use_reentrant=is_reentrant)
     return run(lambda t: shared(m.last(t)), run(m.middle, run(m.first, x)))
 
 
@@ -91,6 +92,15 @@ SHARED = {
     "several entries": with_several_entries,
     "checkpoints": partial(run_in_checkpoints, False),
     "reentrant checkpoints": partial(run_in_checkpoints, True),
+    "a layer in a reentrant checkpoint": lambda m, x: shared(
+        m.joined(reentrant(m.plain, m.first(x)))
+    ),
+    "a layer before a reentrant checkpoint": lambda m, x: reentrant(
+        lambda t: shared(m.last(t)), m.plain(m.first(x))
+    ),
+    "a layer after a reentrant checkpoint": lambda m, x: shared(
+        m.joined(m.plain(reentrant(m.first, x)))
+    ),
     "a reentrant checkpoint first": lambda m, x: shared(
         m.joined(checkpoint(m.first, x, use_reentrant=True))
     ),
@@ -117,6 +127,9 @@ BOTH = {
     "one output": lambda m, x: m.own(out := m.first(x)) + shared(m.joined(out)),
     "own first": lambda m, x: shared(m.joined(out := m.first(x))) + m.own(m.middle(out)),
     "own last": lambda m, x: m.own(out := m.first(x)) + shared(m.last(m.middle(out))),
+    "reentrant checkpoints": lambda m, x: (
+        shared(m.joined(out := reentrant(m.first, x))) + m.own(reentrant(m.middle, out))
+    ),
     "two calls": lambda m, x: shared(m.joined(m.first(x))) + m.own(m.first(2 * x)),
 }
 
@@ -192,4 +205,55 @@ def test_second_derivatives_of_a_shared_loss(mesh):
     for m, join in [(model, lambda t: from_local(t, mesh, [ORDER])), (reference, torch.clone)]:
         (grad,) = torch.autograd.grad(shared(join(m(X).sin())), m.weight, create_graph=True)
         grad.square().sum().backward()
+    assert_same_gradients(model, reference)
+
+
+def curved(m, x):
+    """Attention has no second derivative."""
+    return m.pooling(x)[0].sin()
+
+
+SECOND = {
+    "shared": lambda m, x: shared(m.joined(curved(m, x))),
+    "a partial sum": lambda m, x: m.total((curved(m, x) * x.cos()).sum()),
+    "a whole output": lambda m, x: shared(m.joined((both := m.pooling(x))[0])) + shared(both[1]),
+    "own": lambda m, x: m.own(curved(m, x)),
+    "own, back and forth": lambda m, x: m.own(m.local(m.joined(curved(m, x)).square())),
+    "own first": lambda m, x: shared(m.joined(out := curved(m, x))) + m.own(out),
+    "own last": lambda m, x: m.own(out := curved(m, x)) + shared(m.joined(out)),
+}
+
+
+@ranks(3)
+@pytest.mark.parametrize("name", SECOND)
+def test_second_derivatives_of_each_kind_of_loss(mesh, name):
+    def penalty(m, x):
+        (grad,) = torch.autograd.grad(SECOND[name](m, x), m.pooling.weight, create_graph=True)
+        return grad.square().sum()
+
+    input_factor = {"shared": 1, "a partial sum": 1, "a whole output": 1, "own": 3}.get(name)
+    check(mesh, penalty, True, input_factor)
+    check(mesh, BOTH["own first"], False)
+
+
+@ranks(3)
+def test_each_ranks_own_penalty_on_its_inputs_gradient(mesh):
+    def penalty(m, x):
+        (grad,) = torch.autograd.grad(curved(m, x).sum(), x, create_graph=True)
+        return m.own(grad)
+
+    check(mesh, penalty, True, 3)
+
+
+@ranks(3)
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("join", ["joined", "last"])
+def test_a_layer_between_frozen_outputs_and_a_shared_loss(mesh, grad, join):
+    reference = initialized(Parts())
+    reference.first.requires_grad_(False)
+    model = copy.deepcopy(reference).split(mesh, False)
+    for m in (model, reference):
+        with torch.set_grad_enabled(grad):
+            features = m.first(X).tanh()
+        shared(getattr(m, join)(m.plain(features))).backward()
     assert_same_gradients(model, reference)

@@ -101,13 +101,9 @@ class TestOnProcesses(ProcessTest):
         model, rank = parallelize_module(Packed(), self.mesh, ContextParallel()), self.rank
         with pytest.raises(ValueError, match="rank in mask_mod differs"):
             model(X, mask_mod=lambda b, h, q, k: k <= q + rank)
-        with (
-            pytest.warns(UserWarning, match="value of lengths differs"),
-            pytest.raises(ValueError, match=r"the mask differs .*\[5, 7\]\) against .*\[6, 6\]"),
-        ):
+        with pytest.raises(ValueError, match=r"lengths differs .*\[5, 7\] against \[6, 6\]"):
             model(X, [5 + rank, 7 - rank])
-        with pytest.warns(UserWarning, match="value of step differs"):
-            assert_matches(model(X, [5, 7], step=rank), Packed()(X, [5, 7]))
+        assert_matches(model(X, [5, 7], step=rank), Packed()(X, [5, 7]))
 
     def test_a_backward_that_ddp_does_not_reduce_gives_true_gradients(self):
         def unused_head(model):

@@ -158,3 +158,11 @@ def test_a_kernel_outside_torch_is_refused(grad):
         with pytest.raises(NotImplementedError, match="custom_op"), torch.set_grad_enabled(grad):
             attention(*leaves(qkv(LENGTH)), score_mod=lambda s, *_, f=function: f.apply(s))
     assert Tanh.apply(unseen.requires_grad_()).grad_fn.name() == "TanhBackward"
+
+
+def test_on_sharded_tensors_under_compile():
+    def ours(q, k, v):
+        return flex_attention(q, k, v, lambda s, *_: Tanh.apply(s))
+
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    check(1, qkv(LENGTH), compiled, lambda *t: dense_attention(*t, modify=Tanh.apply)[0])

@@ -34,13 +34,13 @@ def check_call(
     options: Options,
     mesh: DeviceMesh,
     scopes: ExitStack,
-) -> bool:
-    """Raises on every rank if they differ, and returns False if only Python numbers do.
+) -> dict[str, str]:
+    """Raises on every rank if they differ. If only Python numbers do, it returns how, by name.
 
     ``scopes`` must stay open for the forward pass.
     """
     if mesh.size() == 1 or not options.check_ranks:
-        return True
+        return {}
     device = torch.device(mesh.device_type)
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     facts = Facts({**options.as_facts, "training mode": module.training, "autocast": autocast})
@@ -49,22 +49,28 @@ def check_call(
     for name, value in leaves("", arguments):
         if "mask" in name and isinstance(value, FunctionType | partial):
             facts.add_mask(name, value)
+    share_randomness(mesh, scopes, facts)
+    return facts.unlike_numbers
+
+
+def share_randomness(mesh: DeviceMesh, scopes: ExitStack, facts: Facts | None = None) -> None:
+    """Until ``scopes`` close. The message also checks ``facts``."""
+    device, facts = torch.device(mesh.device_type), facts or Facts()
     generators = global_generators(device)
     states = [generator.digest() if generator else 0 for generator in generators]
     everyone = facts.check(ranks_of(mesh), device, _SAME_CALL, states, scopes)
     for generator, digests in zip(generators, zip(*everyone, strict=True), strict=True):
         if generator and len(set(digests)) > 1:  # see Note [Common randomness]
             scopes.enter_context(generator.seeded(digests[0]))
-    return not facts.numbers_differ
 
 
 def check_whole_inputs(
     arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh, scopes: ExitStack
-) -> bool:
+) -> dict[str, str]:
     """As `check_call`, for what it left out under ``input_layouts``, once the shards are known."""
     facts = Facts()
     if options.check_ranks and options.input_layouts is not None and mesh.size() > 1:
         for name, value in arguments.items():
             facts.add(name, value)
         facts.check(ranks_of(mesh), torch.device(mesh.device_type), _SAME_WHOLE_INPUTS, (), scopes)
-    return not facts.numbers_differ
+    return facts.unlike_numbers

@@ -112,11 +112,12 @@ class Boundary:
         if model is not None:
             inputs.values = {key: model.adapted(value) for key, value in inputs.values.items()}
         # Generation keeps its ranks in step by itself, once they have agreed on the prompt.
-        agreed = self._is_generating or self._check(module, inputs, call)
+        if not self._is_generating:
+            self._check(module, inputs, call)
         if self._is_decoding_step(inputs, model):
             return map_tensors(whole_of, inputs.as_call())
         if self._is_generating:
-            agreed = self._check(module, inputs, call)
+            self._check(module, inputs, call)
         if self._options.use_local_output and not alone:
             inputs.values = map_tensors(once_each(partial(_scaled, scale=scale)), inputs.values)
         model = None if alone else model
@@ -125,7 +126,6 @@ class Boundary:
         )
         context = main._context
         context.warned = self._warned
-        context.unchecked |= not agreed  # the module may build its mask from those numbers
         if alone:
             inputs.values = map_tensors(once_each(whole_of), inputs.values)
         else:
@@ -145,8 +145,9 @@ class Boundary:
             call.scopes.enter_context(scope)
         return inputs.as_call()
 
-    def _check(self, module: nn.Module, inputs: Inputs, call: Call) -> bool:
-        return check_call(module, inputs.by_name(), self._options, self._mesh, call.scopes)
+    def _check(self, module: nn.Module, inputs: Inputs, call: Call) -> None:
+        unlike = check_call(module, inputs.by_name(), self._options, self._mesh, call.scopes)
+        inputs.guard(unlike, call.scopes)
 
     def _is_decoding_step(self, inputs: Inputs, model: TransformersModel | None) -> bool:
         if self._options.input_layouts is not None:  # ranks' shards may differ in length

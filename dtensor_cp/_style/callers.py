@@ -1,11 +1,20 @@
-"""Guards against set-ups that only the call stack gives away."""
+"""Set-ups that only the call stack gives away."""
 
 import sys
 import traceback
 
+from torch import nn
+from torch.distributed.tensor.parallel import parallelize_module
+
 
 def is_pipeline_stage() -> bool:
     return _is_called_by("torch.distributed.pipelining")
+
+
+def model_being_parallelized() -> nn.Module | None:
+    """What the user gave `parallelize_module`, which tells a style of nothing but its own part."""
+    frames = [f for f, _ in traceback.walk_stack(None) if f.f_code is parallelize_module.__code__]
+    return frames[-1].f_locals.get("module") if frames else None
 
 
 def refuse_shared_loss(fault: str) -> None:

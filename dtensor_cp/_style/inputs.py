@@ -16,6 +16,7 @@ from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._style.agreement import check_whole_inputs
 from dtensor_cp._style.callers import is_pipeline_stage, refuse_shared_loss
 from dtensor_cp._style.hints import Hints, leaves
+from dtensor_cp._style.numbers import Unlike, guarded
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context, LastMemo, ranks_of
 from dtensor_cp._tensor.crossings import enter
@@ -53,6 +54,14 @@ class Inputs:
             if isinstance(self.values[name], Plan) and name not in self._declared:
                 self._keywords.remove(name)
                 del self.values[name]
+
+    def guard(self, differences: Mapping[str, str], scopes: ExitStack) -> None:
+        """Until ``scopes`` close, computing with a number that differs between ranks raises."""
+        made: list[Unlike] = []
+        for key, value in self.values.items() if differences else ():
+            self.values[key] = guarded(self.name(key), value, differences, made)
+        for number in made:
+            scopes.callback(number.release)
 
     def name(self, key: int | str) -> str:
         if isinstance(key, str):
@@ -133,7 +142,7 @@ def shard_inputs(
     key, given = inputs.main(options.seq_dim)
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
     takes_shards = _wrap_local_shards(inputs, given, options, mesh, scale)
-    agreed = check_whole_inputs(inputs.by_name(), options, mesh, scopes)
+    inputs.guard(check_whole_inputs(inputs.by_name(), options, mesh, scopes), scopes)
     passes_gradients = takes_shards and given.requires_grad and mesh.size() > 1
     if passes_gradients and not options.use_local_output and is_pipeline_stage():
         refuse_shared_loss("lacks use_local_output=True")
@@ -146,7 +155,7 @@ def shard_inputs(
     planned = options.strategy == "auto" and hints.plan
     context.strategy = planned.strategy if planned else options.strategy
     context.profile = options.profile or (hints.plan.profile if hints.plan else None)
-    context.strict, context.unchecked = options.strict, not agreed
+    context.strict = options.strict
     last.pass_on(split, context)
     inputs.drop_undeclared_plans()
     sharded = resplit(main, split, context)

@@ -134,17 +134,19 @@ def _made_local(output: Any, entry: Entry) -> Any:
         return output
     if ranks.size > 1:
         entry.input_scale.ranks = ranks
+    module = None if entry.context.call is None else entry.context.call.module()
+    is_frozen = module is not None and not any(p.requires_grad for p in module.parameters())
 
     def local(x: Tensor) -> Tensor:
         if isinstance(x, Sharded):
-            return local_output(shard_of(x), True, ranks)
+            return local_output(shard_of(x), True, ranks, is_frozen)
         if isinstance(x, DTensor):
             return x
         if isinstance(x, LocalTensor):  # a shard that the module took out by itself
             shard, weights = enter(x, ranks)
             weights.check_on_device(ranks, shard.device)
-            return local_output(shard, True, ranks)
-        return local_output(x, False, ranks)
+            return local_output(shard, True, ranks, is_frozen)
+        return local_output(x, False, ranks, is_frozen)
 
     return map_tensors(local, output)
 

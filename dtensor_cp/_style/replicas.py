@@ -33,8 +33,11 @@ def broadcast_state(module: nn.Module, source: int, ranks: Ranks, mesh: DeviceMe
 class LateState:
     """Broadcasts what a module gets after the style: adapters, a new head, or its first values."""
 
-    def __init__(self, module: nn.Module, source: int, mesh: DeviceMesh) -> None:
+    def __init__(
+        self, module: nn.Module, source: int, mesh: DeviceMesh, is_styled: bool = True
+    ) -> None:
         self._source, self._mesh = source, mesh
+        self._mark = "_inside_context_parallel" if is_styled else "_around_context_parallel"
         self._blank = {name for name, buffer in module.named_buffers() if buffer.is_meta}
         self._last_new: set[tuple[str, int]] = set()
 
@@ -49,10 +52,10 @@ class LateState:
         remade, self._last_new = self._last_new, set(places)
         state: list[Any] = [one for one, at in zip(new, places, strict=True) if at not in remade]
         for prefix, part in module.named_modules():
-            is_known = getattr(part, "_inside_context_parallel", False)
+            is_known = getattr(part, self._mark, False)
             buffers = part.named_buffers(prefix, recurse=False)
             state += [(name, x) for name, x in buffers if not is_known or name in self._blank]
-            part._inside_context_parallel = True  # type: ignore[assignment]
+            setattr(part, self._mark, True)
         if tensors := _to_copy(state, self._mesh):
             self._blank -= tensors.keys()
             facts = Facts({name: f"{x.dtype} {tuple(x.shape)}" for name, x in tensors.items()})

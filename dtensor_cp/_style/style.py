@@ -13,11 +13,14 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from dtensor_cp._planning.profile import GivenProfile, as_profile
 from dtensor_cp._planning.schedules import check_strategy
 from dtensor_cp._style.boundary import Boundary
+from dtensor_cp._style.callers import model_being_parallelized
 from dtensor_cp._style.options import Layouts, Options
 from dtensor_cp._style.replicas import LateState, broadcast_state
+from dtensor_cp._style.surroundings import Surroundings
 from dtensor_cp._style.tensor_parallel import check_tensor_parallel
+from dtensor_cp._tensor import local_outputs
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._tensor.factories import check_source_rank
+from dtensor_cp._tensor.factories import check_source_rank, install_patches
 from dtensor_cp.placements import _is_split
 
 
@@ -104,7 +107,13 @@ class ContextParallel(ParallelStyle):
             check_source_rank(self.src_data_rank, ranks)
             broadcast_state(module, self.src_data_rank, ranks, device_mesh)
             late_state = LateState(module, self.src_data_rank, device_mesh)
-        Boundary(self._options, device_mesh, late_state).install(module)
+        boundary = Boundary(self._options, device_mesh, late_state)
+        boundary.install(module)
+        if ranks.size > 1 and self._options.use_local_output:
+            local_outputs.expect(ranks)
+            install_patches()  # now, since a checkpoint may begin before the first call
+        if ranks.size > 1 and (model := model_being_parallelized()) not in (None, module):
+            Surroundings.add(model, boundary, self.src_data_rank)  # type: ignore[arg-type]
         return module
 
     def __repr__(self) -> str:

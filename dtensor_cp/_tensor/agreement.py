@@ -5,7 +5,6 @@ the digests differ do the facts themselves travel.
 """
 
 import json
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -32,11 +31,7 @@ from dtensor_cp.masks._builtin import Builtin
 
 _ROUNDING = 64  # in units of the last place of the largest value
 _VALUES = "values "  # starts the text of a checksum, which means nothing to a reader
-_NUMBER = "the Python value of "  # starts the subject of a difference that is only warned of
-_MAY_BE_MEANT = (
-    "If the module computes with it, its results are wrong: pass the same on every rank. Otherwise "
-    "you can ignore this."
-)
+_NUMBER = "the Python value of "  # starts the subject of a difference that the caller judges
 
 
 class Facts:
@@ -46,7 +41,7 @@ class Facts:
         self._texts = {subject: str(text) for subject, text in texts.items()}
         self._floats: dict[str, Tensor] = {}
         self._on_device: dict[str, Tensor] = {}
-        self.numbers_differ = False  # as `check` found
+        self.unlike_numbers: dict[str, str] = {}  # by name, what `check` found of each
 
     def add(self, name: str, value: Any, whole: bool = True) -> None:
         """Notes tensors, masks, plans and numbers. Unless ``whole``, sizes may differ."""
@@ -163,8 +158,7 @@ class Facts:
         by_subject = {subject: [texts.get(subject) for texts in everyone] for subject in subjects}
         differing = [subject for subject, texts in by_subject.items() if len(set(texts)) > 1]
         # A number may well be the rank's own, as for logging.
-        numbers = [subject for subject in differing if subject.startswith(_NUMBER)]
-        differing = [subject for subject in differing if subject not in numbers]
+        numbers = [s for s in differing if s.startswith(_NUMBER) and None not in by_subject[s]]
         # A shape or a dtype says more than the values, and values can be compared only without one.
         differing.sort(
             key=lambda name: any((t or "").startswith(_VALUES) for t in by_subject[name])
@@ -175,13 +169,11 @@ class Facts:
             odd = [rank for rank, text in enumerate(texts) if text != texts[usual]]
             if subject in self._floats and all((t or "").startswith(_VALUES) for t in texts):
                 odd = _beyond_rounding(self._floats[subject], usual, ranks, device)
-            if odd:
+            if subject in numbers:
+                difference = _difference(subject, texts, usual, odd, ranks)
+                self.unlike_numbers[subject.removeprefix(_NUMBER)] = difference
+            elif odd:
                 raise ValueError(f"{_difference(subject, texts, usual, odd, ranks)} {cure}")
-        self.numbers_differ |= bool(numbers)
-        for subject in numbers:
-            # Without the values, so that Python shows it once and not in every step.
-            message = f"Ranks disagree: {subject} differs between them. {_MAY_BE_MEANT}"
-            warnings.warn(message, stacklevel=1)
 
 
 def _is_numbers(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -142,7 +143,14 @@ def sharded_attention(
         whole = whole_of(adopted(tensor))
         return context.share(whole) if context else whole
 
-    mask = as_mask(mask, q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1)), q.device, shared)
+    def reported(op: str, tensor: Tensor) -> Tensor:
+        tensor = adopted(tensor)
+        report_gather(op, tensor, q.size(_SEQ), k.size(_SEQ))
+        return shared(tensor)
+
+    of_mask = partial(reported, "attn_mask" if isinstance(mask, Tensor) else "mask_mod")
+    mask = as_mask(mask, q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1)), q.device, of_mask)
+    of_score_mod = partial(reported, "score_mod")
     mask.check_batch(q.size(0))
     tiles = mask.tiles(q.size(_SEQ), k.size(_SEQ))
     problem = Problem(
@@ -150,7 +158,7 @@ def sharded_attention(
         tiles=tiles if q.numel() and v.numel() else (),
         scale=q.size(-1) ** -0.5 if scale is None else float(scale),
         heads=split_heads(q.size(1), k.size(1), 1)[0],
-        score_mod=score_mod and record(score_mod, q.device, shared, wide(q.dtype)),
+        score_mod=score_mod and record(score_mod, q.device, of_score_mod, wide(q.dtype)),
         dropout_p=dropout_p,
         seed=draw_seed(rank) if dropout_p else 0,
         sinks=None if sinks is None else shared(sinks),
@@ -186,6 +194,15 @@ def sharded_attention(
         return out, None
     out, shift = out[..., :0] if is_only_for_lse else out, problem.mask.row_shift
     return out, lse if shift is None else lse + shift.squeeze(-1)
+
+
+def report_gather(op: str, tensor: Tensor, q_len: int, k_len: int) -> None:
+    """For a mask or a captured tensor. A mask with one value a token, as for padding, is free."""
+    if not isinstance(tensor, Sharded):
+        return
+    has_pairs = tensor.shape[-2:] == (q_len, k_len) and min(q_len, k_len) > 1
+    if has_pairs or (op == "score_mod" and tensor.is_floating_point()):
+        tensor._context.warn_if_inside(op, tensor._split)
 
 
 def _key(q: Any, k: Any, v: Any, mask: Any, scale: Any, strategy: Any) -> tuple[Any, ...] | None:

@@ -20,6 +20,7 @@ from dtensor_cp._layout import consecutive
 from dtensor_cp._tensor import crossings
 from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import Context, inherited, ranks_of
+from dtensor_cp._tensor.generators import Generator, torch_generators
 from dtensor_cp._tensor.local import LocalTensor, as_plain, on_local_tensors
 from dtensor_cp._tensor.local_gradients import NO_WEIGHTS, Weights
 from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, part_of, wrap
@@ -125,17 +126,18 @@ def from_local(
     if local_tensor.device.type != device_mesh.device_type and not local_tensor.is_meta:
         local_tensor = local_tensor.to(device_mesh.device_type)
     placement, ranks = placements[0], ranks_of(device_mesh)
+    outer = crossings.context_around(local_tensor, ranks)
     shard, weights = crossings.enter(local_tensor, ranks)
     if shape is None:
-        (shapes,) = gather_shapes([local_tensor], ranks, device_mesh, weights)
+        used = torch_generators(local_tensor.device) if outer else []
+        (shapes,) = gather_shapes([local_tensor], ranks, device_mesh, weights, used)
         split, context = placed_as_given(placement, shapes, device_mesh)
         context.unchecked = not local_tensor.is_meta
     else:
         split, context = placed(placement, shape, device_mesh)
         _check_shard_shape(local_tensor.shape, shape, split, ranks.rank, placement)
         weights.check_on_device(ranks, shard.device)
-    context = inherited(split, context, crossings.context_around(local_tensor, ranks))
-    return wrap(shard, split, context)  # type: ignore[return-value]
+    return wrap(shard, split, inherited(split, context, outer))  # type: ignore[return-value]
 
 
 def redistribute(
@@ -202,8 +204,7 @@ def mixed_meshes(ours: DeviceMesh, other: DeviceMesh) -> Exception:
 
 def placed(placement: Any, shape: Sequence[int], mesh: DeviceMesh) -> tuple[Split, Context]:
     """How ``placement`` splits a tensor of this global shape."""
-    with _install_lock:
-        _install_patches()
+    install_patches()
     ranks, dim = ranks_of(mesh), dim_of(placement, len(shape))
     layout = _layout_of(placement, shape[dim], ranks.size)
     return Split(dim, layout), Context(mesh, ranks, placement, shape[dim])
@@ -225,14 +226,25 @@ def placed_as_given(
 
 
 def gather_shapes(
-    tensors: Sequence[Tensor], ranks: Ranks, mesh: DeviceMesh, weights: Weights = NO_WEIGHTS
+    tensors: Sequence[Tensor],
+    ranks: Ranks,
+    mesh: DeviceMesh,
+    weights: Weights = NO_WEIGHTS,
+    generators: Sequence[Generator] = (),
 ) -> list[list[tuple[int, ...]]]:
-    """For each tensor, its shape on each rank. The check of ``weights`` rides along."""
+    """For each tensor, its shape on each rank. The check of ``weights`` rides along.
+
+    So do ``generators``, to be put in step again after draws for unlike numbers of tokens.
+    """
     width = 16  # the message has one size, whatever the ranks' tensors are
     if any(tensor.ndim > width for tensor in tensors):
         raise ValueError(f"A shard can have at most {width} dimensions.")
     own = [size for t in tensors for size in (*t.shape, *[-1] * (width - t.ndim))]
-    table = gather_integers([*own, weights.digest], ranks, torch.device(mesh.device_type))
+    riders = [*(generator.digest() for generator in generators), weights.digest]
+    table = gather_integers([*own, *riders], ranks, torch.device(mesh.device_type))
+    for i, generator in enumerate(generators, len(own)):
+        if any(row[i] != table[0][i] for row in table):
+            generator.seed(table[0][i])
     weights.check([row[-1] for row in table])
     return [
         [tuple(size for size in row[start : start + width] if size >= 0) for row in table]
@@ -284,6 +296,11 @@ def _as_replicated(x: Any) -> Any:
     if type(x) is DTensor and x.placements == (Replicate(),):
         x.__class__ = ReplicatedDTensor
     return x
+
+
+def install_patches() -> None:
+    with _install_lock:
+        _install_patches()
 
 
 @cache

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
-from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Ranks
+from dtensor_cp._collectives import Ranks, total
 from dtensor_cp._compat import functions
 from dtensor_cp._tensor import crossings, local_outputs
+from dtensor_cp._tensor.context import Context, running_context
 from dtensor_cp._tensor.factories import adopt
 from dtensor_cp._tensor.local import (
     LocalTensor,
@@ -37,6 +38,13 @@ def _around(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> A
     if function.__module__.startswith("dtensor_cp._"):
         return apply(*args)
     operands = [arg for arg in args if isinstance(arg, Tensor)]
+    if function is CheckpointFunction:
+        if local_outputs.are_in_use() and _context_of(operands) is running_context() is None:
+            # It would hide the layers and the crossings: see Note [Each rank's own loss].
+            run, keeps_generators, *rest = args
+            return checkpoint(run, *rest, use_reentrant=False, preserve_rng_state=keeps_generators)
+        if not any(isinstance(t, (Sharded, LocalTensor)) for t in operands):
+            return apply(*args)
     before, trail.is_local = trail.is_local, any(isinstance(t, LocalTensor) for t in operands)
     try:
         result = apply(*args)
@@ -45,15 +53,50 @@ def _around(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> A
         trail.is_local = before
     results = [t for t in (result if type(result) is tuple else [result]) if isinstance(t, Tensor)]
     _note_results(function, results, operands, ends_local)
+    if function is not CheckpointFunction:
+        _sum_local_gradients(function, results, args)
     return result
+
+
+def _context_of(operands: Sequence[Any]) -> Context | None:
+    """That of the styled module which they lie inside."""
+    contexts = [t._context for t in operands if isinstance(t, (Sharded, LocalTensor))]
+    return next((context for context in contexts if context.call is not None), None)
+
+
+@_compat.never_compiled
+def _sum_local_gradients(function: type, results: list[Tensor], args: Sequence[Any]) -> None:
+    """For a function that calls `to_local` itself: the class of a weight's gradient tells of it."""
+    weights = [
+        i
+        for i, arg in enumerate(args)
+        if isinstance(arg, Tensor) and not isinstance(arg, (Sharded, LocalTensor))
+    ]
+    if not weights or _context_of(args) is None:
+        return
+    if any(isinstance(t, LocalTensor) for t in results):  # `from_local` will find its weights
+        return
+    with _compat.without_subclass_overrides():
+        nodes: list[Any] = [
+            t.grad_fn for t in results if functions.function_of(t.grad_fn) is function
+        ]
+
+    def summed(grads: Any) -> tuple[Any, ...]:
+        result = list(grads) if isinstance(grads, tuple) else [grads]
+        for i in weights:
+            if isinstance(grad := result[i], LocalTensor):
+                result[i] = total(as_plain(grad), grad._context.ranks)
+        return tuple(result)
+
+    if nodes:
+        functions.after_backward(nodes[0], summed)
 
 
 @_compat.never_compiled
 def _note_results(
     function: type, results: list[Tensor], operands: list[Tensor], ends_local: bool
 ) -> None:
-    contexts = [t._context for t in operands if isinstance(t, (Sharded, LocalTensor))]
-    inside = next((context for context in contexts if context.call is not None), None)
+    inside = _context_of(operands)
     # A kernel's results are often new plain tensors. Those of a checkpoint have the right class.
     if inside is not None and ends_local and function is not CheckpointFunction:
         whole = [t for t in operands if not isinstance(t, (Sharded, LocalTensor))]

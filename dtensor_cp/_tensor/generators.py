@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dtensor_cp import _compat
 from dtensor_cp._random import default_generator, derive_seed
 from dtensor_cp._runs import CPU
 from dtensor_cp._tensor.checksums import checksum
@@ -67,14 +68,20 @@ def set_generator_states(states: list[Any], device: torch.device) -> None:
             generator.set_state(state)
 
 
+def torch_generators(device: torch.device) -> list[Generator]:
+    """For the host, and for ``device`` if that has one of its own."""
+    return list(map(torch_generator, [CPU] if device.type in ("cpu", "meta") else [CPU, device]))
+
+
 def torch_generator(device: torch.device) -> Generator:
     own = default_generator(device)
 
     def draw() -> None:
         torch.rand((), generator=own, device=own.device)
 
+    digest_of = _compat.bookkeeping(checksum)  # a state is real, even among fake tensors
     return Generator(
-        own.get_state, own.set_state, checksum, own.manual_seed, draw, device.type != "cpu"
+        own.get_state, own.set_state, digest_of, own.manual_seed, draw, device.type != "cpu"
     )
 
 

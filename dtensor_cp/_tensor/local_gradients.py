@@ -139,7 +139,12 @@ class Region:
     def ends(self) -> list[Edge]:
         return [e for edges in self._edges.values() for _, e, kind in edges if kind not in _OPEN]
 
-    def add_hooks(self, ranks: Ranks, is_scaled: bool = False) -> list[Any]:
+    def add_hooks(
+        self,
+        ranks: Ranks,
+        is_scaled: bool = False,
+        times: Callable[[Tensor, float], Tensor] = torch.mul,
+    ) -> list[Any]:
         """Returns their handles. ``is_scaled`` says that the root gets W times its gradient."""
         handles = []
         for node in sorted(self._edges, key=engine.order_of, reverse=True):
@@ -153,7 +158,7 @@ class Region:
                     continue
                 is_unscaled = kind is Kind.LOCAL if is_scaled else self._leads_to_local(edge, kind)
                 if (factor := (1 if is_unscaled else ranks.size) / scale) != 1:
-                    handles.append(node.register_hook(partial(_multiply, i, factor)))
+                    handles.append(node.register_hook(partial(_multiply, times, i, factor)))
         return handles
 
     def starter(self) -> Callable[..., None]:
@@ -219,5 +224,5 @@ def _start(sums: list[_Sum], *_: Any) -> None:
         summed.start()
 
 
-def _multiply(i: int, factor: float, grads: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-    return (*grads[:i], None if grads[i] is None else grads[i] * factor, *grads[i + 1 :])
+def _multiply(times: Any, i: int, factor: float, grads: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+    return (*grads[:i], None if grads[i] is None else times(grads[i], factor), *grads[i + 1 :])

@@ -10,8 +10,11 @@ can tell, by which it meets first: a place where shards *enter* a sharded tensor
 *exit*. For a shared loss each entry multiplies by W, to make up for the exits, and the work between
 them gets the hooks of Note [Local work]. A loss with terms of both kinds is then right too.
 
-That factor cannot be followed into a reentrant checkpoint, nor into a second derivative. Once
-either is seen, a shared loss scales nothing, at the entries or at the exits.
+Both need to see the graph, so torch's reentrant checkpoints run as non-reentrant ones. Once another
+function has run a module without a graph, a shared loss scales nothing, at entries or at exits.
+
+In a second derivative, a gradient that is W times the true one is itself a factor in the products.
+So there the scaling has the derivative 1, and entries keep the factors and hooks that they had.
 """
 
 import weakref
@@ -36,12 +39,15 @@ from dtensor_cp._tensor.local_gradients import (
     parameters_are_whole,
 )
 
+_FACTOR = "dtensor_cp factor"  # in the metadata of an entry
+
 
 class _Outputs:
     """What is known of the local outputs on one process group."""
 
     def __init__(self) -> None:
         self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.is_any_frozen = False  # such outputs have no node, so any entry may follow them
         self.can_scale = True
         self._backward: _Backward | None = None
 
@@ -53,7 +59,7 @@ class _Outputs:
 
     def backward(self, ranks: Ranks) -> "_Backward":
         if self._backward is None:
-            has_outputs = any(map(engine.will_run, list(self.nodes)))
+            has_outputs = self.is_any_frozen or any(map(engine.will_run, list(self.nodes)))
             self._backward = _Backward(ranks, has_outputs, self.can_scale)
             _call_at_end(self._end_backward)
         return self._backward
@@ -88,12 +94,19 @@ class _Backward:
         """Returns the factor for the gradient."""
         if self.is_shared is None:
             self.is_shared = True
+        factor = node.metadata.get(_FACTOR) or self._prepare_entry(node, device)
+        if torch.is_grad_enabled():  # create_graph
+            node.metadata[_FACTOR] = factor
+        return factor
+
+    def _prepare_entry(self, node: Any, device: torch.device) -> int:
         if not self._has_outputs:
             return 1
         if not self.is_shared:
             return self._ranks.size if self.can_scale and self._is_shared_term(node) else 1
         region = Region(node, self._kind_of)
-        self.handles += region.add_hooks(self._ranks, self.can_scale)
+        handles = region.add_hooks(self._ranks, self.can_scale, partial(_scaled, self._ranks))
+        self.handles += [] if torch.is_grad_enabled() else handles
         region.starter()()
         region.weights(lambda _: None).check_on_device(self._ranks, device)
         self._done.update(region.kinds(self.can_scale))
@@ -128,8 +141,12 @@ def _call_at_end(function: Callable[[], None]) -> None:
     engine.at_end_of_backward(callback)
 
 
+def expect(ranks: Ranks) -> _Outputs:
+    return _OUTPUTS.setdefault(ranks.group, _Outputs())
+
+
 def are_in_use(group: Any = None) -> bool:
-    """Whether a style has given local outputs on this process group, or on any."""
+    """Whether a style gives local outputs on this process group, or on any."""
     return bool(_OUTPUTS) if group is None else group in _OUTPUTS
 
 
@@ -142,14 +159,18 @@ class InputScale:
         return _Input.apply(tensor, self) if _has_gradient(tensor) else tensor
 
 
-def local_output(tensor: Tensor, is_shard: bool, ranks: Ranks) -> Tensor:
-    """What the caller gets of a shard, or of a whole output beside one."""
+def local_output(tensor: Tensor, is_shard: bool, ranks: Ranks, is_frozen: bool) -> Tensor:
+    """What the caller gets of a shard, or of a whole output beside one.
+
+    ``is_frozen`` says that the module has no parameter to train.
+    """
     if ranks.size == 1:
         return tensor
-    outputs = _OUTPUTS.setdefault(ranks.group, _Outputs())
+    outputs = expect(ranks)
     outputs.note_crossing(ranks)
     trail.is_local = True
     if not _has_gradient(tensor):
+        outputs.is_any_frozen |= is_frozen
         return tensor
     if is_shard:
         result = _LocalOutput.apply(tensor, ranks)
@@ -200,13 +221,15 @@ def _on_entry(
     if if_shared is not None and backward.is_shared is not False:
         if_shared()
     factor = backward.at_entry(engine.running_node(), grads[0].device)
-    return None if factor == 1 else (grads[0] * factor,)
+    return None if factor == 1 else (_scaled(ranks, grads[0], factor),)
 
 
 def _backward(ranks: Ranks) -> _Backward:
-    outputs = _OUTPUTS[ranks.group]
-    outputs.can_scale &= not torch.is_grad_enabled()  # create_graph
-    return outputs.backward(ranks)
+    return _OUTPUTS[ranks.group].backward(ranks)
+
+
+def _scaled(ranks: Ranks, grad: Tensor, factor: float) -> Tensor:
+    return _Scaled.apply(grad, factor, ranks) if _has_gradient(grad) else grad * factor
 
 
 def _has_gradient(tensor: Tensor) -> bool:
@@ -224,7 +247,7 @@ class _LocalOutput(torch.autograd.Function):
         backward = _backward(ctx.ranks)
         backward.at_exit(ctx)
         is_unscaled = backward.is_shared and not backward.can_scale
-        return grad if is_unscaled else grad / ctx.ranks.size, None
+        return grad if is_unscaled else _scaled(ctx.ranks, grad, 1 / ctx.ranks.size), None
 
 
 class _WholeOutput(_LocalOutput):
@@ -232,7 +255,7 @@ class _WholeOutput(_LocalOutput):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return grad / ctx.ranks.size, None
+        return _scaled(ctx.ranks, grad, 1 / ctx.ranks.size), None
 
 
 class _Input(torch.autograd.Function):
@@ -247,4 +270,23 @@ class _Input(torch.autograd.Function):
         if ranks is None or (backward := _backward(ranks)).is_shared:
             return grad, None
         backward.at_exit(ctx)
-        return grad * ranks.size, None
+        return _scaled(ranks, grad, ranks.size), None
+
+
+class _Scaled(torch.autograd.Function):
+    """A gradient times a factor, under ``create_graph``. It hands on the kind of the loss."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, factor: float, ranks: Ranks) -> Tensor:
+        ctx.ranks, ctx.is_shared = ranks, _backward(ranks).is_shared
+        return grad * factor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "Local outputs have no third derivative. Leave use_local_output out."
+            )
+        if (backward := _backward(ctx.ranks)).is_shared is None:
+            backward.is_shared = ctx.is_shared
+        return grad, None, None

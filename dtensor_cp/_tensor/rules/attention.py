@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from dtensor_cp import _compat
-from dtensor_cp._tensor.attention import sharded_attention
+from dtensor_cp._tensor.attention import report_gather, sharded_attention
 from dtensor_cp._tensor.routes import Call, Route, rule
-from dtensor_cp._tensor.sharded import Sharded, whole_of
+from dtensor_cp._tensor.sharded import whole_of
 from dtensor_cp.masks._causal import Causal
 
 _CAUSAL = Causal()  # one object, which caches find without comparing fields
@@ -86,9 +86,7 @@ def _mask(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Any:
         return Causal(k_len - q_len if lower_right else 0)
     if attn_mask is None:
         return _CAUSAL if is_causal else None
-    is_bias = isinstance(attn_mask, Sharded) and attn_mask.is_floating_point()
-    if is_bias and attn_mask.shape[-2:] == (q_len, k_len) and min(q_len, k_len) > 1:
-        attn_mask._context.warn_if_inside("attn_mask", attn_mask._split)
+    report_gather("attn_mask", attn_mask, q_len, k_len)
     mask = whole_of(attn_mask)
     if not is_causal:
         return mask
