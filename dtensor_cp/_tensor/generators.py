@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dtensor_cp import _compat
 from dtensor_cp._random import default_generator, derive_seed
 from dtensor_cp._runs import CPU
 from dtensor_cp._tensor.checksums import checksum
@@ -79,9 +78,8 @@ def torch_generator(device: torch.device) -> Generator:
     def draw() -> None:
         torch.rand((), generator=own, device=own.device)
 
-    digest_of = _compat.bookkeeping(checksum)  # a state is real, even among fake tensors
     return Generator(
-        own.get_state, own.set_state, digest_of, own.manual_seed, draw, device.type != "cpu"
+        own.get_state, own.set_state, checksum, own.manual_seed, draw, device.type != "cpu"
     )
 
 
