@@ -6,6 +6,7 @@ On a GPU each new number of heads compiles kernels, so there the heads are fixed
 import math
 import random
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import mask_cases as cases
@@ -15,6 +16,7 @@ from harness import on_threads, randn, whole
 from models import dense_attention
 from stand_ins import AMPERE, DEVICE, HOPPER, gpu, run_in_the_interpreter, runs_kernels
 from test_properties_attention import placed, random_mask
+from torch.distributed.tensor import Shard
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -200,11 +202,12 @@ def test_options(option, seed):
 
 
 N = 1536 if ON_GPU else 48
+HYBRID = pytest.param(4, "hybrid:2", marks=() if ON_GPU else pytest.mark.slow)
 SMALL = {} if ON_GPU else {"sizes": (8, 8)}
 
 
 @runs_kernels
-@pytest.mark.parametrize("strategy", ["sparse", "ulysses", "hybrid:2"])
+@pytest.mark.parametrize(("ranks", "strategy"), [(3, "sparse"), (3, "ulysses"), HYBRID])
 @pytest.mark.parametrize(
     ("hardware", "case", "expected"),
     [
@@ -215,18 +218,26 @@ SMALL = {} if ON_GPU else {"sizes": (8, 8)}
     ],
     ids=["cudnn", "triton", "flash documents", "flash window"],
 )
-def test_each_backend_under_each_strategy(hardware, case, expected, strategy):
-    """Of 6 heads, ranks get unlike numbers, and share KV heads."""
+def test_each_backend_under_each_strategy(hardware, case, expected, ranks, strategy):
+    """Three ranks get unlike numbers of heads, and two share a KV head."""
     with backends_on(hardware) as names:
-        check(case, 4, strategy, "zigzag", heads=(6, 2), **SMALL)
+        check(case, ranks, strategy, "zigzag", heads=(4, 2), **SMALL)
     assert expected in names and "tiled" not in names
 
 
 @runs_kernels
-@pytest.mark.parametrize(("ranks", "strategy"), [(2, "ulysses"), (4, "hybrid:2")])
+@pytest.mark.parametrize(("ranks", "strategy"), [(2, "ulysses"), HYBRID])
 def test_a_score_mod_sees_global_heads_when_they_are_split(ranks, strategy):
     with backends_on(HOPPER) as names:
-        check(cases.causal(N), ranks, strategy, "zigzag", heads=(8, 4), modified=True, **SMALL)
+        check(
+            cases.causal(N),
+            ranks,
+            strategy,
+            "zigzag",
+            heads=(8, 4) if ON_GPU else (2, 2),
+            modified=True,
+            **SMALL,
+        )
     assert names == {"flex"}
 
 
@@ -280,6 +291,17 @@ def test_backward_drops_the_weights_that_forward_did(strategy, has_lse, expected
 
 
 @runs_kernels
+def test_a_detached_lse_changes_no_dropout_mask(monkeypatch):
+    """Transformers' eager attention asks for one in forward, and not when it is recomputed."""
+    monkeypatch.setattr(front_end, "draw_seed", lambda rank: 7)
+    q = randn(1, 2, 40, 64, dtype=HALF).to(DEVICE)
+    attend = partial(front_end.sharded_attention, q, q, q, cases.causal(40).mask, dropout_p=0.5)
+    with backends_on(HOPPER) as names:
+        assert torch.equal(attend()[0], attend(return_lse=True, detach_lse=True)[0])
+    assert names == {"flash"}
+
+
+@runs_kernels
 def test_many_stages_stay_within_twice_the_error_of_one_device():
     """Parts and their total are rounded, which gives √2. Sums in half precision would drift."""
     inputs = [randn(1, 1, N, 64 if ON_GPU else 16, seed=i, dtype=HALF).to(DEVICE) for i in range(4)]
@@ -290,7 +312,7 @@ def test_many_stages_stay_within_twice_the_error_of_one_device():
         return [whole(t).double() for t in (out, *torch.autograd.grad(out, leaves, grad_out))]
 
     def run(mesh):
-        sharded = (distribute_tensor(t, mesh, [ZigZagShard(2)]) for t in inputs)
+        sharded = (distribute_tensor(t, mesh, [Shard(2)]) for t in inputs)
         return results(lambda *t: attention(*t, strategy="ring"), *sharded)
 
     exact = results(sdpa, *(t.double() for t in inputs))
