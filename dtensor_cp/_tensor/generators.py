@@ -67,6 +67,11 @@ def set_generator_states(states: list[Any], device: torch.device) -> None:
             generator.set_state(state)
 
 
+def torch_generators(device: torch.device) -> list[Generator]:
+    """For the host, and for ``device`` if that has one of its own."""
+    return list(map(torch_generator, [CPU] if device.type in ("cpu", "meta") else [CPU, device]))
+
+
 def torch_generator(device: torch.device) -> Generator:
     own = default_generator(device)
 
