@@ -86,7 +86,9 @@ def test_ours(driver, tmp_path, capability, dtype, head_dim):
 
     def compile_only(name, grid, *args, **constants):
         with lock:
-            kernel = launching.kernel(name).warmup(*args, grid=grid, **constants)
+            kernel = launching.kernel(name).warmup(
+                *args, grid=grid, enable_fp_fusion=True, **constants
+            )
         compiled[kernel.hash] = name, kernel
 
     def like(*numbers):

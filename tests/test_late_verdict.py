@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, attention, masks
-from dtensor_cp._hosts import gather_on_hosts
+from dtensor_cp._hosts import meeting
 from dtensor_cp._tensor import checksums
 
 
@@ -90,9 +90,9 @@ class TestHosts(ProcessTest):
 
     def test_they_exchange_numbers_and_leave_few_keys_behind(self):
         group, store = self.mesh.get_group(), dist.distributed_c10d._get_default_store()
-        dist.barrier()
-        before = store.num_keys()
+        with meeting(group, torch.device("cpu")) as hosts:
+            before = store.num_keys()
         for step in range(20):
-            everyone = gather_on_hosts([step, self.rank], group, self.rank, torch.device("cpu"))
+            everyone = hosts.gather([step, self.rank])
             assert everyone == [[step, rank] for rank in range(3)]
         assert store.num_keys() <= before + 2 * 3

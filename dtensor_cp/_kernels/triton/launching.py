@@ -40,7 +40,7 @@ def launch(name: str, grid: tuple[int, ...], *args: Any, **constants: Any) -> No
     first = args[0]
     is_elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
     with torch.cuda.device(first.device) if is_elsewhere else nullcontext():
-        kernel(name)[grid](*args, **constants)
+        kernel(name)[grid](*args, enable_fp_fusion=True, **constants)
 
 
 @cache
