@@ -58,7 +58,7 @@ def gpu(hardware=HOPPER):
     if DEVICE == "cpu":
         patches += [
             (launching, "runs_on", lambda tensor: type(tensor) is torch.Tensor),
-            (launching, "processors", lambda _: 8),
+            (launching, "processors", lambda _: 32),
             (flash, "varlen_flash", varlen_flash),
             (flash, "varlen_flash_backward", varlen_flash_backward),
             (_compat, "cudnn_attention", cudnn),

@@ -27,6 +27,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import dtensor_cp
 from dtensor_cp import ContextParallel, GatherWarning, ZigZagShard, distribute_tensor, masks
 from dtensor_cp._kernels.tiled import backend as tiles
+from dtensor_cp._tensor.attention import sharded_attention
 
 
 def qkv(q_len, k_len=None, heads=4, kv_heads=4, head_dim=8, value_dim=8, batch=2):
@@ -324,6 +325,16 @@ def test_dropout_is_independent_and_the_same_in_backward(mesh):
     assert abs(kept.double().mean() - (1 - p)) < 0.02
     blocks = kept.unfold(2, 16, 16).unfold(3, 16, 16).reshape(-1, 256)
     assert len(blocks.unique(dim=0)) == len(blocks)
+
+
+def test_dropout_is_the_same_whether_or_not_a_bias_is_learned():
+    """A reentrant checkpoint's forward sees no gradients, and its recomputation does."""
+    inputs, bias, outs = qkv(300), torch.zeros(300, 300, dtype=torch.float64), []
+    bias[200:, :50] = 0.5
+    for is_learned in (False, True):
+        torch.manual_seed(0)
+        outs.append(sharded_attention(*inputs, bias.requires_grad_(is_learned), dropout_p=0.5)[0])
+    assert_matches(*outs)
 
 
 def test_hidden_tiles_are_skipped_and_kv_travel_during_compute(monkeypatch):

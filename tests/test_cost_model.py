@@ -53,11 +53,11 @@ def test_a_transport_that_needs_the_core_is_not_hidden():
     assert more == pytest.approx(handled * 1e-12)
 
 
-@pytest.mark.parametrize(("device_type", "calls"), [("cuda", 3), ("cpu", 1)])
-def test_short_documents_share_their_calls(device_type, calls):
+@pytest.mark.parametrize("device_type", ["cuda", "cpu"])
+def test_all_documents_of_a_stage_share_one_call(device_type):
     profile = replace(FREE, attention_flops=1e30, call_time=1.0, device_type=device_type)
     made = plan(masks.documents([8] * 120 + [5000] + [8] * 120), 6920, 1, profile=profile)
-    assert made.estimates["sparse"].forward_seconds == pytest.approx(calls)
+    assert made.estimates["sparse"].forward_seconds == pytest.approx(1)
 
 
 def test_ulysses_mends_a_placement_that_is_out_of_balance():

@@ -248,7 +248,7 @@ Plan(
   keys_received=(631, 2369, 3606, 2656),
   keys_sent=(4992, 1655, 1185, 1430),
   chosen='ulysses',
-  reason='ulysses (1.4 ms, 55 MiB) is predicted to be the fastest, ahead of sparse in 1 stage (1.6 ms, 176 MiB).',
+  reason='ulysses (1.4 ms, 55 MiB) is predicted to be the fastest, ahead of sparse in 1 stage (1.4 ms, 176 MiB).',
 )""",
     )
     table = LoadBalancedShard.for_mask(1, masks.causal(), 8, 2)

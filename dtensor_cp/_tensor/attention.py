@@ -151,7 +151,9 @@ def sharded_attention(
         return shared(tensor)
 
     of_mask = partial(reported, "attn_mask" if isinstance(mask, Tensor) else "mask_mod")
-    mask = as_mask(mask, q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1)), q.device, of_mask)
+    # Dropout is drawn by tile, and a bias may prove to be learned only when it is recomputed.
+    sizes = q.size(_SEQ), k.size(_SEQ), (q.size(0), q.size(1))
+    mask = as_mask(mask, *sizes, q.device, of_mask, keeps_zeros=dropout_p > 0)
     of_score_mod = partial(reported, "score_mod")
     mask.check_batch(q.size(0))
     tiles = mask.tiles(q.size(_SEQ), k.size(_SEQ))

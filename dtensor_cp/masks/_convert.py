@@ -23,10 +23,12 @@ def as_mask(
     batch_and_heads: tuple[int, int] | None = None,
     device: torch.device = CPU,
     resolve: Callable[[Tensor], Tensor] = Tensor.detach,
+    keeps_zeros: bool = False,
 ) -> Mask:
     """``resolve`` gives the plain tensor to use for a mask, or for one that a function captured.
 
     Without ``batch_and_heads``, as in planning, the mask's own count, and 1 for a function.
+    With ``keeps_zeros``, an additive tensor has the tiles that it would have if it were learned.
     """
     if mask is None:
         return Everything()
@@ -60,7 +62,7 @@ def as_mask(
             )
         checked(f"A mask of shape {tuple(mask.shape)}", tuple(mask.shape))
         dense = resolve(mask)[(None,) * (4 - mask.ndim)]
-        return DenseMask(dense if dense.requires_grad else without_repeats(dense))
+        return DenseMask(dense if dense.requires_grad else without_repeats(dense), keeps_zeros)
     if callable(mask):
         return function_mask(mask, batch_and_heads or (1, 1), device)
     raise TypeError(

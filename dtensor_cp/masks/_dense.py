@@ -25,7 +25,8 @@ _HIDDEN_BELOW = -1e9
 class DenseMask(Mask):
     """``tensor`` is bool or additive, and 4-D; any of its dimensions may be 1."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, keeps_zeros: bool = False) -> None:
+        self._keeps_zeros = keeps_zeros and tensor.dtype != torch.bool
         self._learned = tensor if tensor.requires_grad and torch.is_grad_enabled() else None
         self._values = tensor.detach()
         self._shift: Tensor | None = None
@@ -59,7 +60,7 @@ class DenseMask(Mask):
             visible, changed = values, ~values
         else:
             visible, changed = ~self._hidden(values, self._row_max), values != 0
-        if self._learned is not None:  # a bias of zero has a gradient too
+        if self._learned is not None or self._keeps_zeros:  # a bias of zero has a gradient too
             changed = torch.ones_like(changed)
         grid = -1, -(-q_len // BLOCK), -(-k_len // BLOCK)
         seen, full = any_in_blocks(visible).expand(grid), ~any_in_blocks(changed).expand(grid)
