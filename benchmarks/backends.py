@@ -29,7 +29,7 @@ from dtensor_cp._executor import work
 from dtensor_cp._kernels import registry
 
 GPU, TOKENS, LAYERS, RANKS, STEPS = torch.device("cuda", 0), 2**14, 32, 8, 6
-NAMES = "cudnn", "triton", "flash", "flex"
+NAMES = "cudnn", "flash", "flex"
 
 
 def lengths(middle: int, tokens: int, seed: int = 0) -> list[int]:

@@ -78,7 +78,7 @@ balanced           1.003          1.047         0.500    1.9 MiB
 
 The planner chooses balanced.
 
-On an H100, rank 0 runs stage 0 on the triton backend.
+On an H100, rank 0 runs stage 0 on the flash backend.
   Not native: it needs an x86 CPU, a C++ compiler, and fp32, bf16 or fp16.
   Not cudnn: it builds a graph for each shape, and these may not recur.
 """,
@@ -91,7 +91,7 @@ def test_json_against_the_dense_masks(run):
     document = json.loads(run(*flags))
     placements, backends = document.pop("placements"), document.pop("backends")
     assert {(one["backend"], *one["declined"]) for one in backends} == {
-        ("triton", "native", "cudnn")
+        ("flash", "native", "cudnn")
     }
     head = {"format_version": 1, "masks": layers, "seq_len": 100, "ranks": 3, "kv_bytes": 10}
     assert document == head | {"chosen": "balanced"}

@@ -17,7 +17,6 @@ from harness import (
     whole,
 )
 from models import Block, dense_attention, initialized
-from stand_ins import AMPERE, HOPPER, gpu
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
@@ -214,14 +213,12 @@ def test_thousands_of_single_tokens_take_little_memory():
         .requires_grad_()
         for h in (32, 8, 8)
     )
-    for hardware in (HOPPER, AMPERE):
-        with gpu(hardware):
-            before = torch.cuda.memory_allocated()
-            torch.cuda.reset_peak_memory_stats()
-            out = attention(q, k, v, masks.documents(lengths))
-            torch.autograd.grad(out, (q, k, v), out)
-            assert torch.cuda.max_memory_allocated() - before < 16 * q.nbytes
-            assert torch.equal(out[:, ::4, :16384], v[:, :, :16384])
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    out = attention(q, k, v, masks.documents(lengths))
+    torch.autograd.grad(out, (q, k, v), out)
+    assert torch.cuda.max_memory_allocated() - before < 16 * q.nbytes
+    assert torch.equal(out[:, ::4, :16384], v[:, :, :16384])
 
 
 @pytest.mark.parametrize("queries", [1, 3])

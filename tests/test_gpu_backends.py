@@ -23,7 +23,6 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from dtensor_cp import ZigZagShard, attention, distribute_tensor
 from dtensor_cp._executor import dispatch, work
 from dtensor_cp._kernels import cudnn, flex, request
-from dtensor_cp._kernels.triton import attention as ours
 from dtensor_cp._planning.schedules import QUERIES, schedule_for
 from dtensor_cp._tensor import attention as front_end
 
@@ -50,11 +49,10 @@ def backends_on(hardware):
         names.add(verdict.backend.name)
         return verdict
 
-    small = ours.Blocks(32, 16, 4, 1), ours.Blocks(32, 16, 4, 1), ours.Blocks(16, 32, 4, 1)
     patches = [(work, "choose_backend", noted), (flex, "_WORTH_HALVING", 4)]
     patches += [(cudnn, "_SHORTEST_SIDE", 128 if ON_GPU else 4), (request, "_ROUND", 4)]
     with ExitStack() as stack:
-        for patch in patches if ON_GPU else [*patches, (ours, "BLOCKS", small)]:
+        for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(gpu(hardware))
         yield names
@@ -174,10 +172,9 @@ def seeds(quick, long):
 
 
 @runs_kernels
-@pytest.mark.parametrize("seed", seeds(10, 200))
-@pytest.mark.parametrize("hardware", [HOPPER, AMPERE], ids=["Hopper", "Ampere"])
-def test_built_in_masks(hardware, seed):
-    with backends_on(hardware) as names:
+@pytest.mark.parametrize("seed", seeds(12, 300))
+def test_built_in_masks(seed):
+    with backends_on(HOPPER) as names:
         check(**drawn_case(random.Random(seed)))
     assert "tiled" not in names
 
@@ -212,11 +209,10 @@ SMALL = {} if ON_GPU else {"sizes": (8, 8)}
     ("hardware", "case", "expected"),
     [
         (HOPPER, cases.causal(N), "cudnn"),
-        (HOPPER, cases.documents([N // 2 - 1, 1, N // 6, N // 3]), "triton"),
         (AMPERE, cases.documents([N // 2 - 1, 1, N // 6, N // 3]), "flash"),
         (AMPERE, cases.window(N, N // 4 - 1), "flash"),
     ],
-    ids=["cudnn", "triton", "flash documents", "flash window"],
+    ids=["cudnn", "flash documents", "flash window"],
 )
 def test_each_backend_under_each_strategy(hardware, case, expected, ranks, strategy):
     """Three ranks get unlike numbers of heads, and two share a KV head."""

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from harness import on_threads, randn
-from stand_ins import AMPERE, HOPPER, INTERPRETED, gpu
+from stand_ins import HOPPER, INTERPRETED, gpu
 from test_score_mod_functions import Clipped, Scaled
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -35,7 +35,7 @@ pytestmark = [
     pytest.mark.skipif(INTERPRETED or torch.cuda.is_available(), reason="for machines with no GPU"),
     pytest.mark.parametrize("capability", [80, 90, 100]),
 ]
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # the least of each generation
+SHARED_MEMORY = 99 * 1024  # the least that such a GPU gives a block
 
 
 @pytest.fixture
@@ -98,31 +98,23 @@ def test_ours(driver, tmp_path, capability, dtype, head_dim):
         gpu(HOPPER),
         mock.patch.object(launching, "launch", compile_only),
         mock.patch.object(launching, "processors", lambda _: 132),
+        mock.patch.object(
+            flash, "varlen_flash", lambda q, *_, **__: (q, q[..., 0].T.float(), 0, 0, 0)
+        ),
+        mock.patch.object(flash, "varlen_flash_backward", like(1, 2, 3)),
     ):
         step(masks.documents([100, 200]), torch.bfloat16, head_dim, ranks=4, strategy="hybrid:2")
+        step(masks.sliding_window(50), torch.float16, head_dim, strategy="sparse")
         step(None, dtype, head_dim, ranks=3, strategy="all_gather", return_lse=True)
         q, k = randn(2, 8, 1, head_dim, dtype=dtype), randn(2, 2, 60000, head_dim, dtype=dtype)
         tree_decode(q, k, k)
         tree_decode(q.expand(-1, -1, 9, -1), k, k, softcap=5.0)
         on_threads(3, lambda mesh: compile_decoding(q, k, mesh))
         merge_states([q, q], [q[..., 0].float()] * 2)
-    with (
-        gpu(AMPERE),
-        mock.patch.object(launching, "launch", compile_only),
-        mock.patch.object(
-            flash, "varlen_flash", lambda q, *_, **__: (q, q[..., 0].T.float(), 0, 0, 0)
-        ),
-        mock.patch.object(flash, "varlen_flash_backward", like(1, 2, 3)),
-    ):
-        step(masks.sliding_window(50), torch.float16, head_dim, strategy="sparse")
 
-    assert len({name for name, _ in compiled.values()}) == 11
-    # Our attention kernels run only on Hopper, so their blocks suit no other GPU.
-    running = [one for one in compiled.values() if capability == 90 or "attention" not in one[0]]
-    assert not [
-        (n, k.metadata.shared) for n, k in running if k.metadata.shared > SHARED_MEMORY[capability]
-    ]
-    assert not [(n, size) for n, k in running if (size := spilled_bytes(k, tmp_path))]
+    assert len({name for name, _ in compiled.values()}) == 8
+    assert max(kernel.metadata.shared for _, kernel in compiled.values()) <= SHARED_MEMORY
+    assert not [(n, size) for n, k in compiled.values() if (size := spilled_bytes(k, tmp_path))]
 
 
 def flex_cases():

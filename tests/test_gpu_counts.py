@@ -78,7 +78,7 @@ def counted_gpu(hardware):
     counts = Counter()
 
     def launch(name, *args, **constants):
-        counts["attention" if name.startswith("attention.") else "other"] += 1
+        counts["other"] += 1
 
     def compiled_flex(tensors, lists, captured):
         q, k, v, *upstream = tensors
@@ -88,9 +88,7 @@ def counted_gpu(hardware):
         return list(map(torch.empty_like, (q, k, v))) if upstream else [torch.empty_like(q), lse]
 
     with (
-        mock.patch.multiple(
-            launching, runs_on=lambda t: t.is_meta, launch=launch, descriptor=lambda *_: None
-        ),
+        mock.patch.multiple(launching, runs_on=lambda t: t.is_meta, launch=launch),
         mock.patch.multiple(flex, _compiled=lambda _: compiled_flex, sent_to=lambda _, t: t),
         mock.patch.object(request, "_gpu", lambda *_: hardware),
     ):
@@ -136,7 +134,7 @@ def test_a_launch_or_two_for_each_stage_and_little_else(name, hardware, strategy
             own = works[-1]
             stages = [[*own.early.steps, *own.late.steps], *(one.steps for one in own.remote)]
             assert max(map(len, stages)) <= 2
-            assert 0 < forward["attention"] <= backward["attention"] == sum(map(len, stages))
+            assert forward["attention"] == backward["attention"] == sum(map(len, stages))
             assert forward["other"] <= 40 and backward["other"] <= 60
             assert not forward["uploads"] + backward["uploads"]
 

@@ -14,7 +14,6 @@ from dtensor_cp._kernels import blocks, flash
 from dtensor_cp._kernels.registry import choose_backend
 from dtensor_cp._kernels.request import Request
 from dtensor_cp._kernels.sequences import FULL, calls_of
-from dtensor_cp._kernels.triton.attention import walks
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import SPARSE
 from dtensor_cp._runs import as_index
@@ -46,21 +45,6 @@ def in_calls(pairs):
     return times
 
 
-def check_walks(spans, dense, block, step, alignment):
-    reached = torch.zeros_like(dense)
-    for batch, top, _, first, inner, inner_end, end, _ in walks(spans, 2, block, step, alignment)[
-        0
-    ].tolist():
-        assert not (first % alignment or (inner - first) % step or (inner_end - first) % step)
-        assert first <= inner <= inner_end <= end
-        unmasked = dense[batch, top : top + block, inner:inner_end]
-        assert inner == inner_end or (
-            unmasked.all() and unmasked.shape == (block, inner_end - inner)
-        )
-        reached[batch, top : top + block, first:end] = True
-    assert not (dense & ~reached).any()
-
-
 def check_blocks(pairs, dense):
     grid = blocks.grid_of(pairs.tiles, 2, *dense.shape[1:])
     padded = torch.nn.functional.pad(dense, (0, -dense.size(2) % 128, 0, -dense.size(1) % 128))
@@ -76,7 +60,7 @@ def check_blocks(pairs, dense):
     ranks=st.integers(1, 4),
     placement=st.sampled_from(PLACEMENTS),
 )
-def test_spans_sequences_walks_and_blocks(rng, ranks, placement):
+def test_spans_sequences_and_blocks(rng, ranks, placement):
     case = random_mask(rng, random_length(rng) * rng.choice([1, 1, 3]))
     lengths = case.dense.shape[1:]
     layouts = [
@@ -94,10 +78,6 @@ def test_spans_sequences_walks_and_blocks(rng, ranks, placement):
         if pairs.spans is not None:
             assert torch.equal(in_spans(pairs.spans, len(pairs.keys)), dense)
             assert torch.equal(in_calls(pairs), dense.long())
-            check_walks(pairs.spans, dense, 8, 4, 1)
-        if pairs.key_spans is not None:
-            assert torch.equal(in_spans(pairs.key_spans, len(pairs.rows)), dense.mT)
-            check_walks(pairs.key_spans, dense.mT, 4, 8, 4)
 
 
 def own_pairs(mask, length, hardware=HOPPER, **options):
@@ -125,8 +105,8 @@ def test_tiny_documents_do_not_blow_up_the_flash_backward(lengths, dropout):
     ("mask", "hardware", "options", "expected", "reason"),
     [
         (masks.causal(), HOPPER, {"recurs": True}, "cudnn", "x86 CPU"),
-        (masks.causal(), HOPPER, {}, "triton", "may not recur"),
-        (masks.causal(), AMPERE, {"recurs": True}, "flash", "only on Hopper"),
+        (masks.causal(), HOPPER, {}, "flash", "may not recur"),
+        (masks.causal(), AMPERE, {"recurs": True}, "flash", "as fast"),
         (
             masks.causal(),
             HOPPER._replace(flash_version="FA3"),
@@ -134,7 +114,7 @@ def test_tiny_documents_do_not_blow_up_the_flash_backward(lengths, dropout):
             "flash",
             "as fast",
         ),
-        (masks.causal(), HOPPER, {"dropout": True}, "flash", "no score_mod or dropout"),
+        (masks.causal(), HOPPER, {"dropout": True}, "flash", "FlashAttention takes dropout"),
         (
             masks.causal(),
             HOPPER._replace(flash_version="FA4"),

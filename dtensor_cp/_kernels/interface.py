@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dtensor_cp._kernels.request import Request
 from dtensor_cp._kernels.sequences import Segment, segments_of
-from dtensor_cp._kernels.spans import Spans, spans_of, transposed
+from dtensor_cp._kernels.spans import Spans, spans_of
 from dtensor_cp._planning.teams import Heads
 from dtensor_cp._runs import Ascending, Runs
 from dtensor_cp._uploads import Upload
@@ -67,11 +67,6 @@ class Pairs:
     def spans(self) -> Spans | None:
         """None unless each row is known to see one run of keys."""
         return spans_of(self.tiles, self.rows, self.keys, self.batch, self.closed_form)
-
-    @cached_property
-    def key_spans(self) -> Spans | None:
-        """The run of rows that sees each key, if there is one."""
-        return None if self.spans is None else transposed(self.spans, len(self.keys))
 
     @cached_property
     def segments(self) -> list[list[Segment]]:
@@ -154,17 +149,19 @@ class Scores(NamedTuple):
     softcap: float | None = None
 
 
-class Backend(ABC):
+class Backend:
+    """It overrides the methods for stages, those for decoding, or both."""
+
     name: str
     takes_lazy_sums = True
 
-    @abstractmethod
     def declines(self, request: Request, pairs: Pairs) -> str | None:
         """Why it does not take this stage, or None if it does."""
+        return "it only decodes"
 
-    @abstractmethod
     def prepare(self, request: Request, pairs: Pairs, upload: Upload) -> list[Launch]:
         """The launches of a stage that has pairs. Their index tensors go into ``upload``."""
+        raise NotImplementedError
 
     def reads_unsorted_keys(self, request: Request, pairs: Pairs) -> bool:
         """Whether it finds keys that lie in the order of their arrival."""

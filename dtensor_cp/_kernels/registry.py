@@ -18,7 +18,7 @@ from dtensor_cp._kernels.tiled.backend import Tiled
 from dtensor_cp._kernels.triton.backend import Triton
 from dtensor_cp._states import empty_state
 
-BACKENDS: tuple[Backend, ...] = (Native(), Cudnn(), Triton(), Flash(), Flex(), Tiled())
+BACKENDS: tuple[Backend, ...] = (Native(), Cudnn(), Flash(), Flex(), Triton(), Tiled())
 _log = logging.getLogger("dtensor_cp")
 
 

@@ -38,23 +38,6 @@ def spans_of(
         starts, stops, widths = _covered(tiles, batch, len(rows), len(keys))
         if (widths < stops - starts).any():
             return None
-    return _with_empty_rows(starts, stops)
-
-
-def transposed(spans: Spans, keys: int) -> Spans | None:
-    """For each key, the run of rows that sees it. None if rows in between do not."""
-    least = spans.starts.masked_fill(spans.stops == 0, keys).flip(1).cummin(1).values.flip(1)
-    key = torch.arange(keys, device=CPU).repeat(len(least), 1)
-    bounds = spans.stops.cummax(1).values, least
-    result = _with_empty_rows(*(torch.searchsorted(edge, key, right=True) for edge in bounds))
-    return (
-        result
-        if (result.stops - result.starts).sum() == (spans.stops - spans.starts).sum()
-        else None
-    )
-
-
-def _with_empty_rows(starts: Tensor, stops: Tensor) -> Spans:
     is_empty = starts >= stops
     return Spans(starts.masked_fill_(is_empty, 0), stops.masked_fill_(is_empty, 0))
 

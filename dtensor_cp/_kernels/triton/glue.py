@@ -110,7 +110,7 @@ class Add(_Boxes):
         self._places = upload.add(torch.tensor(places, dtype=torch.int64, device=CPU))
 
     def __call__(self, sums: Sequence[Sum], flats: Sequence[Tensor]) -> None:
-        given = *zip(*map(as_arguments, sums), strict=True), tuple(flats)
+        given = *zip(*map(_as_arguments, sums), strict=True), tuple(flats)
         self._launch("add", self._places.tensor, *given)
 
 
@@ -125,7 +125,7 @@ class Merge(_Boxes):
         self._tabulate(((box, (*self._in_units(0, box.place), *lse)) for box, lse in both), upload)
 
     def __call__(self, state: RunningState, out: Tensor, lse: Tensor, base: float = math.e) -> None:
-        running = *as_arguments(state.out), state.lse, state.lse.stride()
+        running = *_as_arguments(state.out), state.lse, state.lse.stride()
         self._launch("merge", *running, out, lse, LOG_BASE=math.log(base))
 
 
@@ -136,7 +136,7 @@ def zero_the_rest(total: Sum) -> None:
         launching.launch(
             "glue.zero_the_rest",
             (batch * heads * -(-tokens // rows),),
-            *(total.value, total.counts, as_arguments(total)[1], heads, tokens),
+            *(total.value, total.counts, _as_arguments(total)[1], heads, tokens),
             SIZE=size,
             COLUMNS=columns,
             ROWS=rows,
@@ -155,7 +155,7 @@ def new_rows(like: Tensor, dtype: torch.dtype) -> Tensor:
     return like.new_empty((*like.shape[:2], aligned(tokens)), dtype=dtype)[:, :, :tokens]
 
 
-def as_arguments(total: Sum) -> tuple[tuple[Tensor, ...], tuple[tuple[int, ...], ...]]:
+def _as_arguments(total: Sum) -> tuple[tuple[Tensor, ...], tuple[tuple[int, ...], ...]]:
     """Its tensors; then the strides of its value, which ``wide`` shares, and of its counts."""
     value, wide, counts = total
     if wide is None or counts is None:  # Triton 3.6 takes no None in a tuple

@@ -39,7 +39,7 @@ def _in_flat(place, head, token, UNIT: tl.constexpr):
 
 
 @triton.jit
-def parts_so_far(counts, counted_at, is_row):
+def _parts_so_far(counts, counted_at, is_row):
     """See Note [Lazy sums]. A plain sum has its total in ``value``, and passes that for all."""
     if counts.dtype.element_ty != tl.int8:
         return is_row.to(tl.int8)
@@ -48,27 +48,27 @@ def parts_so_far(counts, counted_at, is_row):
 
 
 @triton.jit
-def total_so_far(value, wide, at, parts, is_cell):
+def _total_so_far(value, wide, at, parts, is_cell):
     total = tl.load(value + at, is_cell & (parts == 1)[:, None], 0).to(tl.float32)
     return total + tl.load(wide + at, is_cell & (parts == 2)[:, None], 0).to(tl.float32)
 
 
 @triton.jit
-def store_total(value, wide, at, parts, is_cell, total):
+def _store_total(value, wide, at, parts, is_cell, total):
     tl.store(value + at, total, is_cell)
     if wide.dtype != value.dtype:
         tl.store(wide + at, total, is_cell & (parts > 0)[:, None])
 
 
 @triton.jit
-def count_part(counts, counted_at, parts, is_row):
+def _count_part(counts, counted_at, parts, is_row):
     tl.debug_barrier()  # several threads read each count and each lse, and one writes it
     if counts.dtype.element_ty == tl.int8:
         tl.store(counts + counted_at, tl.minimum(parts + 1, 2), is_row)
 
 
 @triton.jit
-def merged_lse(first, second):
+def _merged_lse(first, second):
     """With the share of each. ``second`` is not -inf."""
     top = tl.maximum(first, second)
     kept, added = tl.exp(first - top), tl.exp(second - top)
@@ -127,15 +127,15 @@ def add(
             at = _in_tensor(box, head, token, strides[i][0])[:, None] + column * strides[i][0][3]
             counted_at = _in_tensor(box, head, token, strides[i][1])
             is_cell = is_row[:, None] & (column < SIZES[i])
-            parts = parts_so_far(sums[i][2], counted_at, is_row)
-            total = total_so_far(sums[i][0], sums[i][1], at, parts, is_cell)
+            parts = _parts_so_far(sums[i][2], counted_at, is_row)
+            total = _total_so_far(sums[i][0], sums[i][1], at, parts, is_cell)
             place = tl.load(box + 7)
             while place < tl.load(box + 8):
                 here = _in_flat(places + 3 * place, head, token, UNITS[i])[:, None] + column
                 total += tl.load(flats[i] + here, is_cell, 0).to(tl.float32)
                 place += 1
-            store_total(sums[i][0], sums[i][1], at, parts, is_cell, total)
-            count_part(sums[i][2], counted_at, parts, is_row)
+            _store_total(sums[i][0], sums[i][1], at, parts, is_cell, total)
+            _count_part(sums[i][2], counted_at, parts, is_row)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -164,12 +164,12 @@ def merge(
     at = _in_tensor(box, head, token, strides[0])[:, None] + column * strides[0][3]
     counted_at = _in_tensor(box, head, token, strides[1])
     lse += _in_tensor(box, head, token, lse_strides)
-    parts = parts_so_far(out[2], counted_at, is_row)
+    parts = _parts_so_far(out[2], counted_at, is_row)
     own_lse = tl.where(is_row, own_lse * LOG_BASE, 0)
-    new_lse, kept, added = merged_lse(tl.load(lse, is_row, 0), own_lse)
-    total = total_so_far(out[0], out[1], at, parts, is_cell) * kept[:, None]
-    store_total(out[0], out[1], at, parts, is_cell, total + own.to(tl.float32) * added[:, None])
-    count_part(out[2], counted_at, parts, is_row)
+    new_lse, kept, added = _merged_lse(tl.load(lse, is_row, 0), own_lse)
+    total = _total_so_far(out[0], out[1], at, parts, is_cell) * kept[:, None]
+    _store_total(out[0], out[1], at, parts, is_cell, total + own.to(tl.float32) * added[:, None])
+    _count_part(out[2], counted_at, parts, is_row)
     tl.store(lse, new_lse, is_row)
 
 

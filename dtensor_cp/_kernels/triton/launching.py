@@ -29,12 +29,6 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def descriptor(tensor: Tensor, block: list[int]) -> Any:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor.from_tensor(tensor, block)
-
-
 def launch(name: str, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """``name`` is as in ``"glue.copy"``. It runs on the device of its first argument."""
     first = args[0]
