@@ -125,7 +125,7 @@ def planned(name, strategy):
 @pytest.mark.parametrize("hardware", [HOPPER, AMPERE], ids=["Hopper", "Ampere"])
 @pytest.mark.parametrize("name", MASKS)
 def test_a_launch_or_two_for_each_stage_and_little_else(name, hardware, strategy):
-    works, make = [], autograd.work_for
+    works, make, table = [], autograd.work_for, []
     noted = lambda *args: works.append(make(*args)) or works[-1]  # noqa: E731
     with counted_gpu(hardware) as counts, mock.patch.object(autograd, "work_for", noted):
         for rank in range(RANKS):
@@ -137,6 +137,11 @@ def test_a_launch_or_two_for_each_stage_and_little_else(name, hardware, strategy
             assert forward["attention"] == backward["attention"] == sum(map(len, stages))
             assert forward["other"] <= 40 and backward["other"] <= 60
             assert not forward["uploads"] + backward["uploads"]
+            table.append((len(stages), forward["attention"], forward["other"], backward["other"]))
+    print(
+        "\nMost stages, launches, other ops forward and backward:",
+        *map(max, zip(*table, strict=True)),
+    )
 
 
 def test_new_packings_build_no_cudnn_graph():
