@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 import dtensor_cp
 from dtensor_cp import ContextParallel, ZigZagShard, _caching, attention, distribute_tensor, masks
+from dtensor_cp._lockstep.log import Log
 from dtensor_cp._planning.schedules import STRATEGIES
 
 # The caches without a bound, whose keys are a few devices, functions or names.
@@ -56,6 +57,9 @@ def empty_caches():
             value.cache_clear()
         elif isinstance(value, deque):
             value.clear()
+    for log in gc.get_objects():
+        if type(log) is Log:
+            log.entries.clear()  # the last few collectives of a group
 
 
 def live_tensor_bytes():

@@ -13,14 +13,15 @@ import decode_cases
 import mask_cases as cases
 import pytest
 import torch
-from dtensor_cp._decode.local import Scores, local_state
 from harness import on_threads, randn, shuffled, whole
 from models import dense_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import attention, distribute_tensor, masks
+from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.native import attention as native
 from dtensor_cp._kernels.native import build
+from dtensor_cp._kernels.registry import decoded_state
 
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
 HAS_TARGET = torch.backends.cpu.get_cpu_capability() in build._TARGETS
@@ -241,7 +242,7 @@ def test_a_key_that_is_no_number_shows_in_the_rows_that_see_it(poison, dtype):
 
 
 def decoded(q, k, v, mask):
-    return local_state(q, k, v, mask, Scores())[0]
+    return decoded_state(q, k, v, mask, Scores())[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -264,7 +265,7 @@ def test_decoding_ignores_whatever_hidden_keys_hold(kernels, heads):
     seen[..., unused], seen[0, :, 1] = False, False
     expected = decode_cases.attended(q, k, v, seen)
     k[:, :, unused], v[:, :, unused] = math.nan, math.nan
-    out, lse = local_state(q, k, v, seen, Scores())
+    out, lse = decoded_state(q, k, v, seen, Scores())
     assert_near([out], [expected])
     assert torch.equal(lse.isneginf(), ~seen.any(3).expand_as(lse))
 
@@ -272,7 +273,7 @@ def test_decoding_ignores_whatever_hidden_keys_hold(kernels, heads):
 def test_decoding_rescales_for_a_far_higher_score_in_a_later_stretch(kernels):
     q, k, v = inputs(7000, 32, 32)
     q, bias = q[:, :, :2], (torch.arange(7000) // 1000 * 30.0).expand(1, 1, 2, -1)
-    state = local_state(q, k, v, bias - 180, Scores())
+    state = decoded_state(q, k, v, bias - 180, Scores())
     assert_near(state, dense_attention(q.double(), k.double(), v.double(), bias - 180))
 
 
@@ -280,7 +281,7 @@ def test_decoding_adds_a_bias_and_splits_keys_among_threads():
     (q, k, v), bias = inputs(3100), randn(1, 4, 2, 3100, seed=5, dtype=torch.float32)
     q = q[:, :, :2]
     with threads(9):
-        state = local_state(q, k, v, bias, Scores(0.4))
+        state = decoded_state(q, k, v, bias, Scores(0.4))
     assert_near(state, dense_attention(q.double(), k.double(), v.double(), bias, 0.4))
 
 
