@@ -16,7 +16,7 @@ part() {
     local name=$1 limit=$2
     shift 2
     [[ $wanted == "  " || $wanted == *" $name "* ]] || return 0
-    timeout "$limit" python "$@" 2>&1 | tee "$results/$name.txt" || { status=1; echo "FAILED: $name"; }
+    timeout -s INT -k 5 "$limit" python "$@" 2>&1 | tee "$results/$name.txt" || { status=1; echo "FAILED: $name"; }
 }
 
 shape=(--dtype bfloat16 --heads 32/8 --head-dim 128)

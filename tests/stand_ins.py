@@ -173,7 +173,9 @@ def varlen_flash_backward(
 ):  # fmt: skip
     _check_vendor_inputs(grad_out, q, k, v, out)
     assert lse.is_contiguous()
-    assert 128 * (len(cu_q) - 1) <= max(2**14, 2**7 * len(q)), "it pads each sequence by 128 rows"
+    assert 128 * (len(cu_q) - 1) <= 2**14, (
+        "it pads each sequence by 128 rows, and our cases are short"
+    )
     seen = _varlen_mask(q, k, cu_q, cu_k, max_q, max_k, causal, window_size_left, window_size_right)
     grads = _gradients(
         lambda q, k: _scores(q, k, scale).masked_fill(~seen, -math.inf),

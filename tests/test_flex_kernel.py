@@ -107,3 +107,15 @@ def test_a_custom_function_keeps_its_backward_and_compiles_once():
             expected = with_gradients(lambda *qkv, dense=dense: dense(*qkv)[0], torch.float64)
             assert_near(with_gradients(ours, torch.float32), expected, torch.float32)
             assert counter.frame_count == 2
+
+
+@runs_kernels
+def test_the_heads_stay_static_and_saved_tensor_hooks_do_no_harm():
+    with compiled_flex() as counter, torch.autograd.graph.save_on_cpu():
+        for heads in (2, 4):
+            case, options = packed([30, 6]), {"heads": (heads, 2), "sizes": (136, 16)}
+            check(case, 1, "sparse", "zigzag", modified=True, **options)
+    inputs = [graph.graph.find_nodes(op="placeholder") for graph in counter.graphs]
+    values = [node.meta["example_value"] for nodes in inputs for node in nodes]
+    shapes = [t.shape for t in values if torch.is_tensor(t) and t.is_floating_point()]
+    assert {type(shape[2]) for shape in shapes if len(shape) == 4} == {int}

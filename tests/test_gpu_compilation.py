@@ -136,8 +136,10 @@ def flex_cases():
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="fake CUDA tensors need torch's CUDA build")
-@pytest.mark.parametrize("case", flex_cases())
-def test_inductors(driver, capability, case):
+@pytest.mark.parametrize(
+    ("case", "head_dim"), [*((c, 128) for c in flex_cases()), ("two runs", 192)]
+)
+def test_inductors(driver, capability, case, head_dim):
     calls = {}
 
     def noting(variant):
@@ -149,7 +151,7 @@ def test_inductors(driver, capability, case):
         mock.patch.object(launching, "launch", lambda *_, **__: None),
         mock.patch.object(flex_backend, "_compiled", noting),
     ):
-        step(mask, torch.bfloat16, 128, ranks=1, **options)
+        step(mask, torch.bfloat16, head_dim, ranks=1, **options)
     assert len(calls) == 2
     for variant, groups in calls.items():
         kernels = inductor_kernels(variant, groups, capability)
@@ -171,7 +173,15 @@ def inductor_kernels(variant, groups, capability):
     DeviceProperties.create.__func__.cache_clear()
 
     def compile_only(self, name, source, device_str="cuda"):
-        getattr(PyCodeCache.load(source), name).precompile(warm_cache_only=True)
+        kernel = getattr(PyCodeCache.load(source), name)
+        kernel.precompile(warm_cache_only=True)
+        needed = min(
+            result.kernel.metadata.shared
+            if hasattr(result.kernel, "metadata")
+            else result.kernel.shared
+            for result in kernel.compile_results
+        )
+        assert needed <= (163 if capability == 80 else 227) * 1024
         names.append(name)
 
     properties = SimpleNamespace(

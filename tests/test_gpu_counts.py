@@ -13,17 +13,20 @@ from unittest import mock
 import pytest
 import torch
 from stand_ins import AMPERE, HOPPER
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dtensor_cp import masks, plan
+from dtensor_cp import LoadBalancedShard, masks, plan
 from dtensor_cp._executor import autograd, work
 from dtensor_cp._executor.dispatch import run_schedule
-from dtensor_cp._kernels import cudnn, flex, request
+from dtensor_cp._kernels import cudnn, flash, flex, request
 from dtensor_cp._kernels.interface import Problem
+from dtensor_cp._kernels.registry import choose_backend
 from dtensor_cp._kernels.triton import launching
 from dtensor_cp._planning.plan import placement_for
+from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.teams import split_heads
 from dtensor_cp.masks._convert import as_mask
 from dtensor_cp.masks._recorded import record
@@ -154,3 +157,28 @@ def test_new_packings_build_no_cudnn_graph():
             forecast = plan(mask, LENGTH, RANKS)._forecast
             one_call("", mask, forecast.layout, forecast.schedule("sparse"), 3, counts)
         assert built.called
+
+
+@pytest.mark.parametrize("dropout", [False, True])
+def test_flash_copies_no_key_for_each_of_many_stripes(dropout):
+    stripes = LoadBalancedShard(1, [range(r, LENGTH // 128, RANKS) for r in range(RANKS)])
+    forecast = plan(masks.causal(), LENGTH, RANKS, placement=stripes)._forecast
+    tiles, layout = masks.causal().tiles(LENGTH, LENGTH), forecast.layout
+    asked = request.Request(HOPPER, torch.bfloat16, 1, 32, 8, 128, 128, dropout=dropout)
+    asked = asked._replace(closed_form=tiles.closed_form)
+    own = plan_rank(tiles, layout, layout, 3, forecast.schedule("all_gather"))
+    _, remote = work.pairs_of(own, asked)
+    assert choose_backend(asked, remote).backend.name == ("flash" if dropout else "flex")
+    for _, segments in flash._calls(asked, remote):
+        assert sum(one.width for one in segments) <= 4 * len(remote.keys)
+
+
+def test_sdpa_kernel_changes_no_backend_that_drops_weights():
+    q = torch.empty(1, 1, 8, 16, device=META)
+    asked = lambda *args: HOPPER._replace(flash=args[-1][0])  # noqa: E731
+    with (
+        counted_gpu(HOPPER),
+        mock.patch.object(request, "_gpu", asked),
+        sdpa_kernel(SDPBackend.MATH),
+    ):
+        assert [request.hardware_for(q, q, q, p).flash for p in (0.1, 0)] == [True, False]

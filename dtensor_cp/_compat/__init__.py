@@ -2,8 +2,8 @@
 
 import functools
 import types
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -163,6 +163,16 @@ def outside_selective_checkpoint() -> AbstractContextManager[Any]:
         return _NOTHING
     modes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
     return _disable_current_modes() if "torch.utils.checkpoint" in modes else _NOTHING
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd: Any = torch._C._autograd
+    with ExitStack() as restore:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            restore.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
 
 def copy_of(function: Any, namespace: dict[str, Any]) -> Any:

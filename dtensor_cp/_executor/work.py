@@ -140,8 +140,9 @@ def pairs_of(plan: RankPlan, request: Request) -> list[Pairs]:
 
 def work_for(q: Tensor, k: Tensor, v: Tensor, problem: Problem, plan: RankPlan) -> RankWork:
     batch, heads, _, head_dim = q.shape
+    hardware = hardware_for(q, k, v, problem.dropout_p)
     request = Request(
-        *(hardware_for(q, k, v), q.dtype, batch, heads, k.size(1), head_dim, v.size(3)),
+        *(hardware, q.dtype, batch, heads, k.size(1), head_dim, v.size(3)),
         builtin=problem.mask if isinstance(problem.mask, Builtin) else None,
         closed_form=getattr(problem.tiles, "closed_form", None),
         recurs=may_recur(problem.tiles),

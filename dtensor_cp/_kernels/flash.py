@@ -27,7 +27,8 @@ from dtensor_cp._uploads import Upload
 _MOST_LAUNCHES = 2
 # Backward pads each sequence by so many rows of fp32, for each head.
 _PADDING = 128
-_ALWAYS_AFFORDED = 2**14  # such rows
+_COPIES = 4  # of a key on average: each sequence that reads it has its own
+_ALWAYS_AFFORDED = 2**14  # such rows, or keys
 
 
 class Flash(Backend):
@@ -48,7 +49,7 @@ class Flash(Backend):
             return f"this torch gives {version} no window in backward"
         # With dropout, the only other way is a call for each tile.
         if len(calls) > _MOST_LAUNCHES and not request.dropout:
-            return f"its sequences are too short or too unlike for {_MOST_LAUNCHES} calls"
+            return f"its sequences are too many or too unlike for {_MOST_LAUNCHES} calls"
         return None
 
     def prepare(self, request: Request, pairs: Pairs, upload: Upload) -> list[Launch]:
@@ -62,11 +63,17 @@ class Flash(Backend):
 
 
 def _calls(request: Request, pairs: Pairs) -> Iterator[tuple[float, list[Segment]]]:
-    """With so few sequences in each that its padding is no larger than the rows themselves."""
+    """Each takes memory in proportion to the stage, for its padding and for its copies of keys."""
     most = max(request.batch * len(pairs.rows), _ALWAYS_AFFORDED) // _PADDING
+    most_keys = max(_COPIES * request.batch * len(pairs.keys), _ALWAYS_AFFORDED)
     for window, segments in calls_of(pairs.segments, request.batch).items():
-        for first in range(0, len(segments), most):
-            yield window, segments[first : first + most]
+        first = keys = 0
+        for i, segment in enumerate(segments):
+            if i - first == most or keys + segment.width > most_keys:
+                yield window, segments[first:i]
+                first, keys = i, 0
+            keys += segment.width
+        yield window, segments[first:]
 
 
 class _Varlen(Launch):

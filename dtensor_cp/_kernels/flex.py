@@ -90,7 +90,9 @@ class _Blocks(Launch):
     ) -> None:
         key_blocks = grid[:, row_blocks].count_nonzero((0, 1)).nonzero().flatten()
         rows, keys = _Taken(row_blocks, pairs.rows), _Taken(key_blocks, pairs.keys)
-        widths = max(request.head_dim, _NARROWEST_HEAD), max(request.value_dim, _NARROWEST_HEAD)
+        # Inductor's blocks for keys of 129 to 255 do not fit in an A100's shared memory.
+        key_width = 256 if request.head_dim > 128 else max(request.head_dim, _NARROWEST_HEAD)
+        widths = key_width, max(request.value_dim, _NARROWEST_HEAD)
         form = Format(widths, is_batched=True, takes_views=False, always_gathers=True)
         tokens = rows.tokens(request.batch), keys.tokens(request.batch)
         self._selection = Selection(request, form, *tokens, (0, request.kv_heads), upload)
@@ -180,7 +182,8 @@ def run(
     kinds += [(t.dtype, t.ndim, ()) for t in captured]
     with _compiling, _compat.without_modes(), torch.inference_mode(False), torch.no_grad():
         variant = _Variant(score.function, len(score.captured), mask.function, scale, tuple(kinds))
-        return _compiled(variant)(tensors, lists, captured)
+        with _compat.without_saved_tensor_hooks():  # `torch.func` refuses them
+            return _compiled(variant)(tensors, lists, captured)
 
 
 class _Variant(NamedTuple):
@@ -218,4 +221,5 @@ def _compiled(variant: _Variant) -> Callable[..., Sequence[Tensor]]:
         return traced(tensors, lists, captured)
 
     attend.__code__ = attend.__code__.replace()
-    return torch.compile(attend, fullgraph=True)
+    # Only the marked sizes are dynamic: Inductor fails on a symbolic number of heads.
+    return torch.compile(attend, fullgraph=True, dynamic=False)

@@ -1,6 +1,8 @@
 """All that the choice of a backend depends on, as a value that can key a cache."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from dtensor_cp.masks._base import Kind, Tile
 from dtensor_cp.masks._builtin import Builtin
 
 _ROUND = 128  # tokens
+_switching = threading.Lock()
 
 
 class Hardware(NamedTuple):
@@ -68,25 +71,46 @@ def may_recur(tiles: Sequence[Tile]) -> bool:
     return not any(edge % _ROUND for edge in (*tiles[0].rows, *tiles[0].keys))
 
 
-def hardware_for(q: Tensor, k: Tensor, v: Tensor) -> Hardware:
+def hardware_for(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> Hardware:
     if not launching.runs_on(q) or not type(q) is type(k) is type(v):
         return Hardware(native=library.reads(q, k, v))
-    switches = settings.flash_sdp_enabled(), settings.cudnn_sdp_enabled()
-    switches += torch.are_deterministic_algorithms_enabled(), current_flash_attention_impl()  # type: ignore[assignment]
-    return _gpu(q.device, q.dtype, max(q.size(3), v.size(3)), switches)
+    with switched_on_for_dropout(dropout_p):
+        switches = settings.flash_sdp_enabled(), settings.cudnn_sdp_enabled()
+        switches += torch.are_deterministic_algorithms_enabled(), current_flash_attention_impl()  # type: ignore[assignment]
+        return _gpu(q.device, q.dtype, max(q.size(3), v.size(3)), dropout_p, switches)
+
+
+@contextmanager
+def switched_on_for_dropout(dropout_p: float) -> Iterator[None]:
+    """For asking torch about a kernel. Each kernel drops other weights, and a recomputation often
+    runs outside the forward's ``sdpa_kernel`` block. So with dropout its switches do not count."""
+    with ExitStack() as restore:
+        if dropout_p:
+            restore.enter_context(_switching)
+            restore.callback(settings.enable_flash_sdp, settings.flash_sdp_enabled())
+            restore.callback(
+                settings.enable_mem_efficient_sdp, settings.mem_efficient_sdp_enabled()
+            )
+            settings.enable_flash_sdp(True)
+            settings.enable_mem_efficient_sdp(True)
+        yield
 
 
 @lru_cache(maxsize=64)
 @_compat.bookkeeping
 def _gpu(
-    device: torch.device, dtype: torch.dtype, head_dim: int, switches: tuple[Any, ...]
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    dropout_p: float,
+    switches: tuple[Any, ...],
 ) -> Hardware:
     """torch knows which of its kernels fail on which GPU, so it is asked, about backward too."""
     size = head_dim + -head_dim % 8
     with torch.enable_grad():
         probe = torch.empty(size, dtype=dtype, device=device).expand(1, 1, 1024, size)
         probe.requires_grad_()
-        call = settings.SDPAParams(probe, probe, probe, None, 0.0, True, False)
+        call = settings.SDPAParams(probe, probe, probe, None, dropout_p, True, False)
         flash, cudnn = settings.can_use_flash_attention, settings.can_use_cudnn_attention
         capability = torch.cuda.get_device_capability(device)
         return Hardware(False, True, capability, flash(call), cudnn(call), switches[-1])

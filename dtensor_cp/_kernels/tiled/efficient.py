@@ -11,6 +11,7 @@ from torch.backends import cuda as backends
 
 from dtensor_cp import _compat
 from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._kernels.request import switched_on_for_dropout
 from dtensor_cp._kernels.tiled.kernel import (
     Gradients,
     Kernel,
@@ -39,7 +40,8 @@ class Efficient(Kernel):
             size = _common_head_size(q, v)
             q, k, v = (_probe(t, (*q.shape[:2], t.size(2), size)) for t in (q, k, v))
             call = backends.SDPAParams(q, k, v, None, scoring.dropout_p, scoring.causal, False)
-            return backends.can_use_efficient_attention(call)
+            with switched_on_for_dropout(scoring.dropout_p):
+                return backends.can_use_efficient_attention(call)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
         inputs, bias = self._prepared(q, k, v, scoring)
