@@ -91,6 +91,11 @@ SHARED = {
     "a whole output": with_a_whole_output,
     "several entries": with_several_entries,
     "checkpoints": partial(run_in_checkpoints, False),
+    "a reentrant checkpoint after the joining": lambda m, x: shared(
+        reentrant(torch.sin, m.joined(m.first(x)))
+    ),
+}
+HIDDEN = {
     "reentrant checkpoints": partial(run_in_checkpoints, True),
     "a layer in a reentrant checkpoint": lambda m, x: shared(
         m.joined(reentrant(m.plain, m.first(x)))
@@ -103,6 +108,12 @@ SHARED = {
     ),
     "a reentrant checkpoint first": lambda m, x: shared(
         m.joined(checkpoint(m.first, x, use_reentrant=True))
+    ),
+    "beside an own loss": lambda m, x: (
+        shared(m.joined(out := reentrant(m.first, x))) + m.own(reentrant(m.middle, out))
+    ),
+    "joined in one beside an own loss": lambda m, x: (
+        reentrant(lambda t: shared(m.last(t)), out := m.first(x)) + m.own(m.middle(out))
     ),
 }
 
@@ -122,13 +133,22 @@ OWN = {
     "reentrant checkpoints": lambda m, x: m.own(
         checkpoint(m.middle, checkpoint(m.first, x, use_reentrant=True), use_reentrant=True)
     ),
+    "joined before a reentrant checkpoint": lambda m, x: m.own(
+        reentrant(m.middle, m.joined(reentrant(m.first, x)).softmax(1))
+    ),
+    "joined in a reentrant checkpoint": lambda m, x: m.own(
+        m.local(reentrant(lambda t: m.joined(t).softmax(1), reentrant(m.first, x)))
+    ),
+    "back and forth in a reentrant checkpoint": lambda m, x: m.own(
+        reentrant(lambda t: m.local(m.joined(t).softmax(1)), m.first(x))
+    ),
 }
 BOTH = {
     "one output": lambda m, x: m.own(out := m.first(x)) + shared(m.joined(out)),
     "own first": lambda m, x: shared(m.joined(out := m.first(x))) + m.own(m.middle(out)),
     "own last": lambda m, x: m.own(out := m.first(x)) + shared(m.last(m.middle(out))),
-    "reentrant checkpoints": lambda m, x: (
-        shared(m.joined(out := reentrant(m.first, x))) + m.own(reentrant(m.middle, out))
+    "a reentrant checkpoint": lambda m, x: (
+        shared(m.joined(out := m.first(x))) + m.own(reentrant(m.middle, out))
     ),
     "two calls": lambda m, x: shared(m.joined(m.first(x))) + m.own(m.first(2 * x)),
 }
@@ -154,6 +174,27 @@ def check(mesh, loss_of, takes_shards, input_factor=None):
 def test_a_shared_loss_gives_the_gradients_of_one_device(mesh, name):
     for takes_shards in (False, True):
         check(mesh, SHARED[name], takes_shards, 1)
+
+
+@ranks(2)
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_shared_loss_through_a_reentrant_checkpoint_raises(mesh, name):
+    with pytest.raises(NotImplementedError, match="Pass use_reentrant=False"):
+        check(mesh, HIDDEN[name], False)
+    check(mesh, SHARED["a layer between"], False, 1)
+
+
+@ranks(2)
+def test_the_reentrant_checkpoints_of_other_code_stay_reentrant(mesh):
+    check(mesh, OWN["a chain"], False)
+    had_gradients = []
+
+    def recording(x):
+        had_gradients.append(torch.is_grad_enabled())
+        return x.sin()
+
+    reentrant(recording, X.clone().requires_grad_()).sum().backward()
+    assert had_gradients == [False, True]
 
 
 @ranks(3)

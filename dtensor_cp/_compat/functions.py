@@ -11,12 +11,10 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor._api import _FromTorchTensor, _ToTorchTensor
-from torch.utils.checkpoint import CheckpointFunction
 
 from dtensor_cp import _compat
 
 STOCK_FROM_LOCAL = _FromTorchTensor  # its arguments start with the tensor, mesh and placements
-_ALWAYS = STOCK_FROM_LOCAL, CheckpointFunction
 _installing = threading.RLock()
 
 
@@ -30,9 +28,8 @@ _thread = _Thread()
 def intercept_apply(kinds: tuple[type, ...], around: Callable[..., Any]) -> None:
     """Sends a call with an argument of ``kinds`` to ``around(function, apply, args)``.
 
-    So it does with each stock ``from_local`` and reentrant checkpoint. ``Function.apply`` asks no
-    subclass, and is often bound beforehand. But it looks up the ``apply`` of its base class anew
-    each time.
+    So it does with each stock ``from_local``. ``Function.apply`` asks no subclass, and is often
+    bound beforehand. But it looks up the ``apply`` of its base class anew each time.
     """
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +37,7 @@ def intercept_apply(kinds: tuple[type, ...], around: Callable[..., Any]) -> None
             return _thread.handler(function, args, kwargs)
         run = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
         for arg in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(arg, kinds) or function in _ALWAYS:
+            if isinstance(arg, kinds) or function is STOCK_FROM_LOCAL:
                 return around(function, partial(run, **kwargs), args)
         return run(*args, **kwargs)
 

@@ -20,7 +20,7 @@ from dtensor_cp._style.surroundings import Surroundings
 from dtensor_cp._style.tensor_parallel import check_tensor_parallel
 from dtensor_cp._tensor import local_outputs
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._tensor.factories import check_source_rank, install_patches
+from dtensor_cp._tensor.factories import check_source_rank
 from dtensor_cp.placements import _is_split
 
 
@@ -111,7 +111,6 @@ class ContextParallel(ParallelStyle):
         boundary.install(module)
         if ranks.size > 1 and self._options.use_local_output:
             local_outputs.expect(ranks)
-            install_patches()  # now, since a checkpoint may begin before the first call
         if ranks.size > 1 and (model := model_being_parallelized()) not in (None, module):
             Surroundings.add(model, boundary, self.src_data_rank)  # type: ignore[arg-type]
         return module

@@ -204,7 +204,8 @@ def mixed_meshes(ours: DeviceMesh, other: DeviceMesh) -> Exception:
 
 def placed(placement: Any, shape: Sequence[int], mesh: DeviceMesh) -> tuple[Split, Context]:
     """How ``placement`` splits a tensor of this global shape."""
-    install_patches()
+    with _install_lock:
+        _install_patches()
     ranks, dim = ranks_of(mesh), dim_of(placement, len(shape))
     layout = _layout_of(placement, shape[dim], ranks.size)
     return Split(dim, layout), Context(mesh, ranks, placement, shape[dim])
@@ -296,11 +297,6 @@ def _as_replicated(x: Any) -> Any:
     if type(x) is DTensor and x.placements == (Replicate(),):
         x.__class__ = ReplicatedDTensor
     return x
-
-
-def install_patches() -> None:
-    with _install_lock:
-        _install_patches()
 
 
 @cache

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
+from torch.utils.checkpoint import CheckpointFunction
 
 from dtensor_cp import _compat
 from dtensor_cp._collectives import Ranks, total
 from dtensor_cp._compat import functions
 from dtensor_cp._tensor import crossings, local_outputs
-from dtensor_cp._tensor.context import Context, running_context
+from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.factories import adopt
 from dtensor_cp._tensor.local import (
     LocalTensor,
@@ -38,13 +38,6 @@ def _around(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> A
     if function.__module__.startswith("dtensor_cp._"):
         return apply(*args)
     operands = [arg for arg in args if isinstance(arg, Tensor)]
-    if function is CheckpointFunction:
-        if local_outputs.are_in_use() and _context_of(operands) is running_context() is None:
-            # It would hide the layers and the crossings: see Note [Each rank's own loss].
-            run, keeps_generators, *rest = args
-            return checkpoint(run, *rest, use_reentrant=False, preserve_rng_state=keeps_generators)
-        if not any(isinstance(t, (Sharded, LocalTensor)) for t in operands):
-            return apply(*args)
     before, trail.is_local = trail.is_local, any(isinstance(t, LocalTensor) for t in operands)
     try:
         result = apply(*args)

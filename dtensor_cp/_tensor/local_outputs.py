@@ -10,8 +10,8 @@ can tell, by which it meets first: a place where shards *enter* a sharded tensor
 *exit*. For a shared loss each entry multiplies by W, to make up for the exits, and the work between
 them gets the hooks of Note [Local work]. A loss with terms of both kinds is then right too.
 
-Both need to see the graph, so torch's reentrant checkpoints run as non-reentrant ones. Once another
-function has run a module without a graph, a shared loss scales nothing, at entries or at exits.
+Both need to see the graph. A reentrant checkpoint hides its part until it runs a backward of its
+own, so a shared loss raises if an entry, a local output or the work between them lies in one.
 
 In a second derivative, a gradient that is W times the true one is itself a factor in the products.
 So there the scaling has the derivative 1, and entries keep the factors and hooks that they had.
@@ -40,6 +40,10 @@ from dtensor_cp._tensor.local_gradients import (
 )
 
 _FACTOR = "dtensor_cp factor"  # in the metadata of an entry
+_HIDDEN = (
+    "A loss that the ranks share cannot follow local outputs through a reentrant checkpoint, which "
+    "hides its layers from backward. Pass use_reentrant=False, or leave use_local_output out."
+)
 
 
 class _Outputs:
@@ -48,19 +52,16 @@ class _Outputs:
     def __init__(self) -> None:
         self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_any_frozen = False  # such outputs have no node, so any entry may follow them
-        self.can_scale = True
         self._backward: _Backward | None = None
 
     def note_crossing(self, ranks: Ranks) -> None:
-        if _compat.in_function_forward():
-            self.can_scale = False
         if _compat.in_backward():  # a recomputation: the backward that follows is a part of this
-            self.backward(ranks)
+            self.backward(ranks).note_recomputation()
 
     def backward(self, ranks: Ranks) -> "_Backward":
         if self._backward is None:
             has_outputs = self.is_any_frozen or any(map(engine.will_run, list(self.nodes)))
-            self._backward = _Backward(ranks, has_outputs, self.can_scale)
+            self._backward = _Backward(ranks, has_outputs)
             _call_at_end(self._end_backward)
         return self._backward
 
@@ -77,18 +78,35 @@ _OUTPUTS: weakref.WeakKeyDictionary[Any, _Outputs] = weakref.WeakKeyDictionary()
 class _Backward:
     """One backward pass, with those that are nested in it."""
 
-    def __init__(self, ranks: Ranks, has_outputs: bool, can_scale: bool) -> None:
-        self._ranks, self._has_outputs, self.can_scale = ranks, has_outputs, can_scale
+    def __init__(self, ranks: Ranks, has_outputs: bool) -> None:
+        self._ranks, self._has_outputs, self._id = ranks, has_outputs, engine.backward_id()
         self.is_shared: bool | None = None
         self.handles: list[Any] = []
         self._done: dict[Any, Kind] = {}
         self._exits: list[Any] = []  # those of own losses, whose history is still to be walked
         self._behind_exits: set[Any] = set()
+        self._has_shared_term = False
+        self._checkpoint: Any = None  # the node that runs the nested backward
+
+    @property
+    def _is_nested(self) -> bool:
+        return engine.backward_id() != self._id
+
+    def note_recomputation(self) -> None:
+        if not self._is_nested:
+            self._checkpoint = engine.running_node()
 
     def at_exit(self, node: Any) -> None:
         self.is_shared = bool(self.is_shared)
         if not self.is_shared:
             self._exits.append(node)
+            if self._is_nested and self._checkpoint is not None:
+                self._exits += (child for child, _ in self._checkpoint.next_functions)
+
+    def at_local_output(self, node: Any) -> None:
+        if self._has_shared_term and self._is_nested:
+            raise NotImplementedError(_HIDDEN)
+        self.at_exit(node)
 
     def at_entry(self, node: Any, device: torch.device) -> int:
         """Returns the factor for the gradient."""
@@ -100,34 +118,41 @@ class _Backward:
         return factor
 
     def _prepare_entry(self, node: Any, device: torch.device) -> int:
+        if not self.is_shared and self._leads_to_own_loss(node):
+            return 1
+        self._has_shared_term = True
         if not self._has_outputs:
             return 1
+        if self._is_nested:
+            raise NotImplementedError(_HIDDEN)
         if not self.is_shared:
-            return self._ranks.size if self.can_scale and self._is_shared_term(node) else 1
+            ends = Region(node, partial(known_kind, ranks=self._ranks)).ends()
+            takes_outputs = any(functions.function_of(edge.node) is _LocalOutput for edge in ends)
+            return self._ranks.size if takes_outputs else 1
         region = Region(node, self._kind_of)
-        handles = region.add_hooks(self._ranks, self.can_scale, partial(_scaled, self._ranks))
+        kinds = region.kinds(is_scaled=True)
+        if any("checkpoint" in one.name().lower() for one in kinds):  # other libraries' too
+            raise NotImplementedError(_HIDDEN)
+        handles = region.add_hooks(self._ranks, True, partial(_scaled, self._ranks))
         self.handles += [] if torch.is_grad_enabled() else handles
         region.starter()()
         region.weights(lambda _: None).check_on_device(self._ranks, device)
-        self._done.update(region.kinds(self.can_scale))
-        return self._ranks.size if self.can_scale else 1
+        self._done.update(kinds)
+        return self._ranks.size
 
     def _kind_of(self, edge: Edge) -> Kind:
         if functions.function_of(edge.node) is _LocalOutput:
-            return Kind.AVERAGED if self.can_scale else Kind.LOCAL
+            return Kind.AVERAGED
         known = self._done.get(edge.node) or done_kind(edge)
         return known or parameters_are_whole(edge, self._ranks)
 
-    def _is_shared_term(self, entry: Any) -> bool:
-        """Beside own losses: whether ``entry`` takes local outputs, and leads to none of them."""
+    def _leads_to_own_loss(self, entry: Any) -> bool:
         while self._exits:
             if (node := self._exits.pop()) is not None and node not in self._behind_exits:
                 self._behind_exits.add(node)
                 self._exits += (child for child, _ in node.next_functions)
-        if entry in self._behind_exits:
-            return False
-        ends = Region(entry, partial(known_kind, ranks=self._ranks)).ends()
-        return any(functions.function_of(edge.node) is _LocalOutput for edge in ends)
+        behind = self._behind_exits
+        return entry in behind or (self._is_nested and self._checkpoint in behind)
 
 
 def _call_at_end(function: Callable[[], None]) -> None:
@@ -185,8 +210,7 @@ def note_exit(shard: Tensor, ranks: Ranks) -> Tensor:
     """For `to_local` outside a styled module: a rank's own loss may follow."""
     if not are_in_use(ranks.group):
         return shard
-    if _compat.in_backward():
-        _OUTPUTS[ranks.group].backward(ranks)
+    _OUTPUTS[ranks.group].note_crossing(ranks)
     if not _has_gradient(shard):
         return shard
     view: Any = shard.view_as(shard)
@@ -244,10 +268,8 @@ class _LocalOutput(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        backward = _backward(ctx.ranks)
-        backward.at_exit(ctx)
-        is_unscaled = backward.is_shared and not backward.can_scale
-        return grad if is_unscaled else _scaled(ctx.ranks, grad, 1 / ctx.ranks.size), None
+        _backward(ctx.ranks).at_local_output(ctx)
+        return _scaled(ctx.ranks, grad, 1 / ctx.ranks.size), None
 
 
 class _WholeOutput(_LocalOutput):
