@@ -171,6 +171,17 @@ def test_plain_attention_of_the_users_is_split_with_its_own_settings(monkeypatch
     assert compare(model, batch_for(model, "CausalLM", LENGTH), 2) == []
 
 
+def test_an_unused_keyword_may_differ_between_ranks():
+    reference, ids = llama(), randint(VOCABULARY, 1, LENGTH)
+
+    def run(mesh):
+        model = parallelize_module(copy.deepcopy(reference), mesh, ContextParallel(strict=True))
+        return model(input_ids=ids, worker=mesh.get_local_rank()).logits.full_tensor()
+
+    for logits in on_threads(2, run):
+        assert_matches(logits, reference(input_ids=ids).logits)
+
+
 def test_layers_share_a_trace_but_not_their_sinks(monkeypatch):
     traces, trace = [], recognition.trace
     monkeypatch.setattr(recognition, "trace", lambda *args: traces.append(1) or trace(*args))

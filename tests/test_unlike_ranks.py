@@ -1,6 +1,7 @@
 """Ranks with Python numbers, seeds or unstyled weights of their own, and gathers in attention."""
 
 import copy
+import json
 import math
 import pickle
 import random
@@ -44,6 +45,7 @@ USES = {
     "a type check": lambda x, n: x * n if isinstance(n, int) else x,
     "a factory": lambda x, n: x + torch.arange(n, n + 7)[:, None],
     "a fill": lambda x, n: x + torch.full((4,), n),
+    "a method": lambda x, n: x * n.bit_length(),
     "a tensor": lambda x, n: x + torch.tensor(n),
 }
 
@@ -77,6 +79,21 @@ def test_a_number_that_differs_can_be_printed_and_kept(mesh):
     assert_matches(out, initialized(Using(lambda x: x))(X))
     assert text == f"0{rank} [{rank}, 5]"
     assert (step + 1, list(rows), pickle.loads(pickle.dumps(step))) == (rank + 1, [rank, 5], rank)
+
+
+@ranks(2)
+def test_a_module_may_write_to_a_log_that_holds_numbers_of_the_ranks_own(mesh):
+    def logging(x, log, times):
+        log["rows"] = len(x)
+        log["steps"][0]["done"] = True
+        times.append(0.5)
+        return x
+
+    rank = mesh.get_local_rank()
+    log, times = {"rank": rank, "steps": [{"rank": rank}]}, [rank]
+    styled(logging, mesh)(X, log=log, times=times)
+    expected = {"rank": rank, "steps": [{"rank": rank, "done": True}], "rows": 2}, [rank, 0.5]
+    assert json.dumps((log, times)) == json.dumps(expected)
 
 
 def attending(mask=None, score_mod=None):

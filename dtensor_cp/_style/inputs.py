@@ -16,7 +16,7 @@ from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._style.agreement import check_whole_inputs
 from dtensor_cp._style.callers import is_pipeline_stage, refuse_shared_loss
 from dtensor_cp._style.hints import Hints, leaves
-from dtensor_cp._style.numbers import Unlike, guarded
+from dtensor_cp._style.numbers import guarded
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context, LastMemo, ranks_of
 from dtensor_cp._tensor.crossings import enter
@@ -57,11 +57,8 @@ class Inputs:
 
     def guard(self, differences: Mapping[str, str], scopes: ExitStack) -> None:
         """Until ``scopes`` close, computing with a number that differs between ranks raises."""
-        made: list[Unlike] = []
         for key, value in self.values.items() if differences else ():
-            self.values[key] = guarded(self.name(key), value, differences, made)
-        for number in made:
-            scopes.callback(number.release)
+            self.values[key] = guarded(self.name(key), value, differences, scopes)
 
     def name(self, key: int | str) -> str:
         if isinstance(key, str):

@@ -4,10 +4,10 @@ One may well be the rank's own, as for a log. But nothing can follow it through 
 to see whether it changes the result. So the module gets a stand-in that allows no arithmetic.
 """
 
-import copy
 import math
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 _CURE = (
@@ -20,12 +20,12 @@ _CONVERSIONS = bool, int, float, complex, hash, round, divmod, len, iter, revers
 
 
 class Unlike:
-    """It can be printed and passed on. Any other use raises, until the call is over."""
+    """It can be printed, passed on and appended to. Any other use raises until the call ends."""
 
     def __init__(self, value: Any, difference: str) -> None:
         self._value, self._difference, self._is_released = value, difference, False
 
-    def release(self) -> None:
+    def _release(self) -> None:
         self._is_released = True
 
     def _used(self) -> Any:
@@ -49,6 +49,12 @@ class Unlike:
             return value._used() if type(value) is Unlike else value
 
         return func(*plain(args), **{name: plain(x) for name, x in (kwargs or {}).items()})
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(vars(self).get("_value"), name)
+        if name not in ("append", "extend"):
+            self._used()
+        return found
 
     def __repr__(self) -> str:
         return repr(self._value)
@@ -76,17 +82,33 @@ for _function in (*_CONVERSIONS, math.floor, math.ceil, math.trunc):
     _forward(_function.__name__, _function)  # type: ignore[attr-defined, arg-type]
 
 
-def guarded(name: str, value: Any, differences: Mapping[str, str], made: list[Unlike]) -> Any:
-    """The argument ``name``, with stand-ins for the numbers that ``differences`` names."""
+def guarded(name: str, value: Any, differences: Mapping[str, str], scopes: ExitStack) -> Any:
+    """The argument ``name``, with stand-ins for the numbers that ``differences`` names.
+
+    A dict or list stays the caller's own, since the module may write to it. It holds the stand-ins
+    until ``scopes`` close.
+    """
     if name in differences:
-        made.append(Unlike(value, differences[name]))
-        return made[-1]
+        number = Unlike(value, differences[name])
+        scopes.callback(number._release)
+        return number
     if not any(other.startswith(f"{name}[") for other in differences):
         return value
-    if isinstance(value, Mapping):
-        result: Any = dict(value) if not hasattr(value, "__setitem__") else copy.copy(value)
-        for key, item in value.items():
-            result[key] = guarded(f"{name}[{key!r}]", item, differences, made)
-        return result
-    items = [guarded(f"{name}[{i}]", item, differences, made) for i, item in enumerate(value)]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    given = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+    made = {key: guarded(f"{name}[{key!r}]", x, differences, scopes) for key, x in given.items()}
+    if isinstance(value, tuple):
+        kind: Any = type(value)
+        return kind(*made.values()) if hasattr(value, "_fields") else kind(made.values())
+    if not hasattr(value, "__setitem__"):
+        return made
+    for key, new in made.items():
+        if new is not given[key]:
+            value[key] = new
+            scopes.callback(_put_back, value, new, given[key])
+    return value
+
+
+def _put_back(container: Any, stand_in: Any, original: Any) -> None:
+    entries = container.items() if isinstance(container, Mapping) else enumerate(container)
+    for key in [key for key, item in entries if item is stand_in]:
+        container[key] = original

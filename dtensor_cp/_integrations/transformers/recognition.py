@@ -49,7 +49,8 @@ def _summary(value: Any) -> Any:
     """All that a trace can learn of the value."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
-    return value if value is None or isinstance(value, int | float | str) else (id(value),)
+    # By its real class: the stand-in for a number that differs between ranks cannot be compared.
+    return value if value is None or issubclass(type(value), int | float | str) else (id(value),)
 
 
 class _Traced(NamedTuple):
