@@ -643,3 +643,23 @@ def test_tensors_are_freed_without_the_cycle_collector(run_backward):
             assert [reference() is None for reference in references] == [True] * len(references)
     finally:
         gc.enable()
+
+
+@ranks(2)
+def test_a_custom_function_of_other_code_keeps_its_keywords(mesh):
+    class Applying(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, function=torch.sin):
+            return function(x)
+
+    class Plain(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, other=None):
+            return x
+
+    x = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)]).full_tensor()  # it patches apply
+    try:
+        Plain.apply(x, other=None)
+    except TypeError:
+        pytest.skip("this torch takes no keywords")
+    assert torch.equal(Applying.apply(x, function=torch.cos), x.cos())

@@ -32,7 +32,7 @@ def intercept_apply(kinds: tuple[type, ...], around: Callable[..., Any]) -> None
     bound beforehand. But it looks up the ``apply`` of its base class anew each time.
     """
 
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _thread.handler is not None:
             return _thread.handler(function, args, kwargs)
         run = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
