@@ -180,6 +180,14 @@ class Pooled(nn.Module):
         return (self.head(self.layers(self.stem(x) + self.offset).mean(1)) * noise * gain).sum()
 
 
+@ranks(2)
+def test_calling_the_model_around_styled_parts_on_one_rank_raises(mesh):
+    model = parallelize_module(Pooled().double(), mesh, {"layers.*": ContextParallel()})
+    model(X)
+    with pytest.raises(ValueError, match="the model around the styled modules against a styled"):
+        (model.layers if mesh.get_local_rank() else model)(X)
+
+
 class TestSeedsOfTheirOwn(ProcessTest):
     world_size = 2
 

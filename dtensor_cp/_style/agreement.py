@@ -16,6 +16,7 @@ from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.generators import global_generators
 
+_CALLED = "what is called"
 _SAME_CALL = (
     "The ranks of a context group split one batch, so each must make the same call on the same "
     "style. If a sampler gives each rank its own batch, wrap the loader in "
@@ -43,7 +44,8 @@ def check_call(
         return {}
     device = torch.device(mesh.device_type)
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    facts = Facts({**options.as_facts, "training mode": module.training, "autocast": autocast})
+    modes = {"training mode": module.training, "autocast": autocast}
+    facts = Facts({_CALLED: "a styled module", **options.as_facts, **modes})
     for name, value in arguments.items():
         facts.add(name, value, whole=options.input_layouts is None)
     for name, value in leaves("", arguments):
@@ -55,7 +57,8 @@ def check_call(
 
 def share_randomness(mesh: DeviceMesh, scopes: ExitStack, facts: Facts | None = None) -> None:
     """Until ``scopes`` close. The message also checks ``facts``."""
-    device, facts = torch.device(mesh.device_type), facts or Facts()
+    facts = facts or Facts({_CALLED: "the model around the styled modules"})
+    device = torch.device(mesh.device_type)
     generators = global_generators(device)
     states = [generator.digest() if generator else 0 for generator in generators]
     everyone = facts.check(ranks_of(mesh), device, _SAME_CALL, states, scopes)
