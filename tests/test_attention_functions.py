@@ -3,6 +3,7 @@
 import copy
 import types
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -164,7 +165,14 @@ def scaled_by_layer(module, q, k, v, mask, scaling, **kwargs):
     return STOCK(module, q, k, v, mask, scaling * getattr(module, "layer_idx", 0) + 0.1)
 
 
-@pytest.mark.parametrize("function", [attention_with(lambda x, _: x), sharper, scaled_by_layer])
+def heated(module, q, *args, heat, **kwargs):
+    return STOCK(module, q / heat, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [attention_with(lambda x, _: x), sharper, scaled_by_layer, partial(heated, heat=0.5)],
+)
 def test_plain_attention_of_the_users_is_split_with_its_own_settings(monkeypatch, function):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", function)
     model = llama()

@@ -38,7 +38,6 @@ assert_on_device = torch._assert_async
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 unflatten_like = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
 without_modes = _disable_current_modes
-assert_on_device = torch._assert_async
 make_wrapper: Any = Tensor._make_wrapper_subclass
 _STRIDED = torch.strided
 _NOTHING = nullcontext()

@@ -27,6 +27,10 @@ def dependencies(function: Any, callers: tuple[Any, ...] = ()) -> tuple[Any, ...
 
     None if it may do more than compute, such as record, count, print or call unknown code.
     """
+    if type(function) is functools.partial:
+        bound = *function.args, *function.keywords.values()
+        used = dependencies(function.func, callers) if all(map(_is_inert, bound)) else None
+        return used and (*used, *function.keywords, *bound)
     if type(function) is not FunctionType or function in callers:
         return None
     scope = function.__globals__
