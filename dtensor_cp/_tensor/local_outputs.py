@@ -18,6 +18,7 @@ So there the scaling has the derivative 1, and entries keep the factors and hook
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -83,7 +84,8 @@ class _Backward:
         self.is_shared: bool | None = None
         self.handles: list[Any] = []
         self._done: dict[Any, Kind] = {}
-        self._exits: list[Any] = []  # those of own losses, whose history is still to be walked
+        # Those of own losses that are still to be walked, by pass: a nested graph ends with it.
+        self._exits: dict[int, list[Any]] = defaultdict(list)
         self._behind_exits: set[Any] = set()
         self._has_shared_term = False
         self._checkpoint: Any = None  # the node that runs the nested backward
@@ -99,9 +101,9 @@ class _Backward:
     def at_exit(self, node: Any) -> None:
         self.is_shared = bool(self.is_shared)
         if not self.is_shared:
-            self._exits.append(node)
+            self._exits[engine.backward_id()].append(node)
             if self._is_nested and self._checkpoint is not None:
-                self._exits += (child for child, _ in self._checkpoint.next_functions)
+                self._exits[self._id] += (child for child, _ in self._checkpoint.next_functions)
 
     def at_local_output(self, node: Any) -> None:
         if self._has_shared_term and self._is_nested:
@@ -147,11 +149,12 @@ class _Backward:
         return known or parameters_are_whole(edge, self._ranks)
 
     def _leads_to_own_loss(self, entry: Any) -> bool:
-        while self._exits:
-            if (node := self._exits.pop()) is not None and node not in self._behind_exits:
-                self._behind_exits.add(node)
-                self._exits += (child for child, _ in node.next_functions)
         behind = self._behind_exits
+        pending = [*self._exits.pop(self._id, ()), *self._exits.pop(engine.backward_id(), ())]
+        while pending:
+            if (node := pending.pop()) is not None and node not in behind:
+                behind.add(node)
+                pending += (child for child, _ in node.next_functions)
         return entry in behind or (self._is_nested and self._checkpoint in behind)
 
 
