@@ -8,6 +8,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from dtensor_cp import _compat
+
 _UNUSED_TAG = 2**31 - 2
 
 
@@ -62,6 +64,9 @@ def threaded_backend() -> Iterator[Callable[[BaseException], None]]:
     """Each thread may be a rank of the backend "threaded". Yields what ends the ranks that wait."""
     from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
+    # In torch 2.11, fake modes crash once the first thread that entered one has ended.
+    with _compat.fake_mode():
+        pass
     excepthook = sys.excepthook  # each rank adds its prefix to it
     torch._C._distributed_c10d._set_thread_isolation_mode(True)  # type: ignore[attr-defined]
     threaded._install_threaded_pg()
