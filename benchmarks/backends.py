@@ -22,10 +22,10 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from dtensor_cp import ContextParallel, attention, masks
+from dtensor_cp._attention import work
 from dtensor_cp._cli.bench.case import Case
 from dtensor_cp._cli.bench.settings import CaseText
 from dtensor_cp._cli.bench.timing import Step
-from dtensor_cp._executor import work
 from dtensor_cp._kernels import registry
 
 GPU, TOKENS, LAYERS, RANKS, STEPS = torch.device("cuda", 0), 2**14, 32, 8, 6

@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from dtensor_cp._decode.merge import merge_states
     from dtensor_cp._decode.reduce import all_reduce_state
     from dtensor_cp._decode.tree import tree_decode
+    from dtensor_cp._integrations.transformers.training.trainer import parallelize_trainer
+    from dtensor_cp._ops.attention import attention
+    from dtensor_cp._ops.factories import distribute_tensor, from_local
     from dtensor_cp._planning.plan import Plan, plan
     from dtensor_cp._planning.profile import Profile
+    from dtensor_cp._style.batches import share_batches
     from dtensor_cp._style.style import ContextParallel
-    from dtensor_cp._tensor.attention import attention
+    from dtensor_cp._style.switch import no_context_parallel
     from dtensor_cp._tensor.context import GatherWarning
-    from dtensor_cp._tensor.factories import distribute_tensor, from_local
-    from dtensor_cp._training.batches import share_batches
-    from dtensor_cp._training.switch import no_context_parallel
-    from dtensor_cp._training.trainer import parallelize_trainer
     from dtensor_cp._verify.verify import Verifier, verify
     from dtensor_cp.placements import LoadBalancedShard, ZigZagShard
 
@@ -58,14 +58,14 @@ _HOMES = {
     "Verifier": "_verify.verify",
     "ZigZagShard": "placements",
     "all_reduce_state": "_decode.reduce",
-    "attention": "_tensor.attention",
-    "distribute_tensor": "_tensor.factories",
-    "from_local": "_tensor.factories",
+    "attention": "_ops.attention",
+    "distribute_tensor": "_ops.factories",
+    "from_local": "_ops.factories",
     "merge_states": "_decode.merge",
-    "no_context_parallel": "_training.switch",
-    "parallelize_trainer": "_training.trainer",
+    "no_context_parallel": "_style.switch",
+    "parallelize_trainer": "_integrations.transformers.training.trainer",
     "plan": "_planning.plan",
-    "share_batches": "_training.batches",
+    "share_batches": "_style.batches",
     "tree_decode": "_decode.tree",
     "verify": "_verify.verify",
 }

@@ -17,9 +17,9 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import Placement, Shard
 
-from dtensor_cp._drawing import draw_placement
-from dtensor_cp._layout import Layout, chunked, zigzag
-from dtensor_cp._runs import Runs, as_index
+from dtensor_cp._core.drawing import draw_placement
+from dtensor_cp._core.layout import Layout, chunked, zigzag
+from dtensor_cp._core.runs import Runs, as_index
 
 __all__ = ["LoadBalancedShard", "ZigZagShard"]
 

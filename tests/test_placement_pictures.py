@@ -1,9 +1,9 @@
 """Placements draw themselves in a notebook."""
 
 import torch
-from test_drawing import rows
 
 from dtensor_cp import LoadBalancedShard, ZigZagShard
+from tests.core.test_drawing import rows
 
 
 def test_a_placement_shows_what_each_rank_holds():

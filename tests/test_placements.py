@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.tensor as stock
 from expecttest import assert_expected_inline
-from harness import assert_matches, on_threads, randn, ranks, shuffled
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from dtensor_cp import LoadBalancedShard, ZigZagShard, distribute_tensor, from_local
+from tests.helpers.harness import assert_matches, on_threads, randn, ranks, shuffled
 
 
 def message(error, function, *args, **kwargs):

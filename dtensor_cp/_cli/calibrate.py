@@ -8,7 +8,7 @@ from dtensor_cp._cli import flags, outputs
 from dtensor_cp._cli.errors import UserError
 from dtensor_cp._cli.launcher import launch, torchrun_job
 from dtensor_cp._cli.progress import Progress
-from dtensor_cp._files import shown
+from dtensor_cp._core.files import shown
 
 if TYPE_CHECKING:
     from dtensor_cp._launch.job import Job

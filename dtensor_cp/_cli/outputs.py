@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from dtensor_cp._cli.errors import UserError
-from dtensor_cp._files import is_stream
+from dtensor_cp._core.files import is_stream
 
 
 def check(outputs: Mapping[str, str], inputs: Iterable[str | None] = ()) -> None:

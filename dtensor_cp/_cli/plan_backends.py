@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from dtensor_cp import Plan
+from dtensor_cp._attention.work import pairs_of
 from dtensor_cp._cli.mask_syntax import shortened
-from dtensor_cp._executor.work import pairs_of
 from dtensor_cp._kernels.registry import Verdict, choose_backend
 from dtensor_cp._kernels.request import HOPPER, Hardware, Request, may_recur
 from dtensor_cp._planning.rank_plan import plan_rank

@@ -8,7 +8,7 @@ from torch import Tensor
 from dtensor_cp import Plan
 from dtensor_cp._cli.figures import save
 from dtensor_cp._cli.plan_report import Report, over_mean, remote_share, runs_of
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
 
 _PIXELS = 400
 _TINT = 0.12  # of the owner's colour where a pair is hidden, so that a thin mask shows its owners

@@ -11,7 +11,7 @@ from dtensor_cp._cli.mask_syntax import shortened
 
 if TYPE_CHECKING:
     from dtensor_cp import Plan
-    from dtensor_cp._runs import Runs
+    from dtensor_cp._core.runs import Runs
 
 FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
 

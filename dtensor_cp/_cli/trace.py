@@ -9,7 +9,7 @@ from typing import Any
 from dtensor_cp._cli import flags, outputs, step_flags, step_report
 from dtensor_cp._cli.errors import UserError
 from dtensor_cp._cli.plan_report import table
-from dtensor_cp._files import shown
+from dtensor_cp._core.files import shown
 from dtensor_cp.replay._plan import in_units
 from dtensor_cp.replay._row import COLLECTIVES, MAX_SECONDS, FieldError, Row
 from dtensor_cp.replay._splits import MAX_MEMBERS

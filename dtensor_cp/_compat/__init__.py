@@ -145,7 +145,7 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def bookkeeping(function: _Function) -> _Function:
+def outside_modes(function: _Function) -> _Function:
     """For a function whose tensors are cached: they outlive the modes of the first caller."""
 
     @functools.wraps(function)

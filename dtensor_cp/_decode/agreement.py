@@ -14,15 +14,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Ranks
+from dtensor_cp._checks import checksums
+from dtensor_cp._checks.rank_check import RankCheck
+from dtensor_cp._core.collectives import Ranks
+from dtensor_cp._core.failures import log_of, raise_on_every_rank
+from dtensor_cp._core.seeds import derive_seed
+from dtensor_cp._core.uploads import keep_if_capturing
 from dtensor_cp._decode import fingerprints
 from dtensor_cp._decode.schedule import QUERY_WORDS
-from dtensor_cp._failures import log_of, raise_on_every_rank
 from dtensor_cp._kernels.interface import Scores
-from dtensor_cp._random import derive_seed
-from dtensor_cp._tensor import checksums
-from dtensor_cp._tensor.agreement import Facts
-from dtensor_cp._uploads import keep_if_capturing
 
 # Of a query's norm. Some kernels vary in the last bits, and a model's layers add that up.
 _ROUNDING = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -102,7 +102,7 @@ class Agreement:
             self._on_host.copy_(self._fault, non_blocking=True)
         elif fault := int(self._fault):
             self._fault.zero_()
-            facts = Facts(self.facts)
+            facts = RankCheck(self.facts)
             for name, tensor in {"q": self._q, **self._tensors}.items():
                 facts.add(name, tensor)
             facts.check(ranks, self._fault.device, _CURE)  # which names the ranks and the values
@@ -121,7 +121,7 @@ def _tags(name: str, tensor: Tensor) -> Tensor:
     return tensor[:, None] if name == "query_start" else checksums.on_device(tensor).view(1)
 
 
-@_compat.bookkeeping
+@_compat.outside_modes
 def _no_fault(device: torch.device) -> tuple[Tensor, Tensor]:
     on_host = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
     return torch.zeros((), dtype=torch.int32, device=device), on_host

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from dtensor_cp._core.seeds import derive_seed
 from dtensor_cp._decode.checks import check_attention, check_options, check_window, integers
 from dtensor_cp._decode.layer import SEQ, Layer, window_start
 from dtensor_cp._decode.tree import causal_mask
 from dtensor_cp._kernels.interface import Scores
-from dtensor_cp._random import derive_seed
-from dtensor_cp._tensor.attention import attention
+from dtensor_cp._ops.attention import attention
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._tensor.sharded import Sharded, whole_of
+from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._offset import Offset
@@ -212,4 +212,4 @@ def _real_tokens(attention_mask: Tensor | None, q: Tensor, length: int) -> Tenso
             f"attention_mask must cover the whole sequence, in the shape {(q.size(0), length)}, "
             f"but has {tuple(attention_mask.shape)}."
         )
-    return whole_of(attention_mask).to(q.device, torch.bool)
+    return replicate(attention_mask).to(q.device, torch.bool)

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._core.uploads import Uploaded
 from dtensor_cp._decode.schedule import QUERY_WORDS
 from dtensor_cp._kernels.triton import launching
-from dtensor_cp._uploads import Uploaded
 
 OTHER_QUERIES, OTHER_SETTINGS = 2, 4
 _TILE = 2048  # elements that a program loads at once
@@ -96,7 +96,7 @@ def compared(prints: Tensor, lse: Tensor, tolerance: float, fault: Tensor) -> Te
 
 
 @lru_cache(maxsize=16)
-@_compat.bookkeeping
+@_compat.outside_modes
 def _directions(head_dim: int, device: torch.device) -> Uploaded:
     """Of variance 1, so that a difference projects to about its own norm."""
     directions = torch.empty(2, head_dim, dtype=torch.float32, device="cpu")

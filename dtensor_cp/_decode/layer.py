@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from dtensor_cp._collectives import Split
+from dtensor_cp._core.collectives import Split
+from dtensor_cp._core.layout import Layout, window, zigzag
+from dtensor_cp._core.runs import as_index, runs_of
 from dtensor_cp._decode.agreement import Agreement
 from dtensor_cp._decode.checks import check_attention, check_keys
 from dtensor_cp._decode.merge import refuse_grad
@@ -19,12 +21,10 @@ from dtensor_cp._decode.tree import finished
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.merging import merged
 from dtensor_cp._kernels.registry import decoded_state
-from dtensor_cp._layout import Layout, window, zigzag
-from dtensor_cp._runs import as_index, runs_of
-from dtensor_cp._tensor import factories
-from dtensor_cp._tensor.attention import adopted, autocasted
+from dtensor_cp._ops import factories
+from dtensor_cp._ops.attention import adopted, autocasted
 from dtensor_cp._tensor.context import Context, ranks_of
-from dtensor_cp._tensor.sharded import Sharded, part_of, wrap
+from dtensor_cp._tensor.sharded import Sharded, shard_as, wrap
 from dtensor_cp.placements import ZigZagShard
 
 SEQ = 2
@@ -59,7 +59,7 @@ class Layer:
         if splits:
             layouts = (split.layout.ascending for split in splits if split.dim == SEQ)
             layout = next(layouts, zigzag(count, ranks.size))
-            k, v = (part_of(t, Split(SEQ, layout), self.context(count)) for t in (k, v))
+            k, v = (shard_as(t, Split(SEQ, layout), self.context(count)) for t in (k, v))
             offsets = as_index(layout.runs[ranks.rank])
             self._chunks.append((self.length, layout))
         else:

@@ -9,7 +9,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from dtensor_cp._collectives import Ranks, gather_integers
+from dtensor_cp._core.collectives import Ranks, gather_integers
 
 Peers = tuple[list[int], list[int]]
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, Peers] = weakref.WeakKeyDictionary()

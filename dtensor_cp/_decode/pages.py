@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dtensor_cp._uploads import sent_to
+from dtensor_cp._core.uploads import sent_to
 
 _SPARE_SHARE, _MIN_SPARE = 16, 8
 _COPIED_SHARE, _ALWAYS_COPIED = 8, 256

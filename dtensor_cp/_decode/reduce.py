@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from dtensor_cp._collectives import Ranks
 from dtensor_cp._compat import symmetric
+from dtensor_cp._core.collectives import Ranks
+from dtensor_cp._core.failures import collective
 from dtensor_cp._decode.agreement import Agreement, number
 from dtensor_cp._decode.merge import check_state, refuse_grad
 from dtensor_cp._decode.nodes import peers_of
 from dtensor_cp._decode.schedule import Collective, Move, Packing, collectives
-from dtensor_cp._failures import doing
 from dtensor_cp._kernels.merging import merge_stacks
 from dtensor_cp._kernels.triton import launching
 from dtensor_cp._tensor.context import ranks_of
@@ -126,7 +126,7 @@ def _swapped(
     for peer in peers:
         sizes[peer] = block.nbytes
     received = torch.empty_like(sent)
-    with doing("merging states for decoding", ranks.group, f"{block.nbytes} bytes", facts):
+    with collective("merging states for decoding", ranks.group, f"{block.nbytes} bytes", facts):
         dist.all_to_all_single(received.view(-1), sent.view(-1), sizes, sizes, ranks.group)
     return _unpacked(received, block)
 
@@ -154,7 +154,7 @@ def _merged_from_peers(
             f"more, but they lie on {parts[0].device}. Leave it out."
         )
     size = f"{state.nbytes} bytes"
-    with doing("merging states in symmetric memory", ranks.group, size, agreement.facts):
+    with collective("merging states in symmetric memory", ranks.group, size, agreement.facts):
         workspace = symmetric.workspace(ranks.group, state.nbytes)
     buffers = (workspace.get_buffer(r, (1, state.nbytes), torch.uint8) for r in range(ranks.size))
     outs, lses, prints = zip(*(_unpacked(buffer, state) for buffer in buffers), strict=True)

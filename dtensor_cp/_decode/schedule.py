@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dtensor_cp._states import wide
+from dtensor_cp._core.states import acc_dtype
 
 # Up to this many bytes sent by each rank, a second collective costs more than it saves.
 _SMALL_BYTES = 2**19
@@ -67,7 +67,7 @@ def collectives(state: Packing, ranks_in_node: int, nodes: int = 1) -> tuple[Col
     """What `all_reduce_state` runs, in order. It is the same on every rank."""
     levels = [(level, size) for level, size in enumerate((ranks_in_node, nodes)) if size > 1]
     if len(levels) > 1:  # a state that is merged twice is rounded only once
-        state = state._replace(out_dtype=wide(state.out_dtype))
+        state = state._replace(out_dtype=acc_dtype(state.out_dtype))
     return _over(levels, state) if state.rows else ()
 
 
@@ -81,7 +81,9 @@ def decoding_collectives(
     nodes: int = 1,
 ) -> tuple[Collective, ...]:
     """What one layer runs in a decoding step. The number of keys plays no part."""
-    state = Packing(batch * heads * queries, value_dim, wide(dtype), wide(dtype), QUERY_WORDS)
+    state = Packing(
+        batch * heads * queries, value_dim, acc_dtype(dtype), acc_dtype(dtype), QUERY_WORDS
+    )
     return collectives(state, ranks_in_node, nodes)
 
 

@@ -7,16 +7,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from dtensor_cp._collectives import Ranks
+from dtensor_cp._core.collectives import Ranks
+from dtensor_cp._core.failures import collective
+from dtensor_cp._core.uploads import sent_to
 from dtensor_cp._decode.agreement import Agreement
 from dtensor_cp._decode.checks import check_attention, check_options, integers
 from dtensor_cp._decode.merge import check_plain, refuse_grad
 from dtensor_cp._decode.reduce import mesh_ranks, reduced
-from dtensor_cp._failures import doing
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.registry import decoded_state
-from dtensor_cp._tensor.attention import autocasted
-from dtensor_cp._uploads import sent_to
+from dtensor_cp._ops.attention import autocasted
 
 
 @torch.compiler.disable
@@ -162,7 +162,7 @@ def _located(
     everyone = own[None]
     if ranks is not None and ranks.size > 1:
         everyone = own.new_empty(ranks.size, batch)
-        with doing("counting keys for decoding", ranks.group, own, facts):
+        with collective("counting keys for decoding", ranks.group, own, facts):
             dist.all_to_all_single(everyone, own.repeat(ranks.size, 1), group=ranks.group)
     if positions is not None:
         return positions, everyone.amax(0)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dtensor_cp._runs import CPU, Run
+from dtensor_cp._core.runs import CPU, Run
 from dtensor_cp.masks._base import Kind, Tile, batch_run
 
 BLOCK = 128

@@ -3,6 +3,8 @@
 from typing import Any
 
 from dtensor_cp import _compat
+from dtensor_cp._core.runs import Run
+from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import (
     Backend,
     Launch,
@@ -15,8 +17,6 @@ from dtensor_cp._kernels.interface import (
 from dtensor_cp._kernels.request import Request, declined_by_vendor_kernels
 from dtensor_cp._kernels.selection import Format, Selection, Tokens, head_shares
 from dtensor_cp._kernels.sequences import CAUSAL, FULL, Segment
-from dtensor_cp._runs import Run
-from dtensor_cp._uploads import Upload
 
 _SHORTEST_SIDE = 2048
 _MOST_LAUNCHES = 2

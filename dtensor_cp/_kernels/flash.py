@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from dtensor_cp._compat import flash
+from dtensor_cp._core.runs import CPU, Run
+from dtensor_cp._core.seeds import derive_seed, seeded
+from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import (
     Backend,
     Launch,
@@ -20,9 +23,6 @@ from dtensor_cp._kernels.interface import (
 from dtensor_cp._kernels.request import Request, declined_by_vendor_kernels
 from dtensor_cp._kernels.selection import Format, Selection, Tokens, head_shares
 from dtensor_cp._kernels.sequences import CAUSAL, FULL, Segment, calls_of
-from dtensor_cp._random import derive_seed, seeded
-from dtensor_cp._runs import CPU, Run
-from dtensor_cp._uploads import Upload
 
 _MOST_LAUNCHES = 2
 # Backward pads each sequence by so many rows of fp32, for each head.

@@ -18,6 +18,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
+from dtensor_cp._core.runs import CPU, Ascending, as_index, runs_of
+from dtensor_cp._core.uploads import Upload, keep_if_capturing, sent_to
 from dtensor_cp._kernels import blocks
 from dtensor_cp._kernels.blocks import BLOCK
 from dtensor_cp._kernels.interface import (
@@ -31,8 +33,6 @@ from dtensor_cp._kernels.interface import (
 )
 from dtensor_cp._kernels.request import Request, declined_by_fused_kernels
 from dtensor_cp._kernels.selection import Format, Selection, Tokens
-from dtensor_cp._runs import CPU, Ascending, as_index, runs_of
-from dtensor_cp._uploads import Upload, keep_if_capturing, sent_to
 from dtensor_cp.masks._base import Kind, Mod
 
 _NARROWEST_HEAD = 16

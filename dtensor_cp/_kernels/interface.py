@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dtensor_cp._core.runs import Ascending, Runs
+from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.request import Request
 from dtensor_cp._kernels.sequences import Segment, segments_of
 from dtensor_cp._kernels.spans import Spans, spans_of
-from dtensor_cp._planning.teams import Heads
-from dtensor_cp._runs import Ascending, Runs
-from dtensor_cp._uploads import Upload
+from dtensor_cp._planning.ulysses import Heads
 from dtensor_cp.masks._bands import ClosedForm
 from dtensor_cp.masks._base import Mask, Tile
 from dtensor_cp.masks._recorded import RecordedMod

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dtensor_cp._core.states import empty_state
 from dtensor_cp._kernels.cudnn import Cudnn
 from dtensor_cp._kernels.flash import Flash
 from dtensor_cp._kernels.flex import Flex
@@ -16,7 +17,6 @@ from dtensor_cp._kernels.native.backend import Native
 from dtensor_cp._kernels.request import Request
 from dtensor_cp._kernels.tiled.backend import Tiled
 from dtensor_cp._kernels.triton.backend import Triton
-from dtensor_cp._states import empty_state
 
 BACKENDS: tuple[Backend, ...] = (Native(), Cudnn(), Flash(), Flex(), Triton(), Tiled())
 _log = logging.getLogger("dtensor_cp")

@@ -97,7 +97,7 @@ def switched_on_for_dropout(dropout_p: float) -> Iterator[None]:
 
 
 @lru_cache(maxsize=64)
-@_compat.bookkeeping
+@_compat.outside_modes
 def _gpu(
     device: torch.device,
     dtype: torch.dtype,

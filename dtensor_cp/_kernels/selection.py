@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dtensor_cp._core.runs import Run
+from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import Operands, RunningState, Totals, Upstream
 from dtensor_cp._kernels.request import Request
 from dtensor_cp._kernels.triton.glue import Add, Box, Copy, Merge, Place
-from dtensor_cp._runs import Run
-from dtensor_cp._uploads import Upload
 
 
 class Tokens(NamedTuple):
@@ -101,7 +101,7 @@ class Selection:
         fields += [(of_rows, value, value_width)] * 2 + [(of_rows, 1, 0)] * (
             1 + request.lse_has_gradient
         )
-        self._form, self._fields = form, fields
+        self._meta, self._fields = form, fields
 
         def boxes(count: int, with_zeros: bool) -> list[Box]:
             own = enumerate(fields[:count])
@@ -135,7 +135,7 @@ class Selection:
 
     def _taken(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         fields = list(zip(tensors, self._fields, strict=False))
-        if not self._form.always_gathers and all(side.index for _, (side, _, _) in fields):
+        if not self._meta.always_gathers and all(side.index for _, (side, _, _) in fields):
             views = [(t[side.index], width) for t, (side, _, width) in fields]
             if all(self._is_readable(view, width) for view, width in views if width):
                 return [
@@ -149,6 +149,6 @@ class Selection:
     def _is_readable(self, view: Tensor, width: int) -> bool:
         if view.size(3) != width or view.stride(3) != 1 or view.storage_offset() % 8:
             return False
-        if self._form.takes_views:
+        if self._meta.takes_views:
             return all(stride and not stride % 8 for stride in view.stride()[:3])
         return view.transpose(1, 2).is_contiguous()

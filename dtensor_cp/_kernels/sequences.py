@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dtensor_cp._core.runs import Run
 from dtensor_cp._kernels.spans import Spans
-from dtensor_cp._runs import Run
 
 FULL, CAUSAL = 0, math.inf  # windows
 _FEW_ROWS = 8  # of a window: each by itself fits into any call, and may spare one

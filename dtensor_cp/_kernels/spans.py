@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtensor_cp._runs import CPU, Ascending, as_index
+from dtensor_cp._core.runs import CPU, Ascending, as_index
 from dtensor_cp.masks._bands import ClosedForm
 from dtensor_cp.masks._base import Kind, Tile
 

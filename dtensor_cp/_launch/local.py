@@ -54,7 +54,7 @@ class LocalRanks:
         self._folder = tempfile.mkdtemp(prefix="dtensor-cp-")
         self._server = Server.acquire()
         self._relays = [
-            _Relay(Path(self._folder, f"{stream}-{rank}"), stream)
+            _Attached(Path(self._folder, f"{stream}-{rank}"), stream)
             for rank in range(self._size)
             for stream in ("stdout", "stderr")
         ]
@@ -104,7 +104,7 @@ def _may_fork() -> bool:
     return sys.platform == "linux" and not torch.accelerator.is_available()
 
 
-class _Relay:
+class _Attached:
     """Copies a rank's output to Python's stream, which is what a notebook or pytest shows."""
 
     def __init__(self, path: Path, stream: str) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 from torch.distributed.tensor import DTensor
 
-from dtensor_cp._files import replacing
+from dtensor_cp._core.files import replacing
 
 POLL_S = 0.01
 

@@ -11,6 +11,7 @@ from functools import lru_cache, reduce
 from operator import or_
 from typing import Any
 
+from dtensor_cp._core.runs import Ascending, joined
 from dtensor_cp._planning.arcs import Cost, Parts, Quota, cost_of, divide
 from dtensor_cp._planning.clipping import clip
 from dtensor_cp._planning.demand import (
@@ -23,7 +24,6 @@ from dtensor_cp._planning.demand import (
     work_of_blocks,
 )
 from dtensor_cp._planning.limits import checked_sizes
-from dtensor_cp._runs import Ascending, joined
 
 Table = tuple[tuple[int, ...], ...]
 

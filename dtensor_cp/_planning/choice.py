@@ -10,7 +10,7 @@ import logging
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
 from dtensor_cp._planning.cost import Estimate, Shape, estimate, least_seconds
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import QUERIES, SPARSE, STRATEGIES, Schedule, schedule_for

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from dtensor_cp._runs import Ascending
+from dtensor_cp._core.runs import Ascending
 from dtensor_cp.masks._base import Kind, Tile, Tiles
 
 _WORTH_CUTTING = 256 * 256  # pairs; a smaller tile hides no transfer

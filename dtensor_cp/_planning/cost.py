@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
 from dtensor_cp._planning.links import Traffic
 from dtensor_cp._planning.loads import Load, least_load
 from dtensor_cp._planning.outline import Act, Outline, Shape, events, member_shapes, swaps_of

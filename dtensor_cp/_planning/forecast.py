@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
 from dtensor_cp._planning.choice import Choice, choose
 from dtensor_cp._planning.cost import Estimate, Shape, estimate
 from dtensor_cp._planning.demand import Layers

@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
+from dtensor_cp._core.runs import Ascending
 from dtensor_cp._planning.clipping import clip, halve
 from dtensor_cp._planning.traffic import Owners, keys_seen, remote_tokens
-from dtensor_cp._runs import Ascending
 from dtensor_cp.masks._base import Kind, Tile
 
 _DIAGONAL = 64  # kernels compute whole blocks of about this side on the diagonal

@@ -10,12 +10,12 @@ from functools import cache
 from itertools import permutations
 from typing import NamedTuple
 
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
+from dtensor_cp._core.runs import count
 from dtensor_cp._planning.loads import loads
 from dtensor_cp._planning.schedules import Schedule
-from dtensor_cp._planning.teams import pooled, split_heads
 from dtensor_cp._planning.traffic import messages
-from dtensor_cp._runs import count
+from dtensor_cp._planning.ulysses import pooled, split_heads
 from dtensor_cp.masks._base import Tile
 
 Sizes = Mapping[tuple[int, int], int]  # for each (sender, receiver)

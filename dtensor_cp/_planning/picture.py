@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from dtensor_cp._drawing import MARGIN, Canvas, Lanes, colour, runs_of_flags
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.drawing import MARGIN, Canvas, Lanes, colour, runs_of_flags
+from dtensor_cp._core.layout import Layout
+from dtensor_cp._core.runs import CPU
 from dtensor_cp._planning.demand import Layers, batch_size_of, layers_of
-from dtensor_cp._runs import CPU
 from dtensor_cp.masks._base import Everything, Mask
 from dtensor_cp.placements import _layout_of
 

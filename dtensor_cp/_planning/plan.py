@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement
 
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
 from dtensor_cp._planning.balance import WORK_SLACK
 from dtensor_cp._planning.cost import Estimate, Shape
 from dtensor_cp._planning.demand import Layers, as_values, batch_size_of, layers_of, work_above
@@ -17,8 +17,8 @@ from dtensor_cp._planning.limits import checked_sizes
 from dtensor_cp._planning.picture import draw_plan
 from dtensor_cp._planning.profile import GivenProfile, Profile, as_profile
 from dtensor_cp._planning.schedules import SPARSE, STRATEGIES, Schedule, check_strategy
-from dtensor_cp._planning.teams import pooled
 from dtensor_cp._planning.traffic import key_counts
+from dtensor_cp._planning.ulysses import pooled
 from dtensor_cp.masks._base import Everything
 from dtensor_cp.masks._builtin import Builtin, checked_int
 from dtensor_cp.masks._causal import Causal

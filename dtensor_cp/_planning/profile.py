@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import MISSING, asdict, dataclass, fields
 
-from dtensor_cp._files import replacing
+from dtensor_cp._core.files import replacing
 
 _FORMAT, _VERSION = "dtensor-cp profile", 1
 _LARGEST_FILE = 2**20

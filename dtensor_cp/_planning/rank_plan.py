@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
 
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
+from dtensor_cp._core.runs import Ascending, Runs, count, joined, union
 from dtensor_cp._planning.clipping import clip, halve
 from dtensor_cp._planning.schedules import Schedule
-from dtensor_cp._planning.teams import pooled
 from dtensor_cp._planning.traffic import messages
-from dtensor_cp._runs import Ascending, Runs, count, joined, union
+from dtensor_cp._planning.ulysses import pooled
 from dtensor_cp.masks._base import Tile
 
 

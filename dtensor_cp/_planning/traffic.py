@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, permutations
 
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.layout import Layout
+from dtensor_cp._core.runs import Run, Runs, count, union, without
 from dtensor_cp._planning.schedules import SPARSE, Schedule
-from dtensor_cp._runs import Run, Runs, count, union, without
 from dtensor_cp.masks._base import Kind, Tile
 
 # For each (owner, reader) that has a message: the positions of its tokens, ascending.

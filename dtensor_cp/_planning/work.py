@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._runs import CPU
+from dtensor_cp._core.runs import CPU
 from dtensor_cp.masks._bands import ALL, Shape
 from dtensor_cp.masks._base import Kind, Mask, Tile
 from dtensor_cp.masks._builtin import Builtin
@@ -16,7 +16,7 @@ from dtensor_cp.masks._builtin import Builtin
 _Ramp = tuple[int, int, int, int]
 
 
-@_compat.bookkeeping
+@_compat.outside_modes
 def pairs_above(mask: Mask, length: int, rows: Sequence[int], exact: bool) -> list[int]:
     """For each of ``rows``, the pairs in the rows above it, summed over ``mask.batch_size``.
 

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from dtensor_cp._checks.generators import global_generators
+from dtensor_cp._checks.rank_check import RankCheck
 from dtensor_cp._style.hints import leaves
 from dtensor_cp._style.options import Options
-from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._tensor.generators import global_generators
 
 _CALLED = "what is called"
 _SAME_CALL = (
@@ -45,7 +45,7 @@ def check_call(
     device = torch.device(mesh.device_type)
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     modes = {"training mode": module.training, "autocast": autocast}
-    facts = Facts({_CALLED: "a styled module", **options.as_facts, **modes})
+    facts = RankCheck({_CALLED: "a styled module", **options.as_facts, **modes})
     for name, value in arguments.items():
         facts.add(name, value, whole=options.input_layouts is None)
     for name, value in leaves("", arguments):
@@ -55,9 +55,9 @@ def check_call(
     return facts.unlike_numbers
 
 
-def share_randomness(mesh: DeviceMesh, scopes: ExitStack, facts: Facts | None = None) -> None:
+def share_randomness(mesh: DeviceMesh, scopes: ExitStack, facts: RankCheck | None = None) -> None:
     """Until ``scopes`` close. The message also checks ``facts``."""
-    facts = facts or Facts({_CALLED: "the model around the styled modules"})
+    facts = facts or RankCheck({_CALLED: "the model around the styled modules"})
     device = torch.device(mesh.device_type)
     generators = global_generators(device)
     states = [generator.digest() if generator else 0 for generator in generators]
@@ -71,7 +71,7 @@ def check_whole_inputs(
     arguments: Mapping[str, Any], options: Options, mesh: DeviceMesh, scopes: ExitStack
 ) -> dict[str, str]:
     """As `check_call`, for what it left out under ``input_layouts``, once the shards are known."""
-    facts = Facts()
+    facts = RankCheck()
     if options.check_ranks and options.input_layouts is not None and mesh.size() > 1:
         for name, value in arguments.items():
             facts.add(name, value)

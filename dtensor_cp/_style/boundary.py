@@ -12,10 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Split
+from dtensor_cp._core.collectives import Split
+from dtensor_cp._core.failures import refuse_jit_trace
+from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
-from dtensor_cp._failures import refuse_jit_trace
+from dtensor_cp._gradients.local_outputs import InputScale
+from dtensor_cp._gradients.local_work import GradKind, mark
 from dtensor_cp._integrations.transformers.model import ModelFinder, TransformersModel
+from dtensor_cp._ops import encoder
 from dtensor_cp._style.agreement import check_call
 from dtensor_cp._style.calls import Call, Calls
 from dtensor_cp._style.inputs import Inputs, shard_inputs
@@ -24,13 +28,9 @@ from dtensor_cp._style.outputs import Entry, lay_out, once_each
 from dtensor_cp._style.peft import keep_hooks_under_peft
 from dtensor_cp._style.replicas import LateState, buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
-from dtensor_cp._tensor import encoder
-from dtensor_cp._tensor.context import LastMemo, ModuleCall, running
-from dtensor_cp._tensor.local_gradients import Kind, mark
-from dtensor_cp._tensor.local_outputs import InputScale
-from dtensor_cp._tensor.sharded import Sharded, shard_of, whole_of, wrap
+from dtensor_cp._tensor.context import LastOpCache, ModuleCall, running
+from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
 from dtensor_cp._tensor.views import resplit
-from dtensor_cp._trees import map_tensors, tensors_in
 from dtensor_cp.placements import LoadBalancedShard
 
 # Every rank runs all of so few tokens, since splitting them would move the cached keys.
@@ -40,7 +40,7 @@ _MAX_TOKENS_IN_STEP = 32
 class Boundary:
     def __init__(self, options: Options, mesh: DeviceMesh, late_state: LateState | None) -> None:
         self._options, self._mesh, self._late_state = options, mesh, late_state
-        self._calls, self._finder, self._last = Calls(), ModelFinder(), LastMemo()
+        self._calls, self._finder, self._last = Calls(), ModelFinder(), LastOpCache()
         self._warned: set[tuple[str, str, int]] = set()
         self._is_generating = False
         self.enabled = True
@@ -115,7 +115,7 @@ class Boundary:
         if not self._is_generating:
             self._check(module, inputs, call)
         if self._is_decoding_step(inputs, model):
-            return map_tensors(whole_of, inputs.as_call())
+            return map_tensors(replicate, inputs.as_call())
         if self._is_generating:
             self._check(module, inputs, call)
         if self._options.use_local_output and not alone:
@@ -127,7 +127,7 @@ class Boundary:
         context = main._context
         context.warned = self._warned
         if alone:
-            inputs.values = map_tensors(once_each(whole_of), inputs.values)
+            inputs.values = map_tensors(once_each(replicate), inputs.values)
         else:
             parts = _compat.modules_within(module)
             if self._late_state is not None:
@@ -138,7 +138,7 @@ class Boundary:
             call.scopes.enter_context(running(context))
             for tensor in tensors_in(inputs.values):
                 if type(tensor) is Tensor:
-                    mark(tensor, Kind.WHOLE)  # see Note [Local work]
+                    mark(tensor, GradKind.REPLICATED)  # see Note [Local work]
         call.entry = Entry(context, main._split, arrival, scale)
         if model is not None:
             scope = model.forward(hints.named, context.length, hints.document_start())
@@ -166,7 +166,7 @@ class Boundary:
         if output is None:
             return None
         if self._is_generating:
-            return map_tensors(once_each(whole_of), output)
+            return map_tensors(once_each(replicate), output)
         if entry.context.ranks.size == 1:
             output = map_tensors(lambda tensor: _as_on_more_ranks(tensor, entry), output)
         return lay_out(output, self._options, entry)

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._planning.plan import Plan, placement_for
-from dtensor_cp._tensor.sharded import Sharded, whole_of
+from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._documents import documents, documents_of
@@ -124,6 +124,6 @@ class Hints:
             if not (type(value) is Tensor or isinstance(value, Sharded)):
                 continue
             if name not in self._on_host and value.ndim in (1, 2) and not value.is_meta:
-                self._on_host[name] = whole_of(value).detach().cpu()
+                self._on_host[name] = replicate(value).detach().cpu()
             return self._on_host.get(name)
         return None

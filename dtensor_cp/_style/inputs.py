@@ -10,22 +10,22 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from dtensor_cp._collectives import Split
+from dtensor_cp._core.collectives import Split
+from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._gradients.local_outputs import InputScale
 from dtensor_cp._integrations.transformers.model import TransformersModel
+from dtensor_cp._ops.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._style.agreement import check_whole_inputs
 from dtensor_cp._style.callers import is_pipeline_stage, refuse_shared_loss
 from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.numbers import guarded
 from dtensor_cp._style.options import Options
-from dtensor_cp._tensor.context import Context, LastMemo, ranks_of
+from dtensor_cp._tensor.context import Context, LastOpCache, ranks_of
 from dtensor_cp._tensor.crossings import enter
-from dtensor_cp._tensor.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
 from dtensor_cp._tensor.local import as_plain
-from dtensor_cp._tensor.local_outputs import InputScale
-from dtensor_cp._tensor.sharded import Sharded, whole_of, wrap
+from dtensor_cp._tensor.sharded import Sharded, replicate, wrap
 from dtensor_cp._tensor.views import resplit
-from dtensor_cp._trees import map_tensors, tensors_in
 from dtensor_cp.placements import ZigZagShard, _along, _is_split, _Split
 
 _USUAL_MAIN_INPUTS = ("input_ids", "inputs_embeds", "hidden_states")
@@ -131,7 +131,7 @@ def shard_inputs(
     options: Options,
     mesh: DeviceMesh,
     model: TransformersModel | None,
-    last: LastMemo,
+    last: LastOpCache,
     scale: InputScale,
     scopes: ExitStack,
 ) -> tuple[Sharded, Split | None, Hints]:
@@ -215,11 +215,11 @@ def _beside(tensor: Tensor, main: Sharded) -> Tensor:
         return tensor
     dim = main._split.dim
     if not tensor.is_floating_point():
-        return whole_of(tensor)
+        return replicate(tensor)
     if tensor.shape[: dim + 1] == main.shape[: dim + 1]:
         return resplit(tensor, main._split, main._context)
     if tensor._split.dim < dim:  # by batch rows
-        return whole_of(tensor)
+        return replicate(tensor)
     return resplit(tensor, tensor._split, main._context)
 
 

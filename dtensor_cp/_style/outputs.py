@@ -7,16 +7,16 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from dtensor_cp._collectives import Split
+from dtensor_cp._core.collectives import Split
+from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._gradients.local_outputs import InputScale, local_output
+from dtensor_cp._ops.factories import placed, redistribute
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.crossings import enter
-from dtensor_cp._tensor.factories import placed, redistribute
 from dtensor_cp._tensor.local import LocalTensor
-from dtensor_cp._tensor.local_outputs import InputScale, local_output
-from dtensor_cp._tensor.sharded import Sharded, shard_of, whole_of
+from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of
 from dtensor_cp._tensor.views import resplit
-from dtensor_cp._trees import map_tensors, tensors_in
 from dtensor_cp.placements import _is_split, _OrderedShard
 
 
@@ -99,7 +99,7 @@ def _laid_out(x: Tensor, layout: Any, options: Options, entry: Entry) -> Tensor:
         return x
     if isinstance(layout, Replicate):
         if options.use_local_output or not isinstance(x, Sharded):
-            return whole_of(x)
+            return replicate(x)
         return redistribute(x, placements=[layout])
     split, own = placed(layout, x.shape, context.mesh)
     same_rows = arrival and (arrival.dim, arrival.layout.length) == (split.dim, split.layout.length)

@@ -11,14 +11,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Ranks
+from dtensor_cp._checks.rank_check import RankCheck
 from dtensor_cp._compat.data_parallel import FsdpGroup, is_plain_shard
-from dtensor_cp._failures import doing
-from dtensor_cp._tensor.agreement import Facts
-from dtensor_cp._tensor.buckets import GradientBuckets
+from dtensor_cp._core.collectives import Ranks
+from dtensor_cp._core.failures import collective
+from dtensor_cp._gradients.buckets import GradientBuckets
+from dtensor_cp._gradients.parameters import ParameterGradients
+from dtensor_cp._gradients.wrappers import ddp_around
 from dtensor_cp._tensor.context import Context, ranks_of
-from dtensor_cp._tensor.gradients import ParameterGradients
-from dtensor_cp._tensor.wrappers import ddp_around
 
 _SAME_MODEL = "Add the same parameters on every rank of a context group."
 
@@ -58,7 +58,7 @@ class LateState:
             setattr(part, self._mark, True)
         if tensors := _to_copy(state, self._mesh):
             self._blank -= tensors.keys()
-            facts = Facts({name: f"{x.dtype} {tuple(x.shape)}" for name, x in tensors.items()})
+            facts = RankCheck({name: f"{x.dtype} {tuple(x.shape)}" for name, x in tensors.items()})
             facts.check(ranks_of(self._mesh), torch.device(self._mesh.device_type), _SAME_MODEL)
             _broadcast(tensors, self._source, self._mesh)
 
@@ -111,7 +111,7 @@ def _broadcast(tensors: dict[str, Tensor], source: int, mesh: DeviceMesh) -> Non
         for data in filter(Tensor.numel, map(_data, tensors.values())):
             staged = data.to(mesh.device_type).contiguous()
             as_bytes = staged.view(-1).view(torch.uint8)
-            with doing("broadcasting the weights", mesh.get_group(), as_bytes):
+            with collective("broadcasting the weights", mesh.get_group(), as_bytes):
                 dist.broadcast(as_bytes, group=mesh.get_group(), group_src=source)
             if staged.data_ptr() != data.data_ptr():
                 data.copy_(staged)

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 
 from dtensor_cp import _compat
 from dtensor_cp._compat.tensor_parallel import AppliedStyle, applied_style, is_tensor_parallel
+from dtensor_cp._core.trees import tensors_in
 from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
-from dtensor_cp._trees import tensors_in
 
 _SPLITS_TOKENS = "splits the batch or the sequence, as for SequenceParallel"
 _WAY_OUT = (
@@ -141,12 +141,12 @@ class _Bridge:
         ]
         for slots, name, p in self._swapped:
             if not isinstance(p, DTensor):
-                slots[name] = context.share(p)
+                slots[name] = context.all_reduce_grad(p)
             elif p.device_mesh == context.mesh:
                 raise self._unsupported("is tensor-parallel over the context-parallel mesh")
             else:
                 slots[name] = DTensor.from_local(
-                    context.share(p),
+                    context.all_reduce_grad(p),
                     p.device_mesh,
                     p.placements,
                     shape=p.shape,

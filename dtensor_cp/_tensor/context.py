@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Ranks, Split, share
 from dtensor_cp._compat import engine
-from dtensor_cp._layout import Layout
+from dtensor_cp._core.collectives import Ranks, Split, all_reduce_grad
+from dtensor_cp._core.layout import Layout
+from dtensor_cp._gradients.buckets import GradientBuckets, local_part
+from dtensor_cp._gradients.parameters import ParameterGradients
 from dtensor_cp._planning.profile import Profile
-from dtensor_cp._tensor.buckets import GradientBuckets, local_part
-from dtensor_cp._tensor.forms import Memo
-from dtensor_cp._tensor.gradients import ParameterGradients
+from dtensor_cp._tensor.meta import OpCache
 from dtensor_cp.placements import _Split
 
 _LIBRARIES = ("dtensor_cp", "torch", "einops")  # a warning points past these, at their caller
@@ -73,19 +73,19 @@ class Context(_WeaklyHeld):
     gradients: ParameterGradients | None = None
     profile: Profile | None = None
     strict: bool = False
-    memo: Memo = field(default_factory=Memo)
+    memo: OpCache = field(default_factory=OpCache)
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
 
-    def share(self, whole: Tensor) -> Tensor:
-        """`share`, through a bucket or a wrapper for a parameter. Of a DTensor, the local part."""
+    def all_reduce_grad(self, whole: Tensor) -> Tensor:
+        """`all_reduce_grad`, through a bucket or a wrapper for a parameter. Of a DTensor, the local part."""
         if not (whole.requires_grad and torch.is_grad_enabled()):
             if whole.requires_grad and self.gradients is not None and _compat.in_function_forward():
                 self.gradients.note_hidden_use()
             return local_part(whole)
         shared = None
         if self.gradients is not None and _is_parameter(whole):
-            shared = self.gradients.share(whole, self.call.buckets if self.call else None)
-        return share(local_part(whole), self.ranks) if shared is None else shared
+            shared = self.gradients.all_reduce_grad(whole, self.call.buckets if self.call else None)
+        return all_reduce_grad(local_part(whole), self.ranks) if shared is None else shared
 
     def warn_if_inside(self, op: str, split: Split) -> None:
         """For a gather that the user asks for: only inside a styled module is it a loss."""
@@ -152,23 +152,23 @@ def inherited(split: Split, fresh: Context, outer: Context | None = None) -> Con
         return fresh
     if split.layout == outer.call.layout:
         return outer
-    return replace(outer, placement=fresh.placement, length=fresh.length, memo=fresh.memo)
+    return replace(outer, placement=fresh.placement, length=fresh.length, memo=fresh.cache)
 
 
-class LastMemo:
+class LastOpCache:
     """Lets a forward pass use the answers of the one before, while the tokens lie as they did."""
 
     def __init__(self) -> None:
-        self._last: tuple[Any, Memo] | None = None
+        self._last: tuple[Any, OpCache] | None = None
 
     def __reduce__(self) -> Any:
-        return LastMemo, ()  # a memo holds a process group, which cannot be copied
+        return LastOpCache, ()  # a memo holds a process group, which cannot be copied
 
     def pass_on(self, split: Split, context: Context) -> None:
         basis = split, context.placement.dim, context.ranks  # all that rules ask of a context
         if self._last is not None and self._last[0] == basis:
-            context.memo = self._last[1]
-        self._last = basis, context.memo
+            context.cache = self._last[1]
+        self._last = basis, context.cache
 
 
 def _is_parameter(tensor: Tensor) -> bool:

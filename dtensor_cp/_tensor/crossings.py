@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor_cp._collectives import Ranks
-from dtensor_cp._tensor import local_outputs
+from dtensor_cp._core.collectives import Ranks
+from dtensor_cp._gradients import local_outputs
+from dtensor_cp._gradients.local_work import NO_WEIGHTS, GradKind, Weights, mark
 from dtensor_cp._tensor.context import Context, note_use, running_context
 from dtensor_cp._tensor.local import LocalTensor, as_local, as_plain, sum_weights, trail
-from dtensor_cp._tensor.local_gradients import NO_WEIGHTS, Kind, Weights, mark
 from dtensor_cp._tensor.sharded import Sharded, shard_of
 
 
@@ -24,7 +24,7 @@ def to_local(x: Sharded) -> Tensor:
     shard, context = shard_of(x), x._context
     if context.ranks.size == 1:
         return shard
-    mark(shard, Kind.LOCAL)
+    mark(shard, GradKind.LOCAL)
     trail.is_local = True
     if context.call is None:
         return local_outputs.note_exit(shard, context.ranks)

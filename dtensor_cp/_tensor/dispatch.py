@@ -8,19 +8,30 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dtensor_cp import _compat
-from dtensor_cp._collectives import Split, gather_integers, total
-from dtensor_cp._random import draw_seed, seeded
-from dtensor_cp._tensor import factories, fused_loss, rules  # noqa: F401  (they register rules)
-from dtensor_cp._tensor.forms import in_memory_order
+from dtensor_cp import (
+    _compat,
+    _ops,  # noqa: F401  (they register rules)
+)
+from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
+from dtensor_cp._core.seeds import draw_seed, seeded
+from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._ops import factories, fused_loss  # noqa: F401  (they register rules)
+from dtensor_cp._ops.autograd import WRAPPER_OPS
 from dtensor_cp._tensor.gathering import run_gathered
 from dtensor_cp._tensor.local import LocalTensor, as_plain
-from dtensor_cp._tensor.routes import RULES, Call, Cut, Local, LocalLength, Route, map_arguments
-from dtensor_cp._tensor.sharded import Sharded, part_of, whole_of, wrap
-from dtensor_cp._tensor.shortcuts import remember
+from dtensor_cp._tensor.meta import in_memory_order
+from dtensor_cp._tensor.op_cache import remember
+from dtensor_cp._tensor.rule_table import (
+    RULES,
+    AlongTokens,
+    LocalLength,
+    LocalOp,
+    OpCall,
+    Route,
+    map_arguments,
+)
+from dtensor_cp._tensor.sharded import Sharded, replicate, shard_as, wrap
 from dtensor_cp._tensor.views import check_writable, note_view, note_write
-from dtensor_cp._tensor.wrapper_ops import WRAPPER_OPS
-from dtensor_cp._trees import map_tensors, tensors_in
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -33,14 +44,14 @@ def call_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return func(*args, **kwargs)
     call = make_call(func, args, kwargs)
     route = find_route(call)
-    if isinstance(route, Local):
+    if isinstance(route, LocalOp):
         result = run_local(call.name, route)
         remember(func, args, kwargs, route, result)
         return result
     return run_gathered(call) if route is None else route()
 
 
-def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
     tensors = tensors_in((args, kwargs))
     sharded = [tensor for tensor in tensors if isinstance(tensor, Sharded)]
     if not sharded:
@@ -60,10 +71,10 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
                 return t if t is not stock else factories.adopt(stock, context)
 
             return make_call(func, *map_tensors(adopted, (args, kwargs)))
-    return Call(func, args, kwargs, tensors, sharded)
+    return OpCall(func, args, kwargs, tensors, sharded)
 
 
-def find_route(call: Call) -> Route:
+def find_route(call: OpCall) -> Route:
     rule = RULES.get(call.func)
     if rule is None:
         return None
@@ -79,32 +90,32 @@ def find_route(call: Call) -> Route:
         if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
             raise
         return None  # an overload that the rule does not know
-    if writes_out and not (isinstance(route, Local) and route.target is not None):
+    if writes_out and not (isinstance(route, LocalOp) and route.target is not None):
         return None
     return route
 
 
-def substitute(route: Local, operand: Callable[[Any], Any], length: Any) -> tuple[list[Any], Any]:
-    """The route's arguments, with ``operand(x)`` for each `Cut` or tensor."""
+def substitute(route: LocalOp, operand: Callable[[Any], Any], length: Any) -> tuple[list[Any], Any]:
+    """The route's arguments, with ``operand(x)`` for each `AlongTokens` or tensor."""
 
     def resolved(value: Any) -> Any:
-        if isinstance(value, (Cut, Tensor)):
+        if isinstance(value, (AlongTokens, Tensor)):
             return operand(value)
         return length if value is LocalLength else value
 
     return map_arguments(resolved, route.args, route.kwargs)
 
 
-def local_operand(operand: Cut | Tensor, anchor: Sharded, op: str) -> Tensor:
+def local_operand(operand: AlongTokens | Tensor, anchor: Sharded, op: str) -> Tensor:
     context = anchor._context
-    if isinstance(operand, Cut):
-        return part_of(operand.tensor, Split(operand.dim, anchor._split.layout), context)
+    if isinstance(operand, AlongTokens):
+        return shard_as(operand.tensor, Split(operand.dim, anchor._split.layout), context)
     if isinstance(operand, Sharded) and operand._split.layout.length > 1:
         context.warn_of_gather(op)
-    return context.share(whole_of(operand))
+    return context.all_reduce_grad(replicate(operand))
 
 
-def run_local(op: str, route: Local) -> Any:
+def run_local(op: str, route: LocalOp) -> Any:
     anchor, split, context = route.anchor, route.split, route.anchor._context
     if route.target is not None:
         check_writable(route.target)
@@ -119,7 +130,7 @@ def run_local(op: str, route: Local) -> Any:
         note_write(route.target)
         return route.target
     if split is None:
-        return total(result, context.ranks)
+        return all_reduce(result, context.ranks)
     if args and result is args[0] and getattr(route.args[0], "tensor", None) is anchor:
         if not route.random:
             return anchor  # the op had nothing to do, as `x.to(x.dtype)`
@@ -129,14 +140,14 @@ def run_local(op: str, route: Local) -> Any:
     return wrap_results(result, route)
 
 
-def _compute(route: Local, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _compute(route: LocalOp, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not route.random:
         return route.func(*args, **kwargs)
     with seeded(route.anchor._shard.device, draw_seed(route.anchor._context.ranks.rank)):
         return route.func(*args, **kwargs)
 
 
-def _failing_together(op: str, route: Local, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _failing_together(op: str, route: LocalOp, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Only the rank that holds a bad value finds it. On a GPU that ends the process anyway."""
     ranks, device = route.anchor._context.ranks, route.anchor._shard.device
     try:
@@ -153,7 +164,7 @@ def _failing_together(op: str, route: Local, args: list[Any], kwargs: dict[str, 
     return result
 
 
-def wrap_results(result: Any, route: Local) -> Any:
+def wrap_results(result: Any, route: LocalOp) -> Any:
     split, anchor, twins = route.split, route.anchor, iter(route.twins)
     assert split is not None
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._tensor.routes import Call
-from dtensor_cp._tensor.sharded import Sharded, whole_of
-from dtensor_cp._tensor.views import lost_view, resplit
-from dtensor_cp._trees import map_tensors, tensors_in
+from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._tensor.rule_table import OpCall
+from dtensor_cp._tensor.sharded import Sharded, replicate
+from dtensor_cp._tensor.views import copied_view, resplit
 
 
-def run_gathered(call: Call) -> Any:
+def run_gathered(call: OpCall) -> Any:
     anchor = call.sharded[0]
     if any(x._split.layout.length > 1 for x in call.sharded):
         anchor._context.warn_of_gather(call.name)
@@ -38,7 +38,7 @@ def run_gathered(call: Call) -> Any:
             if tensor is whole:
                 return operands[key]
             if tensor.layout == torch.strided and _compat.is_view_of(tensor, whole):
-                return lost_view(_resharded(tensor, anchor), operands[key], call.name)
+                return copied_view(_resharded(tensor, anchor), operands[key], call.name)
         if any(tensor is operand for operand in call.tensors):
             return tensor
         return _resharded(tensor, anchor)
@@ -47,7 +47,7 @@ def run_gathered(call: Call) -> Any:
 
 
 def _gathered(x: Sharded) -> Tensor:
-    whole = whole_of(x)
+    whole = replicate(x)
     # A dense tensor keeps its order in memory, which `as_strided` and `view` depend on.
     if whole.stride() != x.stride():
         like = torch.empty_strided(x.shape, x.stride(), device="meta")

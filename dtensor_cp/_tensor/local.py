@@ -19,13 +19,13 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointFunction
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Ranks
 from dtensor_cp._compat import functions
-from dtensor_cp._random import draw_seed, seeded
-from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.local_gradients import (
+from dtensor_cp._core.collectives import Ranks
+from dtensor_cp._core.seeds import draw_seed, seeded
+from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._gradients.local_work import (
     Edge,
-    Kind,
+    GradKind,
     Region,
     Weights,
     done_kind,
@@ -34,8 +34,8 @@ from dtensor_cp._tensor.local_gradients import (
     mark,
     parameters_are_whole,
 )
-from dtensor_cp._tensor.routes import op_name, ops, written_argument
-from dtensor_cp._trees import map_tensors, tensors_in
+from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.rule_table import op_name, ops, written_argument
 
 # Not the dropouts of whole channels: a channel spans the ranks.
 _RANDOM = {
@@ -90,7 +90,7 @@ def as_local(shard: Tensor, context: Context) -> Tensor:
     """``shard`` as a `LocalTensor`, with the same memory and history."""
     base = _compat.base_of(shard)
     base._dtensor_cp_is_shard = True  # type: ignore[attr-defined]
-    mark(base, Kind.LOCAL)
+    mark(base, GradKind.LOCAL)
     local = shard.as_subclass(LocalTensor)
     local._context = context
     return local
@@ -200,18 +200,18 @@ def _node_draws(node: fx.Node) -> bool:
 
 def _sum_weights_of(tensor: Tensor, context: Context, is_nested: bool = False) -> None:
     edge = Edge(tensor.grad_fn, tensor.output_nr)
-    if edge.node is not None and _kind_inside(edge, context.ranks, is_nested) is not Kind.LOCAL:
+    if edge.node is not None and _kind_inside(edge, context.ranks, is_nested) is not GradKind.LOCAL:
         sum_weights(edge.node, context, is_nested).check_on_device(context.ranks, tensor.device)
 
 
-def _kind_inside(edge: Edge, ranks: Ranks, is_nested: bool) -> Kind:
+def _kind_inside(edge: Edge, ranks: Ranks, is_nested: bool) -> GradKind:
     """Inside a styled module, a plain tensor that no op made is the same on every rank."""
     if (leaf := leaf_of(edge)) is not None:
         is_whole = type(leaf) is Tensor and not is_nested
-        return Kind.WHOLE if is_whole else parameters_are_whole(edge, ranks)
+        return GradKind.REPLICATED if is_whole else parameters_are_whole(edge, ranks)
     kind = done_kind(edge) or known_kind(edge, ranks)
     hides_weights = functions.function_of(edge.node) is CheckpointFunction
-    return Kind.WHOLE if kind is Kind.UNKNOWN and hides_weights else kind
+    return GradKind.REPLICATED if kind is GradKind.UNKNOWN and hides_weights else kind
 
 
 def _saved(tensor: Tensor) -> Tensor:

@@ -25,12 +25,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Split, move
 from dtensor_cp._compat import never_compiled
+from dtensor_cp._core.collectives import Split, reshard
+from dtensor_cp._gradients.attach import ATTACH
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context, note_use
-from dtensor_cp._tensor.forms import CONTIGUOUS, Form
-from dtensor_cp._tensor.relay import ATTACH
+from dtensor_cp._tensor.meta import CONTIGUOUS, ShardMeta
 from dtensor_cp.placements import _placement_of
 
 
@@ -42,7 +42,7 @@ class Sharded(Tensor):
     """Has the global shape, and the values that one device would have."""
 
     _shard: Tensor
-    _form: Form
+    _meta: ShardMeta
     _context: Context
     _node: Any  # the wrapper's grad_fn when `_shard` was linked to it
     _aliases: Aliases | None
@@ -54,7 +54,7 @@ class Sharded(Tensor):
     def __new__(
         cls: Any, shard: Tensor, split: Split, context: Context, strides: Sequence[int] | None
     ) -> Any:
-        return _new(cls, shard, context.memo.form_of(shard, split, strides), context)
+        return _new(cls, shard, context.cache.meta_of(shard, split, strides), context)
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -62,7 +62,7 @@ class Sharded(Tensor):
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = shortcuts.TAKE.call(func, args, kwargs)
+        result = op_cache.TAKE.call(func, args, kwargs)
         return dispatch.call_op(func, args, kwargs or {}) if result is None else result
 
     @classmethod
@@ -75,20 +75,20 @@ class Sharded(Tensor):
             return Sharded.__torch_function__(func, types, args, kwargs)
 
     # The commonest questions are answered without a dispatch, and most without running Python.
-    shape: torch.Size = _field("_form.shape")
-    dtype: torch.dtype = _field("_form.dtype")
+    shape: torch.Size = _field("_meta.shape")
+    dtype: torch.dtype = _field("_meta.dtype")
     device: torch.device = _field("_shard.device")
-    _split: Split = _field("_form.split")
-    _strides: Sequence[int] = _field("_form.strides")
+    _split: Split = _field("_meta.split")
+    _strides: Sequence[int] = _field("_meta.strides")
 
     @property
     @never_compiled
     def ndim(self) -> int:  # type: ignore[override]
-        return len(self._form.shape)
+        return len(self._meta.shape)
 
     @never_compiled
     def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
-        return self._form.shape if dim is None else self._form.shape[dim]
+        return self._meta.shape if dim is None else self._meta.shape[dim]
 
     @property
     @never_compiled
@@ -122,12 +122,12 @@ class Sharded(Tensor):
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """The whole tensor in its original order, on every rank. Differentiable."""
         self._context.warn_if_inside("full_tensor", self._split)
-        whole = whole_of(self)
+        whole = replicate(self)
         if grad_placements is None or grad_placements[0].is_replicate():
             return whole
         if grad_placements[0] != Partial():
             raise ValueError("grad_placements must be [Replicate()] or [Partial()].")
-        return self._context.share(whole)
+        return self._context.all_reduce_grad(whole)
 
     @never_compiled
     def redistribute(
@@ -164,7 +164,7 @@ class Sharded(Tensor):
 
 
 class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc,override]
-    __slots__ = ("_aliases", "_context", "_form", "_node", "_shard", "_viewed")  # a dict is slower
+    __slots__ = ("_aliases", "_context", "_meta", "_node", "_shard", "_viewed")  # a dict is slower
 
     @never_compiled
     def detach(self) -> Tensor:
@@ -192,10 +192,10 @@ def wrap(
     shard: Tensor, split: Split, context: Context, strides: Sequence[int] | None = None
 ) -> Sharded:
     """The sharded tensor that ``shard`` is a part of. ``strides`` are those on one device."""
-    return wrap_as(shard, context.memo.form_of(shard, split, strides), context)
+    return wrap_as(shard, context.cache.meta_of(shard, split, strides), context)
 
 
-def wrap_as(shard: Tensor, form: Form, context: Context) -> Sharded:
+def wrap_as(shard: Tensor, form: ShardMeta, context: Context) -> Sharded:
     if not is_grad_enabled():
         return _new(Sharded if _compat.in_backward() else ShardedDTensor, shard, form, context)
     x = _new(ShardedDTensor, shard, form, context)
@@ -204,9 +204,9 @@ def wrap_as(shard: Tensor, form: Form, context: Context) -> Sharded:
     return x
 
 
-def _new(cls: type, shard: Tensor, form: Form, context: Context) -> Sharded:
+def _new(cls: type, shard: Tensor, form: ShardMeta, context: Context) -> Sharded:
     x = _compat.new_wrapper(cls, form.shape, form.strides or None, form.dtype, shard.device)
-    x._shard, x._form, x._context = shard, form, context
+    x._shard, x._meta, x._context = shard, form, context
     x._node = x._aliases = x._viewed = None
     return x
 
@@ -234,17 +234,17 @@ def bypassing_shard(x: Sharded) -> Tensor | None:
     return x._shard if is_linked and x._bypassed else None
 
 
-def part_of(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
+def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
     """This rank's part under ``split`` of a tensor that is whole, or split in any way."""
     if isinstance(tensor, DTensor) and not isinstance(tensor, Sharded):
         tensor = factories.adopt(tensor, context)
     if isinstance(tensor, Sharded):
-        return move(shard_of(tensor), tensor._split, split, context.ranks)
-    return move(tensor, None, split, context.ranks)
+        return reshard(shard_of(tensor), tensor._split, split, context.ranks)
+    return reshard(tensor, None, split, context.ranks)
 
 
-def whole_of(tensor: Tensor) -> Tensor:
-    return part_of(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
+def replicate(tensor: Tensor) -> Tensor:
+    return shard_as(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
 
 
 def link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
@@ -254,7 +254,7 @@ def link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
 
 
 def grad_shard(place: tuple[Split, Context], grad: Tensor | None) -> Tensor | None:
-    return None if grad is None else part_of(grad, *place)
+    return None if grad is None else shard_as(grad, *place)
 
 
 class _Unwrap(torch.autograd.Function):
@@ -271,4 +271,5 @@ class _Unwrap(torch.autograd.Function):
 
 
 # These need the names above.
-from dtensor_cp._tensor import crossings, dispatch, factories, shortcuts  # noqa: E402
+from dtensor_cp._ops import factories  # noqa: E402
+from dtensor_cp._tensor import crossings, dispatch, op_cache  # noqa: E402

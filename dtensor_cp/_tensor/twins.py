@@ -14,8 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from dtensor_cp import _building
 from dtensor_cp._compat import extension
+from dtensor_cp._kernels.native import compiling
 
 _WORTH_BUILDING = 200_000  # calls
 _calls = itertools.count()
@@ -60,8 +60,8 @@ def _build_in_background() -> None:
         thread.start()
 
 
-def _recipe() -> _building.Recipe | None:
-    compiler, flags = _building.compiler(), extension.flags()
+def _recipe() -> compiling.Recipe | None:
+    compiler, flags = compiling.compiler(), extension.flags()
     if compiler is None or flags is None:
         return None
-    return _building.Recipe(compiler, extension.SOURCE, flags, extension.BASIS)
+    return compiling.Recipe(compiler, extension.SOURCE, flags, extension.BASIS)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from dtensor_cp import _compat
-from dtensor_cp._collectives import Split
+from dtensor_cp._core.collectives import Split
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, part_of, shard_of, wrap
+from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, shard_as, shard_of, wrap
 
 
 def resplit(tensor: Tensor, split: Split, context: Context) -> Sharded:
     """``tensor`` under ``split``. It is a view if it was split that way already."""
-    part = part_of(tensor, split, context)
+    part = shard_as(tensor, split, context)
     if not (isinstance(tensor, Sharded) and tensor._split == split):
         return wrap(part, split, context)
     view = wrap(part, split, context, tensor._strides)
@@ -48,7 +48,7 @@ def _base_of(x: Sharded) -> Sharded:
     return x if x._viewed is None else x._viewed
 
 
-def lost_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tensor:
+def copied_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tensor:
     """See Note [Views that are copies]."""
     data = result._shard if isinstance(result, Sharded) else result
     if data.is_inference():  # it would keep no count of changes

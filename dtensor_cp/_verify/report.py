@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from dtensor_cp._collectives import Ranks, gather_integers
+from dtensor_cp._core.collectives import Ranks, gather_integers
 
 _SHOWN = 8
 

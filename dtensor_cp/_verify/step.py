@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from dtensor_cp._tensor.sharded import whole_of
-from dtensor_cp._trees import tensors_in
+from dtensor_cp._core.trees import tensors_in
+from dtensor_cp._tensor.sharded import replicate
 from dtensor_cp._verify.errors import errors_of, gradient_floor
 
 T = TypeVar("T")
@@ -54,9 +54,9 @@ def run_step(
     leaves.update([*named_tensors("args", args), *named_tensors("kwargs", kwargs)])
     output = model(*args, **kwargs)
     after_forward()
-    outputs = {name: whole_of(tensor) for name, tensor in named_tensors("output", output)}
+    outputs = {name: replicate(tensor) for name, tensor in named_tensors("output", output)}
     if loss_fn is not None:
-        outputs["loss"] = whole_of(_checked(loss_fn(output)))
+        outputs["loss"] = replicate(_checked(loss_fn(output)))
     if not outputs:
         raise ValueError(
             f"{type(model).__name__} returned no tensor, alone or in a list, tuple, dict or "
@@ -74,7 +74,7 @@ def run_step(
             for name, leaf in leaves.items()
             if leaf.requires_grad
         }
-    buffers = {f"buffer {name}": whole_of(b).detach() for name, b in model.named_buffers()}
+    buffers = {f"buffer {name}": replicate(b).detach() for name, b in model.named_buffers()}
     return Step({name: x.detach() for name, x in outputs.items()}, gradients, buffers, bool(losses))
 
 
@@ -109,4 +109,4 @@ def _weights(source: Tensor, seed: int) -> Tensor:
 
 
 def _gradient(leaf: Tensor) -> Tensor:
-    return torch.zeros_like(leaf) if leaf.grad is None else whole_of(leaf.grad).to_dense()
+    return torch.zeros_like(leaf) if leaf.grad is None else replicate(leaf.grad).to_dense()

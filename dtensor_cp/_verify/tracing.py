@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dtensor_cp import _compat
-from dtensor_cp._tensor.sharded import Sharded, whole_of
-from dtensor_cp._trees import map_tensors
+from dtensor_cp._core.trees import map_tensors
+from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp._verify.errors import error_of, gradient_floor
 from dtensor_cp._verify.step import named_tensors
 
@@ -42,8 +42,8 @@ class Trace:
 
     def gather(self) -> None:
         for one in self._crossings.values():
-            one.value = whole_of(one.value)
-            one.gradient = None if one.gradient is None else whole_of(one.gradient)
+            one.value = replicate(one.value)
+            one.gradient = None if one.gradient is None else replicate(one.gradient)
 
     def first_difference(self, expected: "Trace", tolerance: float, backward: bool) -> str | None:
         pairs = self._comparable(expected)

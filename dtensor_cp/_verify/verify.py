@@ -12,12 +12,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp._collectives import gather_integers
+from dtensor_cp._core.collectives import gather_integers
+from dtensor_cp._core.trees import tensors_in
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.replicas import broadcast_state
 from dtensor_cp._style.style import ContextParallel
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._trees import tensors_in
 from dtensor_cp._verify.errors import default_tolerance
 from dtensor_cp._verify.report import Verification, agreed
 from dtensor_cp._verify.step import LossFn, Step, copied, run_step

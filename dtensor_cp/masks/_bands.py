@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._runs import CPU
+from dtensor_cp._core.runs import CPU
 
 HIDDEN, SOME, ALL = range(3)
 
@@ -67,7 +67,7 @@ class ClosedForm:
         return torch.stack(edges, 1)
 
     @cached_property
-    @_compat.bookkeeping
+    @_compat.outside_modes
     def _tables(self) -> list[tuple[Tensor, Tensor]]:
         tables = []
         for shape in self._shapes:

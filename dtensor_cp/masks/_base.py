@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dtensor_cp._runs import Run, Runs
+from dtensor_cp._core.runs import Run, Runs
 from dtensor_cp.masks._bands import ClosedForm
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
-from dtensor_cp._random import derive_seed
-from dtensor_cp._runs import Runs, as_index
+from dtensor_cp._core.runs import Runs, as_index
+from dtensor_cp._core.seeds import derive_seed
 from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_slice
 from dtensor_cp.masks._function import FunctionMask
 from dtensor_cp.masks._grid import Lookup, tiles_of_grid
@@ -104,7 +104,7 @@ def _remembered_blocks(mask: BlockMask) -> _Blocks:
     return blocks
 
 
-@_compat.bookkeeping
+@_compat.outside_modes
 def _blocks_of(mask: BlockMask) -> _Blocks:
     q_len, k_len = mask.seq_lengths
     grid = -(-q_len // mask.BLOCK_SIZE[0]), -(-k_len // mask.BLOCK_SIZE[1])

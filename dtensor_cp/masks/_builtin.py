@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._runs import Runs, as_index
+from dtensor_cp._core.runs import Runs, as_index
 from dtensor_cp.masks._bands import Shape, columns, combine
 from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
 from dtensor_cp.masks._recorded import record
@@ -82,7 +82,7 @@ def _tiles(mask: Builtin, q_len: int, k_len: int) -> Tiles:
 
 
 @lru_cache(maxsize=16)
-@_compat.bookkeeping
+@_compat.outside_modes
 def _mask_mod(mask: Builtin, device: torch.device) -> Mod:
     return Mod(*record(_with_tensors(mask, device), device, Tensor.detach))
 

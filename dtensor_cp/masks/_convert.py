@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from dtensor_cp._runs import CPU
+from dtensor_cp._core.runs import CPU
 from dtensor_cp.masks._base import Everything, Mask
 from dtensor_cp.masks._block import FlexMask
 from dtensor_cp.masks._dense import DenseMask

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dtensor_cp._runs import Runs, select
+from dtensor_cp._core.runs import Runs, select
 from dtensor_cp.masks._base import Mask, Mod, Piece, Tile
 from dtensor_cp.masks._grid import BLOCK, Lookup, any_in_blocks, tiles_of_grid
 

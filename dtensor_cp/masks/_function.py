@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor_cp import _caching, _compat
-from dtensor_cp._runs import Runs, as_index
-from dtensor_cp._uploads import keep_if_capturing
+from dtensor_cp import _compat
+from dtensor_cp._core import caching
+from dtensor_cp._core.runs import Runs, as_index
+from dtensor_cp._core.uploads import keep_if_capturing
 from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
 from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
 from dtensor_cp.masks._intervals import simplified
@@ -85,9 +86,9 @@ class FunctionMask(Mask):
             for known, snapshots, tiles in _recent:
                 if known == key and all(map(_Snapshot.matches, snapshots, captured)):
                     return tiles
-        tiles = _compat.bookkeeping(find)()
+        tiles = _compat.outside_modes(find)()
         with _recent_lock:
-            while sum(s.values.nbytes for _, own, _ in _recent for s in own) > _caching.MAX_BYTES:
+            while sum(s.values.nbytes for _, own, _ in _recent for s in own) > caching.MAX_BYTES:
                 _recent.popleft()
             _recent.append((key, list(map(_Snapshot, captured)), tiles))
         return tiles

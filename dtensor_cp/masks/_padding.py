@@ -12,7 +12,7 @@ from itertools import accumulate, chain, pairwise
 
 from torch import Tensor
 
-from dtensor_cp._runs import runs_of
+from dtensor_cp._core.runs import runs_of
 from dtensor_cp.masks._bands import SOME, Edge, Shape, Span, uniform
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._partition import Partition

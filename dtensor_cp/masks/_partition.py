@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._runs import CPU
-from dtensor_cp._uploads import Uploaded
+from dtensor_cp._core.runs import CPU
+from dtensor_cp._core.uploads import Uploaded
 
 Lengths = tuple[tuple[int, ...], ...]
 
@@ -33,7 +33,7 @@ class Partition:
         if device == CPU:
             return self._numbers[CPU]
         if device not in self._uploads:
-            self._uploads[device] = _compat.bookkeeping(Uploaded)(self._numbers[CPU], device)
+            self._uploads[device] = _compat.outside_modes(Uploaded)(self._numbers[CPU], device)
         return self._numbers.setdefault(device, self._uploads[device].tensor)
 
     def __eq__(self, other: object) -> bool:
@@ -49,7 +49,7 @@ class Partition:
         return f"Partition({self.lengths})"
 
 
-@_compat.bookkeeping
+@_compat.outside_modes
 def _numbered(lengths: Lengths) -> Tensor:
     rows = [torch.tensor(row, dtype=torch.int32, device=CPU) for row in lengths]
     return torch.stack([torch.repeat_interleave(row) for row in rows])

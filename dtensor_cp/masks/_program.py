@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from dtensor_cp._graphs import emit
+from dtensor_cp._core.calls import emit
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dtensor_cp._compat import functions
-from dtensor_cp._trees import map_tensors, tensors_in
+from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp.masks._program import CustomFunction, Program, Step, Value
 
 _TO_PYTHON = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}

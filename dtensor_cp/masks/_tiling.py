@@ -7,7 +7,7 @@ are cut into strips there, and in each strip only the keys that the edge crosses
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from dtensor_cp._runs import Run, union, without
+from dtensor_cp._core.runs import Run, union, without
 from dtensor_cp.masks._bands import SOME, Band, ClosedForm, Shape, Span
 from dtensor_cp.masks._base import Kind, Tile, Tiles
 from dtensor_cp.masks._grid import bounded, tiles_of_batch

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from dtensor_cp._files import FilePath, replacing, shown
+from dtensor_cp._core.files import FilePath, replacing, shown
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 

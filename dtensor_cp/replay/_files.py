@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from dtensor_cp._files import FilePath, replacing, shown
+from dtensor_cp._core.files import FilePath, replacing, shown
 
 MAX_BYTES = 512 * 2**20
 MAX_LINES = 5_000_000

@@ -57,7 +57,7 @@ def record(mesh: "DeviceMesh") -> Iterator[Recording]:
     import torch.distributed as dist
 
     from dtensor_cp._compat.watching import watching
-    from dtensor_cp._failures import log_of
+    from dtensor_cp._core.failures import log_of
     from dtensor_cp.replay import _world
     from dtensor_cp.replay._recorder import Recorder
 

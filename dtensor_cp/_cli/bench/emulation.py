@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import Plan
+from dtensor_cp._attention.dispatch import run_schedule
+from dtensor_cp._attention.routes import goes_by_head
 from dtensor_cp._cli.bench.case import Case, Probe, Tensors, at, require_right
 from dtensor_cp._cli.bench.rivals import Rival
 from dtensor_cp._cli.bench.timing import Step
-from dtensor_cp._executor.dispatch import run_schedule
-from dtensor_cp._executor.routes import goes_by_head
+from dtensor_cp._core.runs import as_index
 from dtensor_cp._kernels.interface import Problem
 from dtensor_cp._planning.rank_plan import plan_rank
-from dtensor_cp._planning.teams import members, split_heads
-from dtensor_cp._runs import as_index
+from dtensor_cp._planning.ulysses import members, split_heads
 
 
 class Emulation:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dtensor_cp._compat.watching import watching
+from dtensor_cp._core.trees import tensors_in
 from dtensor_cp._launch.job import Job
-from dtensor_cp._trees import tensors_in
 
 
 def bytes_received(work: Callable[[], Any], job: Job) -> int:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dtensor_cp._core.runs import runs_of
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 from dtensor_cp._integrations.transformers.recognition import as_plain_attention
 from dtensor_cp._integrations.transformers.tracing import PlainAttention
-from dtensor_cp._runs import runs_of
-from dtensor_cp._tensor.attention import sharded_attention
-from dtensor_cp._tensor.sharded import Sharded, whole_of
+from dtensor_cp._ops.attention import sharded_attention
+from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._base import Kind, Mask, Tile, Tiles
 
 
@@ -35,7 +35,7 @@ def attend(
     search = is_eager and lazy.blind_rows is None
     out, lse = _attention(q, k, v, lazy.mask, plain, return_lse=search)
     if lse is not None:
-        lazy.blind_rows = _Rows.of(whole_of(lse[:, 0].isneginf()))
+        lazy.blind_rows = _Rows.of(replicate(lse[:, 0].isneginf()))
     if is_eager and lazy.blind_rows is not None and lazy.blind_rows.tiles(0, k.size(2)):
         out = out + _attention(q, k, v, lazy.blind_rows, plain, swamped=True)[0]
     return out.transpose(1, 2).contiguous(), None

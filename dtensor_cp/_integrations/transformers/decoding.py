@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from dtensor_cp import _compat
 from dtensor_cp._compat.stand_ins import no_torch_function
+from dtensor_cp._core.trees import map_tensors
 from dtensor_cp._decode.layer import SEQ, Layer
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 from dtensor_cp._integrations.transformers.recognition import as_plain_attention
 from dtensor_cp._kernels.interface import Scores
-from dtensor_cp._tensor.attention import autocasted
+from dtensor_cp._ops.attention import autocasted
 from dtensor_cp._tensor.context import GatherWarning
-from dtensor_cp._tensor.sharded import whole_of
-from dtensor_cp._trees import map_tensors
+from dtensor_cp._tensor.sharded import replicate
 
 
 class CachedTensor(Tensor):
@@ -54,7 +54,7 @@ class CachedTensor(Tensor):
                     stacklevel=2,
                 )
             parts = self.layer.as_sharded(self.start)
-            self.gathered = whole_of(parts[0 if self.is_keys else 1])[:, :, : self.size(SEQ)]
+            self.gathered = replicate(parts[0 if self.is_keys else 1])[:, :, : self.size(SEQ)]
         return self.gathered
 
     @classmethod
@@ -92,7 +92,7 @@ def decode(
 
     assert isinstance(k, CachedTensor)
     start, sinks, dtype = k.start, plain.sinks, autocasted(q).dtype
-    q = whole_of(q).to(k.dtype)
+    q = replicate(q).to(k.dtype)
     if kind != torch.bool and sinks is None:
         q, mask = _without_swamped_rows(q, mask)
 

@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor
 from dtensor_cp import _compat
 from dtensor_cp._compat import patches
 from dtensor_cp._compat.modules import with_tensors
-from dtensor_cp._tensor.forms import CONTIGUOUS
-from dtensor_cp._tensor.sharded import Sharded, part_of, wrap
+from dtensor_cp._tensor.meta import CONTIGUOUS
+from dtensor_cp._tensor.sharded import Sharded, shard_as, wrap
 
 _tracing_shards = torch.compiler.assume_constant_result(patches.tracing_shards)
 
@@ -61,11 +61,11 @@ def _on_own_tokens(original: Callable[..., Tensor], module: nn.Module, *operands
     weights: list[Tensor] = []
 
     def shared(weight: Tensor) -> Tensor:
-        weights.append(context.share(weight))
+        weights.append(context.all_reduce_grad(weight))
         return weights[-1]
 
     stand_in = with_tensors(module, shared)
-    rows = [part_of(operand, split, context) for operand in operands]
+    rows = [shard_as(operand, split, context) for operand in operands]
     if len(rows[0]):
         result = original(stand_in, *rows)
     else:  # the implementations need a token

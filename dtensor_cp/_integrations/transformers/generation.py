@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
 
+from dtensor_cp._checks.generators import torch_generator
+from dtensor_cp._checks.rank_check import RankCheck
+from dtensor_cp._core.failures import collective
+from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
-from dtensor_cp._failures import doing
 from dtensor_cp._integrations.transformers import cache as caches
-from dtensor_cp._tensor.agreement import Facts
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._tensor.generators import torch_generator
-from dtensor_cp._tensor.sharded import whole_of
-from dtensor_cp._trees import map_tensors, tensors_in
+from dtensor_cp._tensor.sharded import replicate
 
 
 class Parallelism(NamedTuple):
@@ -80,7 +80,7 @@ def _generate(scope: Scope, generate: Any, model: Any, /, *args: Any, **kwargs: 
         try:
             if shared is None:
                 return generate(*args, **kwargs)
-            args, kwargs = map_tensors(whole_of, (args, kwargs))
+            args, kwargs = map_tensors(replicate, (args, kwargs))
             _check_same_prompt({"input": args, **kwargs}, shared.mesh)
             with _first_ranks_generator(shared.mesh):
                 return generate(*args, **kwargs)
@@ -89,7 +89,7 @@ def _generate(scope: Scope, generate: Any, model: Any, /, *args: Any, **kwargs: 
 
 
 def _check_same_prompt(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
-    facts = Facts()
+    facts = RankCheck()
     for name, value in arguments.items():
         tensors = tensors_in(value)
         facts.add(f"generate's {name}", tensors[0] if len(tensors) == 1 else tensors)
@@ -115,7 +115,7 @@ def _first_ranks_generator(mesh: DeviceMesh) -> Iterator[None]:
 
 def _from_first_rank(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     staged = tensor.to(mesh.device_type, memory_format=torch.contiguous_format, copy=True)
-    with doing("keeping the ranks in step for decoding", mesh.get_group(), staged):
+    with collective("keeping the ranks in step for decoding", mesh.get_group(), staged):
         dist.broadcast(staged, group=mesh.get_group(), group_src=0)
     return staged.to(tensor.device)
 
@@ -170,6 +170,6 @@ class _StopTogether(StoppingCriteriaList):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         own = super().__call__(*args, **kwargs)
         votes = own.to(self._mesh.device_type, torch.int32)
-        with doing("keeping the ranks in step for decoding", self._mesh.get_group(), votes):
+        with collective("keeping the ranks in step for decoding", self._mesh.get_group(), votes):
             dist.all_reduce(votes, group=self._mesh.get_group())
         return votes.to(own.device) > 0

@@ -20,7 +20,7 @@ from dtensor_cp._integrations.transformers.attention import attend
 from dtensor_cp._integrations.transformers.decoding import CachedTensor, decode
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 from dtensor_cp._integrations.transformers.translation import is_plain, translate
-from dtensor_cp._tensor.sharded import whole_of
+from dtensor_cp._tensor.sharded import replicate
 
 
 @dataclass
@@ -88,7 +88,7 @@ def _lazy_mask(
     if padding is not None:
         if padding.ndim != 2:
             return None
-        padding = F.pad(whole_of(padding), (0, k_len - padding.size(1))).bool()
+        padding = F.pad(replicate(padding), (0, k_len - padding.size(1))).bool()
         padding = None if padding.all() else padding
     if forward.document_start is not None and (q_len, offset) == (forward.length, 0):
         _warn_if_documents_meet(function, *forward.document_start, device)

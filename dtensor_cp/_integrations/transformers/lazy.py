@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._trees import map_tensors
+from dtensor_cp._core.trees import map_tensors
 from dtensor_cp.masks._base import Mask
 
 _QUESTIONS = {"__get__", "__set__", "size", "dim", "numel", "is_floating_point", "__len__"}
@@ -37,7 +37,7 @@ class LazyMask(Tensor):
 
     def built(self) -> Tensor:
         if self.dense is None:
-            self.dense = _compat.bookkeeping(self._build)()
+            self.dense = _compat.outside_modes(self._build)()
         return self.dense
 
     @classmethod

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dtensor_cp._runs import as_index, runs_of
-from dtensor_cp._tensor.sharded import whole_of
+from dtensor_cp._core.runs import as_index, runs_of
+from dtensor_cp._tensor.sharded import replicate
 from dtensor_cp.masks._base import Mask
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
@@ -39,7 +39,7 @@ def translate(
         seen = function(b, h, q_idx + offset, kv_idx)
         return seen if padding is None else seen & padding[b, kv_idx]
 
-    general = FunctionMask(record(mask_mod, device, whole_of), shape[0], 1, device)
+    general = FunctionMask(record(mask_mod, device, replicate), shape[0], 1, device)
     known = _recognised(function)
     if known is None:
         return general
@@ -73,7 +73,7 @@ def _recognised(function: Any) -> Builtin | None:
         }
         return Window(*sides[name]) if name in sides else None
     if name == "packed_sequence_mask_function" and "packed_sequence_mask" in closure:
-        numbers = whole_of(closure["packed_sequence_mask"])
+        numbers = replicate(closure["packed_sequence_mask"])
         ascending = bool((numbers.diff() >= 0).all())
         return documents_of(numbers.diff() != 0, causal=False) if ascending else None
     if name == "remap_positions_for_packed_sequence":

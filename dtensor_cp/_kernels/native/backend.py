@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import (
     Backend,
     Launch,
@@ -20,7 +21,6 @@ from dtensor_cp._kernels.native.table import slots_of, table_of
 from dtensor_cp._kernels.request import Request
 from dtensor_cp._kernels.tiled.backend import TileLoop
 from dtensor_cp._kernels.tiled.kernel import additive
-from dtensor_cp._uploads import Upload
 from dtensor_cp.masks._base import Tile
 
 _UNAVAILABLE = "it needs an x86 CPU, a C++ compiler, and fp32, bf16 or fp16"

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._caching import sized_cache
-from dtensor_cp._runs import CPU, Ascending, Runs, as_index
+from dtensor_cp._core.caching import sized_cache
+from dtensor_cp._core.runs import CPU, Ascending, Runs, as_index
 from dtensor_cp.masks._base import Kind, Tile
 from dtensor_cp.masks._builtin import Builtin
 
@@ -21,7 +21,7 @@ class Table(NamedTuple):
 
 
 @sized_cache(256, lambda table: table.tiles.nbytes + table.spans.nbytes)
-@_compat.bookkeeping
+@_compat.outside_modes
 def table_of(
     tiles: tuple[Tile, ...], rows: Ascending, keys: Ascending, mask: Builtin | None
 ) -> Table:
@@ -43,7 +43,7 @@ def table_of(
 
 
 @sized_cache(256, lambda slots: slots.nbytes)
-@_compat.bookkeeping
+@_compat.outside_modes
 def slots_of(arrival: Runs) -> Tensor:
     """For each key in ascending order, its place among the keys as they arrived."""
     return as_index(arrival).argsort()

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dtensor_cp._core.runs import Run, add_at, as_index, count
+from dtensor_cp._core.seeds import derive_seed
+from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import (
     Backend,
     Launch,
@@ -23,9 +26,6 @@ from dtensor_cp._kernels.tiled.decode import state_from_torch_ops
 from dtensor_cp._kernels.tiled.efficient import EFFICIENT
 from dtensor_cp._kernels.tiled.joining import Limits, with_documents_joined
 from dtensor_cp._kernels.tiled.kernel import Kernel, Modifier, Scoring
-from dtensor_cp._random import derive_seed
-from dtensor_cp._runs import Run, add_at, as_index, count
-from dtensor_cp._uploads import Upload
 from dtensor_cp.masks._base import Kind, Tile, batch_run, batch_slice
 
 _CPU_CALL = 2_600_000  # what a call costs, in pairs times batch, heads and head size

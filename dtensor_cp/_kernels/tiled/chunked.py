@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp._core.seeds import derive_seed
+from dtensor_cp._core.states import acc_dtype, empty_state, merge_into
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._kernels.tiled.kernel import Gradients, Kernel, Scoring, State
-from dtensor_cp._random import derive_seed
-from dtensor_cp._states import empty_state, merge_into, wide
 
 # Scores in a chunk: on a CPU they should stay in cache, on an accelerator fill the device.
 _CPU_SCORES, _DEVICE_SCORES = 2**19, 2**25
@@ -38,9 +38,9 @@ class Chunked(Kernel):
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
     ) -> Gradients:
-        scoring, dtype = scoring.without_documents(q.device), wide(q.dtype)
+        scoring, dtype = scoring.without_documents(q.device), acc_dtype(q.dtype)
         dq, dk, dv, *d_learned = (
-            torch.zeros_like(t, dtype=wide(t.dtype)) for t in (q, k, v, *scoring.learned)
+            torch.zeros_like(t, dtype=acc_dtype(t.dtype)) for t in (q, k, v, *scoring.learned)
         )
         d_bias = None
         if scoring.learned_bias and scoring.bias is not None:
@@ -96,7 +96,7 @@ def _chunks(q: Tensor, k: Tensor, causal: bool) -> Iterator[tuple[slice, slice]]
 
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, rows: slice, keys: slice) -> list[Tensor]:
-    return [t.to(wide(q.dtype)) for t in (q[:, :, rows], k[:, :, keys], v[:, :, keys])]
+    return [t.to(acc_dtype(q.dtype)) for t in (q[:, :, rows], k[:, :, keys], v[:, :, keys])]
 
 
 def _folded(tensor: Tensor, kv_heads: int) -> Tensor:

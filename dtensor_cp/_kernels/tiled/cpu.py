@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._core.states import acc_dtype, merge_into
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._kernels.tiled.kernel import (
     Gradients,
@@ -18,7 +19,6 @@ from dtensor_cp._kernels.tiled.kernel import (
     widened,
     with_empty_rows,
 )
-from dtensor_cp._states import merge_into, wide
 
 _LEAF = 128
 LARGEST_TRIANGLE = 192  # up to here, a square costs less than its parts
@@ -142,7 +142,7 @@ def _cut(tensor: Tensor, like: Tensor) -> Tensor:
 
 def _prepared(scoring: Scoring, *tensors: Tensor) -> tuple[list[Tensor], Tensor | None]:
     # The kernel is silently wrong if the mask's dtype differs, or a last stride is not 1.
-    dtype, head_size = wide(tensors[0].dtype), max(tensor.size(-1) for tensor in tensors)
+    dtype, head_size = acc_dtype(tensors[0].dtype), max(tensor.size(-1) for tensor in tensors)
     bias = None if scoring.bias is None else additive(scoring.bias, dtype).contiguous()
     return [widened(tensor.to(dtype), head_size) for tensor in tensors], bias
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._core.states import acc_dtype, empty_state
 from dtensor_cp._kernels.merging import merged
-from dtensor_cp._states import empty_state, wide
 
 State = tuple[Tensor, Tensor]
 
@@ -23,7 +23,7 @@ def state_from_torch_ops(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float | None
 ) -> State:
     with torch.autocast(q.device.type, enabled=False):
-        q = q.to(wide(q.dtype)) * scale
+        q = q.to(acc_dtype(q.dtype)) * scale
         if len(q) == 1 or k[0].numel() < _LONG_ROW:
             return _in_pieces(q, k, v, mask, cap)
         masks = [None] * len(q) if mask is None else mask.expand(len(q), -1, -1, -1).split(1)
@@ -102,7 +102,7 @@ def _weighted_sums(weights: Tensor, v: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-@_compat.bookkeeping
+@_compat.outside_modes
 def _bags(length: int) -> tuple[Tensor, Tensor]:
     keys = torch.arange(length, dtype=torch.int32, device="cpu")
     return keys, keys[::_KEYS_IN_BAG].clone()

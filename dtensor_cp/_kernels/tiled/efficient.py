@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.backends import cuda as backends
 
 from dtensor_cp import _compat
+from dtensor_cp._core.seeds import seeded
 from dtensor_cp._kernels.interface import Upstream
 from dtensor_cp._kernels.request import switched_on_for_dropout
 from dtensor_cp._kernels.tiled.kernel import (
@@ -22,7 +23,6 @@ from dtensor_cp._kernels.tiled.kernel import (
     widened,
     with_empty_rows,
 )
-from dtensor_cp._random import seeded
 
 
 class Efficient(Kernel):

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dtensor_cp._core.states import merge_into
 from dtensor_cp._kernels.interface import Upstream
-from dtensor_cp._states import merge_into
 from dtensor_cp.masks._program import Program
 
 

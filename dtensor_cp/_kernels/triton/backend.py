@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from dtensor_cp._kernels.interface import (
-    Backend,
-    Scores,
-)
+from dtensor_cp._kernels.interface import Backend, Scores
 from dtensor_cp._kernels.tiled.kernel import additive
 from dtensor_cp._kernels.triton import decode, launching
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dtensor_cp._core.runs import CPU, Run
+from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import RunningState, Sum
 from dtensor_cp._kernels.triton import launching
-from dtensor_cp._runs import CPU, Run
-from dtensor_cp._uploads import Upload
 
 _ELEMENTS = 4096  # for each program
 _NUMBERS_AFTER_BOX = 6

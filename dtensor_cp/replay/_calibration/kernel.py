@@ -12,15 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtensor_cp import masks
-from dtensor_cp._executor.dispatch import run_schedule
-from dtensor_cp._executor.exchange import over
+from dtensor_cp._attention.dispatch import run_schedule
+from dtensor_cp._attention.exchange import over
+from dtensor_cp._core.layout import zigzag
 from dtensor_cp._kernels.interface import Problem
-from dtensor_cp._layout import zigzag
 from dtensor_cp._planning.cost import estimate
 from dtensor_cp._planning.outline import Shape
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import schedule_for
-from dtensor_cp._planning.teams import split_heads
+from dtensor_cp._planning.ulysses import split_heads
 from dtensor_cp.masks._base import Everything, Mask
 from dtensor_cp.replay import _world
 from dtensor_cp.replay._calibration.fitting import fit_costs

@@ -5,7 +5,7 @@ from itertools import permutations
 from statistics import median
 from typing import NamedTuple
 
-from dtensor_cp._nodes import neighbours_per_host
+from dtensor_cp._core.nodes import neighbours_per_host
 from dtensor_cp._planning.links import Traffic
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.replay._calibration.fitting import fit_costs

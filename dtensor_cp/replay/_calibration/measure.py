@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from dtensor_cp._nodes import neighbours_per_host
+from dtensor_cp._core.nodes import neighbours_per_host
 from dtensor_cp._planning.links import Traffic
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.replay import _world

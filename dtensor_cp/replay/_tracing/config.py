@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from dtensor_cp._files import shown
+from dtensor_cp._core.files import shown
 
 EXACT = ("llama", "mistral", "mixtral", "qwen2", "qwen3")  # the families that `Model` describes
 DTYPES = ("bfloat16", "float16", "float32", "float64")

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from dtensor_cp._tensor import buckets
+from dtensor_cp._gradients import buckets
 from dtensor_cp.replay._tracing.model import Part
 from dtensor_cp.replay._tracing.rows import Rows
 

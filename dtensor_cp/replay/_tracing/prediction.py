@@ -1,8 +1,8 @@
 """The time and memory that the cost model predicts for a training step."""
 
+from dtensor_cp._gradients import buckets
 from dtensor_cp._planning.cost import Estimate
 from dtensor_cp._planning.links import all_reduce_seconds
-from dtensor_cp._tensor import buckets
 from dtensor_cp.replay._tracing.setup import BACKWARD, Setup
 
 

@@ -1,0 +1,91 @@
+"""The order of a rank's work and transfers. Either K/V travel, or the queries do."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dtensor_cp._attention.buffers import one_pass, zeros_to_accumulate
+from dtensor_cp._attention.exchange import Fetcher, Returner, Transport
+from dtensor_cp._attention.routes import Fields, Route
+from dtensor_cp._attention.sums import new_gradients, result_of
+from dtensor_cp._attention.work import RankWork
+from dtensor_cp._core.runs import put_at, select
+from dtensor_cp._core.states import acc_dtype, merge_into
+from dtensor_cp._kernels.interface import Operands, RunningState, Sum, Totals, Upstream
+
+
+@one_pass()
+def forward(
+    work: RankWork, own: Operands, transport: Transport, state: RunningState, saved: dict[Any, Any]
+) -> None:
+    """Merges into ``state`` the states of all keys that the rank's rows see."""
+    work.upload.use()
+    if not work.moves_queries:
+        remote = Fetcher([own.k, own.v], own.q.dtype, work.routes, transport)
+        work.early.forward(own, state, saved)
+        work.late.forward(own, state, saved)
+        for i, steps in enumerate(work.remote):
+            steps.forward(Operands(*own[:3], *remote.take(i)), state, saved)
+        return
+
+    remote = Fetcher([own.q], own.q.dtype, work.routes, transport)
+    totals = [state.out, Sum(state.lse[..., None])]
+    returner = Returner(totals, transport, _merge_replies, "returning partial outputs")
+    work.early.forward(own, state, saved)
+    for i, (steps, route) in enumerate(zip(work.remote, work.routes, strict=True)):
+        visitors = own._replace(q=remote.take(i)[0])
+        states, (out, lse) = returner.blank(route)
+        steps.forward(visitors, RunningState(out, lse.value[..., 0].fill_(-math.inf)), saved)
+        returner.send(route, states)
+    work.late.forward(own, state, saved)
+    returner.finish()
+
+
+@one_pass()
+def backward(
+    work: RankWork, own: Operands, transport: Transport, upstream: Upstream, saved: dict[Any, Any]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The gradients of q, k and v, and those of `Problem.learned`. It fetches the tokens again."""
+    work.upload.use()
+    if work.moves_queries:
+        of_rows = (t if t.ndim == 4 else t[..., None] for t in upstream if t is not None)
+        remote = Fetcher([own.q, *of_rows], acc_dtype(own.q.dtype), work.routes, transport)
+    else:
+        remote = Fetcher([own.k, own.v], own.q.dtype, work.routes, transport)
+    dq, dk, dv = new_gradients([own.q, own.k, own.v], work.has_lazy_sums)
+    learned = [zeros_to_accumulate(tensor) for tensor in own.problem.learned]
+    totals = Totals(dq, dk, dv, learned)
+    returner = Returner([dq] if work.moves_queries else [dk, dv], transport)
+
+    work.early.backward(own, upstream, totals, saved)
+    for i, (steps, route) in enumerate(zip(work.remote, work.routes, strict=True)):
+        received = remote.take(i)
+        message, theirs = returner.blank(route)
+        if work.moves_queries:
+            q, their_upstream = _unpacked(received, own.q)
+            steps.backward(own._replace(q=q), their_upstream, totals._replace(q=theirs[0]), saved)
+        else:
+            visitors = Operands(*own[:3], *received)
+            steps.backward(visitors, upstream, Totals(dq, theirs[0], theirs[1], learned), saved)
+        returner.send(route, message)
+    work.late.backward(own, upstream, totals, saved)
+    returner.finish()
+    return [result_of(total) for total in (dq, dk, dv)], learned
+
+
+def _unpacked(received: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Upstream]:
+    q, out, lse, grad_out, *grad_lse = received
+    q, out, grad_out = (t.to(like.dtype).contiguous() for t in (q, out, grad_out))
+    return q, Upstream(out, lse[..., 0].contiguous(), grad_out, *(t[..., 0] for t in grad_lse))
+
+
+def _merge_replies(route: Route, totals: Sequence[Sum], fields: Fields, message: Tensor) -> None:
+    out, lse = totals[0].value, totals[1].value[..., 0]
+    for offsets, (their_out, their_lse) in route.replies(message, fields):
+        own_out, own_lse = select(out, 2, offsets), select(lse, 2, offsets)
+        merge_into(own_out, own_lse, their_out, their_lse[..., 0])
+        if len(offsets) > 1:  # otherwise those were views
+            put_at(out, 2, offsets, own_out)
+            put_at(lse, 2, offsets, own_lse)

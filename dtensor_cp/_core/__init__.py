@@ -1,0 +1,1 @@
+"""What every layer builds on: layouts, attention states, collectives and caches."""

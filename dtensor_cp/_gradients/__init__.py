@@ -1,0 +1,1 @@
+"""Sums the ranks' partial gradients, with or without DDP and FSDP2."""

@@ -1,0 +1,192 @@
+"""Layers, and other ops that work along some dimensions and leave the rest alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._core.states import acc_dtype
+from dtensor_cp._ops.tokens import take_tokens
+from dtensor_cp._tensor.rule_table import (
+    LocalOp,
+    OpCall,
+    Route,
+    axes,
+    axis,
+    broadcast,
+    functional,
+    ops,
+    rule,
+    spanning,
+)
+from dtensor_cp._tensor.sharded import Sharded, replicate
+
+
+def _along(call: OpCall, x: Tensor, dims: Any) -> LocalOp | None:
+    """LocalOp, unless the op works along the tokens."""
+    mixed = axes(dims, x.ndim)
+    if mixed is None or not isinstance(x, Sharded) or x._split.dim in mixed:
+        return None
+    return call.local(x, target=call.target if call.target is x else None)
+
+
+@rule(ops("cumsum cumsum_ cumprod cumprod_ cummax cummin logcumsumexp"))
+def scan(call: OpCall, input: Tensor, dim: int, *, dtype: Any = None) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(ops("sort argsort"))
+def sort(
+    call: OpCall, input: Tensor, dim: int = -1, descending: bool = False, **kwargs: Any
+) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(ops("topk"))
+def topk(call: OpCall, input: Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(ops("roll"))
+def roll(call: OpCall, input: Tensor, shifts: Any, dims: Any = None) -> Route:
+    return _along(call, input, dims)
+
+
+@rule(ops("tril triu tril_ triu_"))
+def triangle(call: OpCall, input: Tensor, diagonal: int = 0) -> Route:
+    return _along(call, input, (-2, -1))
+
+
+@rule(ops("repeat_interleave"))
+def repeat_interleave(
+    call: OpCall, input: Tensor, repeats: Any, dim: Any = None, **kwargs: Any
+) -> Route:
+    if not isinstance(input, Sharded) or repeats is input:
+        return None
+    if axis(dim, input.ndim) != input._split.dim:
+        return _along(call, input, dim)
+
+    def repeated() -> Tensor:
+        counts = replicate(repeats) if isinstance(repeats, Tensor) else repeats
+        positions = torch.arange(input.size(dim), device=input.device)
+        return take_tokens(input, positions.repeat_interleave(counts, 0, **kwargs))
+
+    return repeated
+
+
+@rule(ops("diff"))
+def diff(call: OpCall, input: Tensor, n: int = 1, dim: int = -1) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(ops("index_fill index_fill_"))
+def index_fill(call: OpCall, input: Tensor, dim: int, index: Tensor, value: Any) -> Route:
+    route = _along(call, input, dim) if index is not input else None
+    if route is not None:
+        route.checks_values = True
+    return route
+
+
+@rule(ops("prelu"))
+def prelu(call: OpCall, input: Tensor, weight: Tensor) -> Route:
+    if weight is input or not isinstance(input, Sharded):
+        return None
+    return call.local(input) if weight.numel() == 1 else _along(call, input, 1)
+
+
+@rule(functional("glu"))
+def glu(call: OpCall, input: Tensor, dim: int = -1) -> Route:
+    return _along(call, input, dim)
+
+
+@rule(functional("normalize"))
+def normalize(
+    call: OpCall, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12
+) -> Route:
+    return _along(call, input, dim) or (lambda: _compat.body_of(call.func)(input, p, dim, eps))
+
+
+@rule(functional("cosine_similarity"))
+def cosine_similarity(
+    call: OpCall, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
+) -> Route:
+    shape = broadcast([x1, x2])
+    if shape is None or (found := spanning(call.sharded, shape)) is None:
+        return None
+    (anchor, own, cut), reduced = found, axis(dim, len(shape))
+    if reduced is None or reduced == own:
+        return None
+    return call.local(anchor, own - (reduced < own), cut)
+
+
+@rule(
+    ops("softmax log_softmax"),
+    ops("softmax log_softmax", torch.special),
+    functional("softmax log_softmax"),
+)
+def softmax(
+    call: OpCall, input: Tensor, dim: Any = None, dtype: Any = None, _stacklevel: int = 3
+) -> Route:
+    if axis(dim, input.ndim) is None or not input.numel():
+        return None
+
+    def over_tokens() -> Tensor:
+        result = dtype or input.dtype
+        values = input.to(result).to(acc_dtype(result))
+        shifted = values - values.detach().amax(dim, keepdim=True)
+        weights = shifted.exp()
+        total = weights.sum(dim, keepdim=True)
+        return (shifted - total.log() if "log" in call.name else weights / total).to(result)
+
+    return _along(call, input, dim) or (over_tokens if input.is_floating_point() else None)
+
+
+@rule(functional("softmin"))
+def softmin(
+    call: OpCall, input: Tensor, dim: Any = None, dtype: Any = None, **kwargs: Any
+) -> Route:
+    return None if dim is None else lambda: (-input).softmax(dim, dtype=dtype)
+
+
+@rule(functional("group_norm"))
+def group_norm(call: OpCall, input: Tensor, num_groups: int, **kwargs: Any) -> Route:
+    # torch refuses a batch of one with one value in each group, which a shard may be.
+    if input.ndim < 2 or math.prod(input.shape[1:]) <= num_groups:
+        return None
+    return _along(call, input, list(range(1, input.ndim)))
+
+
+@rule(functional("layer_norm rms_norm"), ops("layer_norm rms_norm", torch))
+def norm_of_last(
+    call: OpCall, input: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
+) -> Route:
+    return _along(call, input, list(range(-len(normalized_shape), 0)))
+
+
+@rule(functional("embedding"))
+def embedding(
+    call: OpCall,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Route:
+    # These three options depend on which ids the whole sequence holds.
+    if max_norm is not None or scale_grad_by_freq or sparse or not isinstance(input, Sharded):
+        return None
+    return call.local(input, checks_values=True)
+
+
+@rule(functional("one_hot"))
+def one_hot(call: OpCall, input: Sharded, num_classes: int = -1) -> Route:
+    if num_classes > 0:
+        return call.local(input, checks_values=True)
+    if num_classes != -1 or not input.numel() or input.dtype != torch.int64:
+        return None
+    return lambda: call.func(input, int(input.max()) + 1)

@@ -1,0 +1,130 @@
+"""Ops that read or write at the indices that a tensor gives, along a named dimension."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_cp._core.collectives import Split, all_reduce
+from dtensor_cp._core.layout import taken
+from dtensor_cp._core.uploads import sent_to
+from dtensor_cp._ops.counting import add_to_bins
+from dtensor_cp._ops.indexing import INDEX_DTYPES
+from dtensor_cp._ops.tokens import in_range, take_tokens
+from dtensor_cp._tensor.rule_table import OpCall, Route, axis, ops, rule
+from dtensor_cp._tensor.sharded import Sharded, shard_as, shard_of
+from dtensor_cp._tensor.views import check_writable, note_write
+
+
+@rule(ops("index_select"))
+def index_select(call: OpCall, input: Tensor, dim: int, index: Tensor) -> Route:
+    along = axis(dim, input.ndim)
+    if along is None or index.ndim != 1 or index.dtype not in INDEX_DTYPES or index is input:
+        return None
+    if not isinstance(input, Sharded):
+        return call.local(call.sharded[0], along, checks_values=True)
+    if along != input._split.dim:
+        return call.local(input, checks_values=True)
+    return lambda: take_tokens(input, in_range(index, input.size(along), 0))
+
+
+@rule(ops("index_add index_add_ index_copy index_copy_"))
+def index_write(
+    call: OpCall, input: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any
+) -> Route:
+    along = axis(dim, input.ndim)
+    if along is None or not isinstance(input, Sharded) or index.dtype not in INDEX_DTYPES:
+        return None
+    expected = (*input.shape[:along], index.numel(), *input.shape[along + 1 :])
+    if index.ndim != 1 or source.shape != expected or index is input or index is source:
+        return None
+    own = input._split.dim
+    if along == own:
+        return partial(_write_tokens, call.name, input, index, source, options)
+    return call.local(
+        input,
+        cut=lambda tensor: None if tensor is index else own,
+        target=input if call.target is input else None,
+        checks_values=True,
+    )
+
+
+def _write_tokens(op: str, x: Any, index: Tensor, source: Tensor, options: Any) -> Tensor:
+    """A source that was picked by the same index, as an expert's tokens are, stays where it is."""
+    (dim, layout), context = x._split, x._context
+    kept, offsets = taken(layout, in_range(index, layout.length, 0), context.ranks.rank)
+    x = x if op.endswith("_") else x.clone()
+    check_writable(x)
+    write = getattr(shard_of(x), op.rstrip("_") + "_")
+    offsets = sent_to(x.device, offsets.to(index.dtype))
+    write(dim, offsets, shard_as(source, Split(dim, kept), context), **options)
+    note_write(x)
+    return x
+
+
+def _aligned_with_index(call: OpCall, input: Tensor, dim: Any, index: Tensor) -> Route:
+    """Gathers and scatters are local if they work along another dimension than the tokens."""
+    along, target = axis(dim, input.ndim), call.target
+    anchor = call.sharded[0] if target is None else target
+    if along is None or not isinstance(anchor, Sharded) or along == anchor._split.dim:
+        return None
+    own, layout = anchor._split
+    if any(t.ndim != input.ndim or t.size(own) != layout.length for t in call.tensors):
+        return None
+    return call.local(anchor, cut=lambda _: own, target=target, checks_values=True)
+
+
+def _can_gather(input: Tensor, along: int | None, index: Tensor) -> bool:
+    """torch does not check this on an empty shard."""
+    if along is None or index.ndim != input.ndim or index.dtype not in INDEX_DTYPES:
+        return False
+    return all(index.size(dim) <= input.size(dim) for dim in range(input.ndim) if dim != along)
+
+
+@rule(ops("gather"))
+def gather(
+    call: OpCall, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
+) -> Route:
+    along, anchor = axis(dim, input.ndim), call.sharded[0]
+    if sparse_grad or call.target is not None or not _can_gather(input, along, index):
+        return None
+    own, layout = anchor._split
+    if along == own and anchor is not input:
+        return call.local(anchor, checks_values=True)
+    if along == own:
+        # Adding up the ranks' picks pays only while there are few of them.
+        few = index.size(own) <= max(layout.length // layout.world_size, 1)
+        return partial(_gather_tokens, anchor, index) if few else None
+    if index.size(own) < input.size(own):  # the rest of the input is not read
+        return lambda: input.narrow(own, 0, index.size(own)).gather(dim, index)
+    return _aligned_with_index(call, input, dim, index)
+
+
+def _gather_tokens(x: Sharded, index: Tensor) -> Tensor:
+    (dim, layout), ranks, shard = x._split, x._context.ranks, shard_of(x)
+    owners, offsets = layout.locate(in_range(index, layout.length, 0))
+    # The tokens of other ranks are read from a row of zeros.
+    padded = torch.cat([shard, shard.new_zeros(x._split.resized(shard.shape, 1))], dim)
+    offsets = offsets.where(owners == ranks.rank, shard.size(dim))
+    return all_reduce(padded.gather(dim, sent_to(shard.device, offsets)), ranks)
+
+
+@rule(ops("take_along_dim"))
+def take_along_dim(call: OpCall, input: Tensor, indices: Tensor, dim: int | None = None) -> Route:
+    return _aligned_with_index(call, input, dim, indices)
+
+
+@rule(ops("scatter scatter_ scatter_reduce scatter_reduce_"))
+def scatter(
+    call: OpCall, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any
+) -> Route:
+    return _aligned_with_index(call, input, dim, index)
+
+
+@rule(ops("scatter_add scatter_add_"))
+def scatter_add(call: OpCall, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Route:
+    if isinstance(index, Sharded) and not isinstance(input, Sharded) and input.ndim == 1:
+        is_valid = index.ndim == 1 and index.dtype in INDEX_DTYPES and axis(dim, 1) == 0
+        return add_to_bins(call, input, index, src) if is_valid else None
+    return _aligned_with_index(call, input, dim, index)

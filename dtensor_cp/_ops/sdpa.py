@@ -1,0 +1,102 @@
+"""torch's attention functions, sent to ours."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from dtensor_cp import _compat
+from dtensor_cp._ops.attention import report_gather, sharded_attention
+from dtensor_cp._tensor.rule_table import OpCall, Route, rule
+from dtensor_cp._tensor.sharded import replicate
+from dtensor_cp.masks._causal import Causal
+
+_CAUSAL = Causal()  # one object, which caches find without comparing fields
+
+
+@rule([F.scaled_dot_product_attention])
+def sdpa(call: OpCall, *args: Any, **kwargs: Any) -> Route:
+    return partial(_sdpa, *args, **kwargs)
+
+
+@rule([F.multi_head_attention_forward])
+def multi_head_attention(call: OpCall, *args: Any, **kwargs: Any) -> Route:
+    return partial(_compat.body_of(call.func), *args, **kwargs)
+
+
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ValueError("query, key and value need at least the dimensions [seq, head_dim].")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must lie between 0 and 1, but is {dropout_p}.")
+    mask = _mask(attn_mask, is_causal, query.size(-2), key.size(-2))
+    if _is_usual(query.shape, key.shape, value.shape, enable_gqa):
+        return sharded_attention(query, key, value, mask, scale=scale, dropout_p=dropout_p)[0]
+    ndim = max(query.ndim, key.ndim, value.ndim)
+    q, k, v = (_with_dims(tensor, max(ndim, 4)) for tensor in (query, key, value))
+
+    heads = [tensor.size(-3) for tensor in (q, k, v)]
+    if not enable_gqa and len(set(heads) - {1}) > 1:
+        raise ValueError(
+            f"query, key and value have {heads[0]}, {heads[1]} and {heads[2]} heads. "
+            "Pass enable_gqa=True if query heads share key heads."
+        )
+    if not enable_gqa and heads[0] < max(heads):
+        q = q.expand(*q.shape[:-3], max(heads), -1, -1)
+    if heads[1] != heads[2]:
+        k, v = (t.repeat_interleave(math.lcm(*heads[1:]) // t.size(-3), -3) for t in (k, v))
+
+    batch = q.shape[:-3]
+    if not batch == k.shape[:-3] == v.shape[:-3] or ndim > 4:
+        batch = torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
+        q, k, v = (_one_batch_dim(tensor, batch) for tensor in (q, k, v))
+        if isinstance(mask, Tensor) and mask.ndim > 3 and ndim > 4:
+            mask = _one_batch_dim(mask, batch)
+    out, _ = sharded_attention(q, k, v, mask, scale=scale, dropout_p=dropout_p)
+    if ndim > 4:
+        return out.unflatten(0, batch)
+    return out if ndim == 4 else out[(0,) * (4 - ndim)]
+
+
+def _is_usual(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+    """Whether nothing broadcasts."""
+    is_4d = len(q) == len(k) == len(v) == 4
+    return is_4d and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
+
+
+def _mask(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Any:
+    if isinstance(attn_mask, CausalBias):
+        if is_causal:
+            raise ValueError("Pass either a CausalBias or is_causal=True, not both.")
+        lower_right = attn_mask.variant == CausalVariant.LOWER_RIGHT
+        return Causal(k_len - q_len if lower_right else 0)
+    if attn_mask is None:
+        return _CAUSAL if is_causal else None
+    report_gather("attn_mask", attn_mask, q_len, k_len)
+    mask = replicate(attn_mask)
+    if not is_causal:
+        return mask
+    seen = torch.ones(q_len, k_len, dtype=torch.bool, device=mask.device).tril_()
+    return mask.where(seen, False if mask.dtype == torch.bool else -math.inf)
+
+
+def _with_dims(tensor: Tensor, ndim: int) -> Tensor:
+    return tensor if tensor.ndim == ndim else tensor[(None,) * (ndim - tensor.ndim)]
+
+
+def _one_batch_dim(tensor: Tensor, batch: torch.Size) -> Tensor:
+    return tensor.expand(*batch, *tensor.shape[-3:]).flatten(0, -4)

@@ -1,0 +1,215 @@
+"""Remembers what the rules answered, since every layer of a model asks the same questions.
+
+A rule looks only at shapes and placements, so a call with the same key has the same route.
+Only the plainest routes are kept: one op on floating-point tensors, which changes nothing in place,
+sends nothing, and gives one sharded result. They live in the memo of the tensors' context.
+
+Every op of a model passes through `take`, which has a twin in _compat/extension/shortcuts.h.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
+
+from dtensor_cp import _compat
+from dtensor_cp._compat import are_overrides_on, has_function_modes, is_any_autocast_enabled
+from dtensor_cp._core.collectives import Split, reshard
+from dtensor_cp._core.trees import tensors_in
+from dtensor_cp._tensor.aliases import Aliases
+from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.meta import OpCache, ShardMeta, in_memory_order, keep
+from dtensor_cp._tensor.rule_table import AlongTokens, LocalLength, LocalOp, map_arguments
+from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, grad_shard, shard_of, wrap_as
+from dtensor_cp._tensor.twins import Twins
+from dtensor_cp._tensor.views import note_view
+
+_CONSTANTS = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
+_SEQUENCES = {tuple, list, torch.Size}
+_SHARDED, _PLAIN = {Sharded, ShardedDTensor}, {Tensor, nn.Parameter}
+_STRIDED = torch.strided
+
+
+@dataclass(slots=True)
+class Shortcut:
+    func: Callable[..., Any]
+    in_list: bool  # whether the tensors come in one list, and not one by one
+    rest: Sequence[Any]  # the arguments after the tensors
+    kwargs: dict[str, Any]
+    cuts: Sequence[Split | None]  # for each tensor; None for a plain one that is used whole
+    anchor: int
+    form: ShardMeta
+    own_strides: tuple[int, ...]  # the shard's, which were in the order of the form's
+    is_alias: bool
+    is_view: bool
+
+
+def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Sharded | None:
+    """What `dispatch.run_local` would give, or None if no shortcut is known."""
+    tensors: list[Any] = []
+    key = _key(func, args, kwargs, tensors)
+    for tensor in tensors:
+        if type(tensor) in _SHARDED:
+            break
+    else:
+        return None
+    if (shortcut := tensor._context.cache.shortcuts.get(key)) is None:
+        return None
+    anchor = tensors[shortcut.anchor]
+    context = anchor._context
+    operands: list[Any] = []
+    for tensor in tensors:
+        if type(tensor) in _SHARDED:
+            operands.append(shard_of(tensor))
+        elif (cut := shortcut.cuts[len(operands)]) is None:
+            operands.append(context.all_reduce_grad(tensor))
+        else:
+            operands.append(reshard(tensor, None, cut, context.ranks))
+    first = operands[0]
+    if shortcut.in_list:
+        operands = [operands]
+    operands += shortcut.rest
+    func, kwargs = shortcut.func, shortcut.kwargs
+    shard = func(*operands, **kwargs) if kwargs else func(*operands)
+    if shard is first and tensors[0] is anchor:
+        return anchor
+    return _result(shard, shortcut, anchor)
+
+
+def _result(shard: Tensor, shortcut: Shortcut, anchor: Sharded) -> Sharded:
+    form, context = shortcut.form, anchor._context
+    if not shortcut.is_alias and shard.stride() != shortcut.own_strides:
+        shard = in_memory_order(shard, form.strides)
+    if shard.dtype is not form.dtype:  # as under an autocast to another dtype
+        form = context.cache.meta_of(shard, form.split, form.strides)
+    result = wrap_as(shard, form, context)
+    if shortcut.is_alias:
+        note_view(result, anchor, not shortcut.is_view)
+    return result
+
+
+def _key(func: Any, args: Any, kwargs: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
+    """None if an argument is one that no shortcut could stand for. It fills ``tensors``."""
+    key = [func, is_grad_enabled(), is_inference_mode_enabled(), is_any_autocast_enabled()]
+    if kwargs:
+        key += kwargs
+        args = *args, *kwargs.values()
+    return tuple(key) if _describe(args, key, tensors) else None
+
+
+def _describe(values: Any, key: list[Any], tensors: list[Any]) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind in _SHARDED:
+            key.append(value._meta)
+            tensors.append(value)
+        elif kind is int:
+            key.append(value)
+        elif kind in _CONSTANTS:
+            key += kind, value
+        elif kind in _PLAIN and value.layout is _STRIDED:
+            key += value.shape, value.stride(), value.dtype
+            tensors.append(value)
+        elif kind is float:
+            key += kind, value.hex()  # -0.0 equals 0.0
+        elif kind in _SEQUENCES or kind is slice:
+            items = (value.start, value.stop, value.step) if kind is slice else value
+            key += kind, len(items)
+            if not _describe(items, key, tensors):
+                return False
+        else:
+            return False
+    return True
+
+
+TAKE = Twins(
+    take,
+    **{
+        kind.__name__: kind
+        for kind in (ShardedDTensor, Tensor, Aliases, Context, OpCache, ShardMeta, Shortcut)
+    },
+    plain=_PLAIN,
+    constants=_CONSTANTS,
+    sequences=_SEQUENCES,
+    is_any_autocast_enabled=is_any_autocast_enabled,
+    shard_of=shard_of,
+    share=Context.share,
+    move=move,
+    result=_result,
+    make_wrapper=_compat.make_wrapper,
+    strided=_STRIDED,
+    grad_shard=grad_shard,
+    note_view=note_view,
+)
+
+
+def remember(func: Any, args: Any, kwargs: dict[str, Any], route: LocalOp, result: Any) -> None:
+    anchor, split = route.anchor, route.split
+    if split is None or route.target is not None or route.random or route.checks_values:
+        return
+    # A function that a rule made may hold more than the key says.
+    if not isinstance(result, Sharded) or getattr(route.func, "__module__", "") == "functools":
+        return
+    if "<locals>" in getattr(route.func, "__qualname__", "") and route.func is not func:
+        return
+    tensors: list[Any] = []
+    if (key := _key(func, args, kwargs, tensors)) is None:
+        return
+    in_list = type(route.args[0]) in (list, tuple) if route.args else False
+    operands = route.args[0] if in_list else route.args[: len(tensors)]
+    given = [one.tensor if isinstance(one, AlongTokens) else one for one in operands]
+    ids = list(map(id, tensors))
+    if list(map(id, given)) != ids or len(set(ids)) < len(ids) or id(anchor) not in ids:
+        return
+    layout, memo = anchor._split.layout, anchor._context.cache
+    cuts = [Split(one.dim, layout) if isinstance(one, AlongTokens) else None for one in operands]
+    for tensor, cut in zip(tensors, cuts, strict=True):
+        if not tensor.dtype.is_floating_point:
+            return
+        if type(tensor) in _SHARDED and (cut != tensor._split or tensor._context.cache is not memo):
+            return
+    length = split.layout.sizes[anchor._context.ranks.rank]
+    rest, kwargs = map_arguments(
+        lambda value: length if value is LocalLength else value,
+        route.args[1 if in_list else len(tensors) :],
+        route.kwargs,
+    )
+    if tensors_in((rest, kwargs)):
+        return
+    twin = route.twins[0] if route.twins else None
+    shortcut = Shortcut(
+        *(route.func, in_list, rest, kwargs, cuts, ids.index(id(anchor))),
+        form=memo.meta_of(result._shard, split, route.strides if twin is None else twin.stride()),
+        own_strides=result._shard.stride(),
+        is_alias=twin is not None,
+        is_view=twin is not None and _compat.is_view(twin),
+    )
+    keep(memo.shortcuts, key, shortcut)
+
+
+def _looking_first(name: str, func: Any) -> Any:
+    """A method that looks for a shortcut before torch parses its arguments and calls us back."""
+    general = getattr(Tensor, name)
+
+    @_compat.never_compiled
+    @wraps(general)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if are_overrides_on() and not has_function_modes():
+            result = TAKE.call(func, args, kwargs)
+            if result is not None:
+                return result
+        return general(*args, **kwargs)
+
+    return method
+
+
+# The commonest methods, and the name under which each reaches `__torch_function__`.
+_METHODS = "__getitem__ contiguous float mean permute pow reshape sum to transpose unsqueeze view"
+_OPERATORS = {f"__{name}__": name for name in ("add", "sub", "mul", "neg")}
+for _name, _op in ({name: name for name in _METHODS.split()} | _OPERATORS).items():
+    setattr(ShardedDTensor, _name, _looking_first(_name, getattr(Tensor, _op)))

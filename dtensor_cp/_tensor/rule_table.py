@@ -1,0 +1,206 @@
+"""What an op rule is given, and what it answers.
+
+A rule looks only at shapes and placements, and computes nothing. It answers with
+
+- a `LocalOp`: run this call on each rank's shards;
+- a function without arguments, which composes the result from other ops and collectives; or
+- None: gather the sequence, which is always exact.
+
+A rule that is unsure, or finds the call invalid, answers None; torch then raises its own error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dtensor_cp._core.collectives import Split
+from dtensor_cp._tensor.meta import CONTIGUOUS
+from dtensor_cp._tensor.sharded import Sharded
+
+
+@dataclass(slots=True)
+class AlongTokens:
+    """An operand whose dimension ``dim`` runs along the tokens. Other operands are used whole."""
+
+    tensor: Tensor
+    dim: int
+
+
+class LocalLength:
+    """In the arguments of a `LocalOp`, the number of tokens in this rank's part of the result."""
+
+
+@dataclass(slots=True)
+class LocalOp:
+    func: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    anchor: Sharded  # the operands are cut by its layout
+    split: Split | None  # of the results; None if they are the ranks' parts of a sum
+    twins: Sequence[Tensor] = ()  # for views of the anchor: meta tensors with their global strides
+    target: Sharded | None = None  # what the op changes in place
+    random: bool = False
+    strides: Sequence[int] = CONTIGUOUS  # of a new result; see Note [Strides]
+    checks_values: bool = False  # whether a bad value, such as an index, makes the op raise
+
+
+Route = LocalOp | Callable[[], Any] | None
+_Rule = TypeVar("_Rule", bound=Callable[..., Route])
+OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in OPERATORS.split()} | {"__setitem__"}
+
+
+@dataclass(slots=True)
+class OpCall:
+    func: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+    sharded: list[Sharded]
+
+    @property
+    def name(self) -> str:
+        return op_name(self.func)
+
+    @property
+    def target(self) -> Any:
+        """The argument that the op writes to, or None."""
+        return written_argument(self.name, self.args, self.kwargs)
+
+    def local(
+        self,
+        anchor: Sharded,
+        dim: int | None = None,
+        cut: Callable[[Tensor], int | None] | None = None,
+        **options: Any,
+    ) -> LocalOp:
+        """This very call on shards, with the tokens along ``dim`` of the result.
+
+        ``cut`` gives each operand's token dimension. By default only the anchor has one, and the
+        result has the same.
+        """
+        own_dim, layout = anchor._split
+
+        def marked(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            at = cut(value) if cut else own_dim if value is anchor else None
+            return value if at is None else AlongTokens(value, at)
+
+        args, kwargs = map_arguments(marked, self.args, self.kwargs)
+        split = anchor._split if dim is None or dim == own_dim else Split(dim, layout)
+        return LocalOp(self.func, args, kwargs, anchor, split, **options)
+
+
+def map_arguments(
+    function: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Applies ``function`` to each argument, and inside plain lists and tuples."""
+    mapped = [_mapped(function, arg) for arg in args]
+    return mapped, {name: _mapped(function, value) for name, value in kwargs.items()}
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep the op's tensors alive.
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(function, item) for item in value])
+    return function(value)
+
+
+def op_name(func: Any) -> str:
+    name = getattr(func, "__name__", str(func))
+    return func.__self__.__name__ if name == "__get__" else name.partition(".")[0]
+
+
+def written_argument(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    in_place = name in _IN_PLACE_OPERATORS if name.endswith("__") else name.endswith("_")
+    if in_place or kwargs.get("inplace"):
+        return args[0] if args else kwargs.get("input", kwargs.get("tensor"))
+    return kwargs.get("out")
+
+
+RULES: dict[Any, Callable[..., Route]] = {}
+
+
+def ops(names: str, *spaces: Any) -> list[Any]:
+    """The functions with these names: by default, torch's and the tensor's methods."""
+    found = []
+    for name in names.split():
+        for space in spaces or (torch, Tensor):
+            op: Any = getattr(space, name, None)
+            if space is Tensor and hasattr(op, "__set__"):  # a property, such as `T`
+                op = op.__get__
+            if callable(op):
+                found.append(op)
+    return found
+
+
+def functional(names: str) -> list[Any]:
+    return ops(names, F)
+
+
+def rule(*groups: Iterable[Any]) -> Callable[[_Rule], _Rule]:
+    """Registers ``function(call, *args, **kwargs)``. Arguments that it cannot take mean None."""
+
+    def register(function: _Rule) -> _Rule:
+        RULES.update((op, function) for group in groups for op in group)
+        return function
+
+    return register
+
+
+def axis(dim: Any, ndim: int) -> int | None:
+    """``dim`` counted from the front, or None if it is not a valid dimension."""
+    return dim % ndim if type(dim) is int and -ndim <= dim < ndim else None
+
+
+def axes(dims: Any, ndim: int) -> tuple[int, ...] | None:
+    """The same for one dimension or several. None and an empty list stand for all."""
+    listed = dims if isinstance(dims, (list, tuple)) else [] if dims is None else [dims]
+    found = {axis(dim, ndim) for dim in listed}
+    if None in found or len(found) != len(listed):
+        return None
+    return tuple(sorted(dim for dim in found if dim is not None)) or tuple(range(ndim))
+
+
+def broadcast(tensors: Iterable[Tensor]) -> tuple[int, ...] | None:
+    """The common shape, or None. Much cheaper than torch's function."""
+    result: tuple[int, ...] = ()
+    for tensor in tensors:
+        shape = tensor.shape
+        if shape == result:
+            continue
+        long, short = (list(shape), result) if len(shape) > len(result) else (list(result), shape)
+        for i, size in enumerate(short, start=len(long) - len(short)):
+            if long[i] == 1:
+                long[i] = size
+            elif size not in (1, long[i]):
+                return None
+        result = tuple(long)
+    return result
+
+
+def spanning(
+    candidates: Iterable[Tensor], shape: Sequence[int]
+) -> tuple[Sharded, int, Callable[[Tensor], int | None]] | None:
+    """For operands that broadcast to ``shape``: an anchor, the token dimension, and a ``cut``."""
+    for anchor in candidates:
+        if not isinstance(anchor, Sharded):
+            continue
+        from_end, length = anchor._split.dim - anchor.ndim, anchor._split.layout.length
+        if shape[from_end] == length:
+            break
+    else:
+        return None
+
+    def cut(tensor: Tensor) -> int | None:
+        dim = tensor.ndim + from_end
+        return dim if dim >= 0 and tensor.shape[dim] == length else None
+
+    return anchor, len(shape) + from_end, cut
