@@ -1,6 +1,6 @@
 """The host time that the style adds, on a Llama so small that its compute is negligible.
 
-    OMP_NUM_THREADS=1 python benchmarks/host_time.py [--repeats N] [--uncompiled]
+    OMP_NUM_THREADS=1 python benchmarks/host_time.py [--repeats N]
 
 It runs rank 0 of two with collectives that do nothing. A layer's time is the slope
 between a shallow and a deep model, forward plus backward. Models take turns, and times are medians.
@@ -21,7 +21,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from dtensor_cp import ContextParallel
-from dtensor_cp._tensor import twins
 
 SHALLOW, DEEP = 2, 18
 IDS = torch.arange(16)[None]
@@ -52,11 +51,10 @@ def models() -> dict[tuple[str, int], nn.Module]:
     return made
 
 
-def run(repeats: int, compiled: bool = True) -> str:
-    twins.use(library := twins.built() if compiled else None)
-    rivals = models()
-    runs = [{key: step(model) for key, model in rivals.items()} for _ in range(repeats + 3)][3:]
-    times = {key: 1000 * median(run[key] for run in runs) for key in rivals}
+def run(repeats: int) -> str:
+    candidates = models()
+    runs = [{key: step(model) for key, model in candidates.items()} for _ in range(repeats + 3)][3:]
+    times = {key: 1000 * median(run[key] for run in runs) for key in candidates}
     layer = {
         n: (times[n, DEEP] - times[n, SHALLOW]) / (DEEP - SHALLOW) for n in ("plain", "styled")
     }
@@ -67,12 +65,7 @@ def run(repeats: int, compiled: bool = True) -> str:
     ]
     return tabulate(
         rows,
-        [
-            "compiled dispatch" if library else "dispatch in Python",
-            "plain, ms",
-            "styled, ms",
-            "added / plain",
-        ],
+        ["", "plain, ms", "styled, ms", "added / plain"],
         floatfmt=".2f",
     )
 
@@ -80,6 +73,5 @@ def run(repeats: int, compiled: bool = True) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=40)
-    parser.add_argument("--uncompiled", action="store_true", help="as without a compiler")
     options = parser.parse_args()
-    print(run(options.repeats, not options.uncompiled))
+    print(run(options.repeats))

@@ -220,28 +220,28 @@ MUTANTS = {
         "",
         "integrations/test_transformers.py -k gpt_oss",
     ),
-    "memo: attention forgets its scale": (
+    "op cache: attention forgets its scale": (
         "_ops/attention.py",
         "settings = scale, strategy, context.strategy",
         "settings = strategy, context.strategy",
         "tensor/test_op_cache.py -k attention",
     ),
-    "memo: a result keeps the first dtype": (
+    "op cache: a result keeps the first dtype": (
         "_tensor/op_cache.py",
-        "if shard.dtype is not form.dtype:",
+        "if shard.dtype is not meta.dtype:",
         "if False:",
         "tensor/test_op_cache.py -k autocast",
     ),
-    "twin: a stale view is read": (
-        "_compat/extension/shortcuts.h",
-        "if (!own.is_none() && is_true(aliases.may_be_stale(own))) return false;",
-        "",
+    "op cache: a stale view is read": (
+        "_tensor/sharded.py",
+        "aliases.check_before_read()",
+        "pass",
         "tensor/test_op_cache.py -k stale",
     ),
-    "twin: a custom function's node is bypassed": (
-        "_compat/extension/shortcuts.h",
-        "checked(torch::autograd::functionToPyObject(node)).is(x._node(value)) &&",
-        "",
+    "op cache: a custom function's node is bypassed": (
+        "_tensor/sharded.py",
+        "if node is x._node and not is_leaf:",
+        "if not is_leaf:",
         "tensor/test_op_cache.py -k custom",
     ),
     "messages: memory in use is handed out": (

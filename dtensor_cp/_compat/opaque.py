@@ -19,7 +19,7 @@ from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_p
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._subclasses.fake_tensor import FakeTensor
 
-from dtensor_cp._compat import patches
+from dtensor_cp._compat import dynamo
 
 _Recipe = Callable[[tuple[Any, ...]], Any]  # makes a value from the node's arguments
 
@@ -35,7 +35,7 @@ def trace_as_one_node(function: Any, example: Callable[..., Any], described: set
             try:
                 given = inspect.signature(function).bind(*args, **kwargs).arguments
                 known = {name: given[name].realize() for name in described & set(given)}
-                if patches.tracing_shards():
+                if dynamo.tracing_shards():
                     return _record(tx, function, example, {**given, **known}, set(known))
             except (NotImplementedError, TypeError):
                 pass

@@ -3,12 +3,13 @@
 Note [Compiling]
 Dynamo traces a sharded tensor as a plain one of the global shape, so its graph is the single-device
 one and holds for every layout. We run that graph on the real tensors. Each stretch of ops whose
-rules say `Local` becomes a *segment*: a graph over plain shards with a dynamic number of tokens,
+rules say `LocalOp` becomes a *segment*: a graph over plain shards with a dynamic number of tokens,
 which goes to the user's backend. The ops between segments, attention among them, run as in eager
 mode. So compiled code has the same rules as eager code, and no others.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,13 +17,14 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from dtensor_cp import _compat
+from dtensor_cp._compat import dynamo, patches
 from dtensor_cp._compile.segments import Segment, SegmentBuilder, Values, evaluate, has_tokens
 from dtensor_cp._core.layout import Layout
-from dtensor_cp._core.states import empty_state
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.local import LocalTensor, as_plain, draws_random, make_local, own_seed
+from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor
 
 # Code that uses these names may ask whether a tensor is sharded, and Dynamo would answer no.
-SHARD_AWARE = {"to_local", "full_tensor", "redistribute", "placements", "device_mesh", "DTensor"}
+_SHARD_AWARE = {"to_local", "full_tensor", "redistribute", "placements", "device_mesh", "DTensor"}
 _MAX_SEGMENTS = 1024
 
 
@@ -47,15 +49,6 @@ def _checkpointed(run: Any, kept_options: dict[str, Any]) -> Any:
         return checkpoint(run, *args, **{**options, **kept_options, "use_reentrant": False})
 
     return checkpointed
-
-
-def attention_example(q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False) -> Any:
-    """For tracing: tensors that are like the results of `attention` in all but their values."""
-    corner = q[..., :1, :1]
-    dtype = (corner @ corner).dtype  # as under autocast
-    out, lse = empty_state(q, v.size(-1))
-    history = q.sum() + k.sum() + v.sum()
-    return ((out + history).to(dtype), lse + history) if return_lse else (out + history).to(dtype)
 
 
 class _Runner:
@@ -117,3 +110,35 @@ def _signature(value: Any, seen: dict[Layout | int, int]) -> Hashable:
     if not isinstance(value, Sharded):
         return facts
     return facts, value._split.dim, seen.setdefault(value._split.layout, len(seen))
+
+
+def on_local_tensors(compiled: Callable[..., Any], module: fx.GraphModule, are_local: Any) -> Any:
+    """What to run in place of ``compiled``, whose graph was traced with plain tensors."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    local = {node for node, is_local in zip(inputs, are_local, strict=True) if is_local}
+    for node in module.graph.nodes:
+        if local.intersection(node.all_input_nodes):
+            local.add(node)
+    bodies = [part for part in module.modules() if isinstance(part, fx.GraphModule)][1:]
+    draws = any(map(_node_draws, [*local, *(n for body in bodies for n in body.graph.nodes)]))
+    places = [i for i, node in enumerate(module.graph.output_node().args[0]) if node in local]  # type: ignore[arg-type]
+
+    def run(*args: Any) -> Any:
+        first = next(arg for arg in args if isinstance(arg, LocalTensor))
+        with own_seed(first) if draws else nullcontext():
+            results = compiled(*map(as_plain, args))
+        make_local([results[i] for i in places], args, first._context)
+        return results
+
+    return run
+
+
+def _node_draws(node: fx.Node) -> bool:
+    func = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
+    return draws_random(func, node.args, node.kwargs)
+
+
+@patches.on_first_use
+def _register_with_dynamo() -> None:
+    dynamo.trace_as_plain([Sharded, ShardedDTensor], compile_graph, _SHARD_AWARE)
+    dynamo.trace_without_class(LocalTensor, on_local_tensors)

@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from dtensor_cp import _compat
-from dtensor_cp._core.calls import emit
+from dtensor_cp._core.calls import emit, op_name, written_argument
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._tensor import dispatch
-from dtensor_cp._tensor.rule_table import RULES, AlongTokens, LocalOp, op_name, written_argument
+from dtensor_cp._tensor.rule_table import RULES, AlongTokens, LocalOp
 from dtensor_cp._tensor.sharded import Sharded, wrap
 from dtensor_cp._tensor.views import note_view
 
@@ -174,7 +174,7 @@ class SegmentBuilder:
             result = route.func(*fakes, **fake_kwargs)
         handle = emit(self._graph, route.func, *arguments(0))
         self._inner[node] = dispatch.wrap_results(result, route)
-        is_view = bool(route.twins) or (bool(fakes) and result is fakes[0])
+        is_view = bool(route.meta_views) or (bool(fakes) and result is fakes[0])
         stand_ins: list[Any] = tensors_in(self._inner[node])
         for i, (x, shard) in enumerate(zip(stand_ins, tensors_in(result), strict=True)):
             item = (

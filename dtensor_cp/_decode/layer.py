@@ -21,10 +21,10 @@ from dtensor_cp._decode.tree import finished
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.merging import merged
 from dtensor_cp._kernels.registry import decoded_state
-from dtensor_cp._ops import factories
-from dtensor_cp._ops.attention import adopted, autocasted
+from dtensor_cp._ops.attention import autocasted
 from dtensor_cp._tensor.context import Context, ranks_of
-from dtensor_cp._tensor.sharded import Sharded, shard_as, wrap
+from dtensor_cp._tensor.placing import mixed_meshes
+from dtensor_cp._tensor.sharded import Sharded, adopt, shard_as, wrap
 from dtensor_cp.placements import ZigZagShard
 
 SEQ = 2
@@ -52,7 +52,7 @@ class Layer:
         return twin
 
     def append(self, k: Tensor, v: Tensor) -> None:
-        k, v = self.adopted(k), self.adopted(v)
+        k, v = self.adopt(k), self.adopt(v)
         self._check_new(k, v)
         count, ranks = k.size(SEQ), self.ranks
         splits = [tensor._split for tensor in (k, v) if isinstance(tensor, Sharded)]
@@ -71,11 +71,11 @@ class Layer:
             self.pages.append(k, v, offsets + self.length)
         self.length += count
 
-    def adopted(self, tensor: Tensor) -> Tensor:
+    def adopt(self, tensor: Tensor) -> Tensor:
         """As `attention` would take it. Under autocast, rotated keys come wider than values."""
         if isinstance(tensor, DTensor) and tensor.device_mesh != self.mesh:
-            raise factories.mixed_meshes(self.mesh, tensor.device_mesh)
-        return autocasted(adopted(tensor))
+            raise mixed_meshes(self.mesh, tensor.device_mesh)
+        return autocasted(adopt(tensor))
 
     def _check_new(self, k: Tensor, v: Tensor) -> None:
         check_keys(k, v)

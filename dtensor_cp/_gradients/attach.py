@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from dtensor_cp import _compat
-from dtensor_cp._tensor.twins import Twins
 
 Backward = Callable[[Any, Any], Tensor | None]
 _NOT_COMPILED = (
@@ -45,6 +44,3 @@ def attach(
     given = [result, (backward, state), wants_zeros]
     (_Attached.apply if _compat.in_transform() else _apply)(source, given)
     return given[3]
-
-
-ATTACH = Twins(attach, refusal=_NOT_COMPILED, node_class=torch.autograd.graph.Node)

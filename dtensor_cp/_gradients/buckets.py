@@ -22,7 +22,7 @@ from dtensor_cp._compat import engine
 from dtensor_cp._core.collectives import Ranks, all_reduce
 from dtensor_cp._core.failures import collective
 from dtensor_cp._core.states import acc_dtype
-from dtensor_cp._gradients.attach import ATTACH
+from dtensor_cp._gradients.attach import attach
 
 _BUCKET_BYTES = 25 * 2**20
 # From a node and a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
@@ -187,11 +187,11 @@ class _Ticket:
 def _waiting(parameter: Tensor, queue: _Queue) -> tuple[Tensor, _Ticket]:
     source, ticket = local_part(parameter), _Ticket(queue)
     waiting = source.detach()
-    ATTACH.call(waiting, source, _Ticket.wait, ticket, False)
+    attach(waiting, source, _Ticket.wait, ticket, False)
     return waiting, ticket
 
 
 def _submitting(waiting: Tensor, ticket: _Ticket, handover: Handover | None) -> Tensor:
     shared, ticket.handover = waiting.detach(), handover
-    ATTACH.call(shared, waiting, _Ticket.submit, ticket, True)
+    attach(shared, waiting, _Ticket.submit, ticket, True)
     return shared

@@ -37,8 +37,8 @@ from dtensor_cp._gradients.local_work import (
     known_kind,
     mark,
     parameters_are_whole,
+    trail,
 )
-from dtensor_cp._tensor.local import trail
 
 _FACTOR = "dtensor_cp factor"  # in the metadata of an entry
 _HIDDEN = (

@@ -11,6 +11,7 @@ part is multiplied by W on its way into such a node, and what comes out at a who
 averaged. That turns the parts into their sum, and leaves a true gradient as it is.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
@@ -48,6 +49,15 @@ class GradKind(Enum):
     LOCAL = auto()  # it takes this rank's gradient as it is
     REPLICATED = auto()  # it takes the true gradient
     AVERAGED = auto()  # it takes any gradient whose mean over the ranks is the true one
+
+
+class _Trail(threading.local):
+    """Whether the code last made shards, or joined them. It tells what a custom function gives."""
+
+    is_local = False
+
+
+trail = _Trail()
 
 
 class Edge(NamedTuple):

@@ -1,7 +1,15 @@
-"""The op rules, by family. `routes` says what a rule is."""
+"""What each of torch's ops does on sharded tensors. A file registers its rules when it is imported.
 
+`_tensor/rule_table.py` says what a rule is.
+"""
+
+from dtensor_cp._compile import graphs  # noqa: F401
 from dtensor_cp._ops import (  # noqa: F401
+    autograd,
     counting,
+    custom_functions,
+    encoder,
+    factories,
     indexing,
     joining,
     layers,

@@ -8,26 +8,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
 from dtensor_cp._attention.dispatch import prepare_across_ranks, run_schedule
 from dtensor_cp._attention.exchange import over
 from dtensor_cp._checks.rank_check import RankCheck
+from dtensor_cp._compat import patches
+from dtensor_cp._compat.opaque import trace_as_one_node
 from dtensor_cp._core.collectives import Split, reshard
 from dtensor_cp._core.failures import refuse_jit_trace
 from dtensor_cp._core.layout import Layout, consecutive, zigzag
 from dtensor_cp._core.seeds import draw_seed
-from dtensor_cp._core.states import acc_dtype
+from dtensor_cp._core.states import acc_dtype, empty_state
 from dtensor_cp._kernels.interface import Problem
-from dtensor_cp._ops import factories
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._planning.schedules import SPARSE, check_strategy
 from dtensor_cp._planning.ulysses import split_heads
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.meta import keep
-from dtensor_cp._tensor.sharded import Sharded, replicate, shard_as, shard_of, wrap
+from dtensor_cp._tensor.placing import mixed_meshes
+from dtensor_cp._tensor.sharded import Sharded, adopt, replicate, shard_as, shard_of, wrap
 from dtensor_cp.masks._base import Mask
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._convert import as_mask
@@ -101,7 +102,7 @@ def sharded_attention(
     detach_lse: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Asking for a detached lse changes no kernel, and so no rounding and no dropout mask."""
-    q, k, v = adopted(q), adopted(k), adopted(v)
+    q, k, v = adopt(q), adopt(k), adopt(v)
     if _compat.is_any_autocast_enabled():
         q, k, v = map(autocasted, (q, k, v))
     is_plain = score_mod is None and sinks is None and not (dropout_p or return_lse)
@@ -142,11 +143,11 @@ def sharded_attention(
     rank = context.ranks.rank if context else 0
 
     def shared(tensor: Tensor) -> Tensor:
-        whole = replicate(adopted(tensor))
+        whole = replicate(adopt(tensor))
         return context.all_reduce_grad(whole) if context else whole
 
     def reported(op: str, tensor: Tensor) -> Tensor:
-        tensor = adopted(tensor)
+        tensor = adopt(tensor)
         report_gather(op, tensor, q.size(_SEQ), k.size(_SEQ))
         return shared(tensor)
 
@@ -231,11 +232,6 @@ def _recalled(key: tuple[Any, ...], q: Any, k: Any, v: Any) -> Tensor | None:
     return wrap(prepared(shard_of(q), shard_of(k), shard_of(v))[0], q._split, q._context)
 
 
-def adopted(tensor: Tensor) -> Tensor:
-    is_stock = isinstance(tensor, DTensor) and not isinstance(tensor, Sharded)
-    return factories.adopt(tensor) if is_stock else tensor  # type: ignore[arg-type]
-
-
 def autocasted(tensor: Tensor) -> Tensor:
     device = tensor.device.type
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -287,7 +283,7 @@ def _common_context(*tensors: Tensor) -> Context | None:
     contexts = [tensor._context for tensor in tensors if isinstance(tensor, Sharded)]
     for other in contexts[1:]:
         if other.mesh != contexts[0].mesh:
-            raise factories.mixed_meshes(contexts[0].mesh, other.mesh)
+            raise mixed_meshes(contexts[0].mesh, other.mesh)
     return contexts[0] if contexts else None
 
 
@@ -314,3 +310,17 @@ def _placed_like(q: Tensor, shard: Tensor, rows: Split, context: Context) -> Ten
         moved = reshard(shard.permute(order), source, to, context.ranks)
         shard = moved.movedim(list(range(shard.ndim)), order)
     return shard if target is None else wrap(shard, target, context)
+
+
+def _example(q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False) -> Any:
+    """For tracing: tensors that are like the results of `attention` in all but their values."""
+    corner = q[..., :1, :1]
+    dtype = (corner @ corner).dtype  # as under autocast
+    out, lse = empty_state(q, v.size(-1))
+    history = q.sum() + k.sum() + v.sum()
+    return ((out + history).to(dtype), lse + history) if return_lse else (out + history).to(dtype)
+
+
+@patches.on_first_use
+def _register_with_dynamo() -> None:
+    trace_as_one_node(attention, _example, {"q", "k", "v", "return_lse"})

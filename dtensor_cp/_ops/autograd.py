@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._tensor.rule_table import op_name, ops
+from dtensor_cp._core.calls import op_name, ops
 from dtensor_cp._tensor.sharded import (
+    HANDLERS,
     Sharded,
     ShardedDTensor,
     bypassing_shard,
@@ -29,7 +30,7 @@ def _on_shard(func: Any, x: Sharded, *args: Any, **kwargs: Any) -> Any:
     return func(x._shard, *args, **kwargs)
 
 
-def _on_empty_twins(func: Any, *args: Any) -> Any:
+def _on_empty_tensors(func: Any, *args: Any) -> Any:
     """For questions that the dtypes and numbers of dimensions answer."""
     return func(*(a._shard.new_empty([0] * a.ndim) if isinstance(a, Sharded) else a for a in args))
 
@@ -169,25 +170,20 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
     )
 
 
-WRAPPER_OPS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(
-        ops(
-            "size dim ndimension numel nelement stride storage_offset element_size is_contiguous "
-            "dim_order is_floating_point is_complex is_signed is_inference is_same_size get_device "
-            "__len__ __hash__ __dir__ requires_grad_ detach_ register_post_accumulate_grad_hook "
-            # A wrapper's storage is empty, and raises if it is read.
-            "untyped_storage _is_view"
-        ),
-        _on_wrapper,
-    ),
-    **dict.fromkeys(ops("is_conj is_neg is_pinned is_shared record_stream"), _on_shard),
-    **dict.fromkeys(
-        ops(
-            "data_ptr storage set_ resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ "
-            "t_ swapaxes_ swapdims_ share_memory_ __dlpack__ as_subclass"
-        ),
-        _refused,
-    ),
+_OF_WRAPPER = """
+    size dim ndimension numel nelement stride storage_offset element_size is_contiguous dim_order
+    is_floating_point is_complex is_signed is_inference is_same_size get_device __len__ __hash__
+    __dir__ requires_grad_ detach_ register_post_accumulate_grad_hook untyped_storage _is_view
+"""  # A wrapper's storage is empty, and raises if it is read.
+_OF_SHARD = "is_conj is_neg is_pinned is_shared record_stream"
+_OF_MEMORY = """
+    data_ptr storage set_ resize_ resize_as_ as_strided_ squeeze_ unsqueeze_ transpose_ t_ swapaxes_
+    swapdims_ share_memory_ __dlpack__ as_subclass
+"""
+HANDLERS |= dict.fromkeys(ops(_OF_WRAPPER), _on_wrapper)
+HANDLERS |= dict.fromkeys(ops(_OF_SHARD), _on_shard)
+HANDLERS |= dict.fromkeys(ops(_OF_MEMORY), _refused)
+HANDLERS |= {
     Tensor.retain_grad: _retain_grad,
     Tensor.data.__set__: _refused,  # type: ignore[attr-defined]
     Tensor.grad.__get__: _get_grad,  # type: ignore[union-attr]
@@ -196,5 +192,5 @@ WRAPPER_OPS: dict[Any, Callable[..., Any]] = {
     Tensor.backward: _tensor_backward,
     torch.autograd.backward: _backward,
     torch.autograd.grad: _grad,
-    torch.result_type: _on_empty_twins,
+    torch.result_type: _on_empty_tensors,
 }

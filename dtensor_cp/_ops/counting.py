@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp._core.calls import ops
 from dtensor_cp._tensor import dispatch
-from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, ops, rule
+from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, rule
 from dtensor_cp._tensor.sharded import Sharded
 
 

@@ -10,18 +10,24 @@ from torch.distributed.tensor import Partial
 from torch.utils.checkpoint import CheckpointFunction
 
 from dtensor_cp import _compat
-from dtensor_cp._compat import functions
+from dtensor_cp._compat import functions, patches
 from dtensor_cp._core.collectives import Ranks, all_reduce
 from dtensor_cp._gradients import local_outputs
-from dtensor_cp._gradients.local_work import GradKind, mark
-from dtensor_cp._ops.factories import adopt
-from dtensor_cp._tensor import crossings
-from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.local import LocalTensor, as_plain, make_local, note_local_write, trail
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._gradients.local_work import GradKind, mark, trail
+from dtensor_cp._tensor.context import Context, running_context
+from dtensor_cp._tensor.local import (
+    LocalTensor,
+    as_plain,
+    context_around,
+    enter,
+    make_local,
+    note_local_write,
+)
+from dtensor_cp._tensor.sharded import Sharded, adopt
 from dtensor_cp._tensor.views import note_dirty
 
 
+@patches.on_first_use
 def watch_custom_functions() -> None:
     functions.intercept_apply((Sharded, LocalTensor), _around)
 
@@ -114,7 +120,7 @@ def _stock_from_local(
     apply: Callable[..., Any], local: Tensor, mesh: Any, placements: Any, *rest: Any
 ) -> Any:
     """torch's ``DTensor.from_local`` is an entry too, if it splits or sums over our ranks."""
-    context = crossings.context_around(local)
+    context = context_around(local)
     if context is None and not local_outputs.are_in_use():
         return apply(local, mesh, placements, *rest)
     for dim, placement in enumerate(placements):
@@ -126,7 +132,7 @@ def _stock_from_local(
         is_mean = placement == Partial("avg")
         if is_inside or (local_outputs.are_in_use(group) and not is_mean):
             ranks = Ranks(group, mesh.get_local_rank(dim), mesh.size(dim))
-            shard, weights = crossings.enter(local, ranks)
+            shard, weights = enter(local, ranks)
             weights.check_on_device(ranks, shard.device)
             if is_mean and shard.grad_fn is not None:
                 shard.register_hook(partial(torch.div, other=ranks.size))

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from dtensor_cp import _compat
+from dtensor_cp._compat import patches
 from dtensor_cp._tensor.sharded import Sharded, replicate
 
 
+@patches.on_first_use
 def install() -> None:
     """Wraps ``forward``: the encoder has no hook between its last layer and its norm."""
     stock: Any = nn.TransformerEncoder.forward

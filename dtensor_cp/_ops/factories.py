@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,18 +14,15 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from dtensor_cp._checks.generators import Generator, torch_generators
 from dtensor_cp._checks.rank_check import RankCheck
-from dtensor_cp._compat import patches
 from dtensor_cp._core.collectives import Ranks, Split, gather_integers, reshard
 from dtensor_cp._core.layout import consecutive
 from dtensor_cp._gradients.local_work import NO_WEIGHTS, Weights
-from dtensor_cp._tensor import crossings
-from dtensor_cp._tensor.context import Context, inherited, ranks_of
-from dtensor_cp._tensor.local import LocalTensor, as_plain, on_local_tensors
-from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, shard_as, wrap
+from dtensor_cp._tensor.context import inherited, ranks_of
+from dtensor_cp._tensor.local import as_plain, context_around, enter
+from dtensor_cp._tensor.placing import check_shard_shape, check_source_rank, placed, placed_as_given
+from dtensor_cp._tensor.sharded import HANDLERS, Sharded, shard_as, wrap
 from dtensor_cp._tensor.views import resplit
-from dtensor_cp.placements import _is_split, _layout_of, _OrderedShard, _Split
-
-_install_lock = threading.Lock()
+from dtensor_cp.placements import _is_split, _OrderedShard
 
 
 class ReplicatedDTensor(DTensor):
@@ -126,8 +121,8 @@ def from_local(
     if local_tensor.device.type != device_mesh.device_type and not local_tensor.is_meta:
         local_tensor = local_tensor.to(device_mesh.device_type)
     placement, ranks = placements[0], ranks_of(device_mesh)
-    outer = crossings.context_around(local_tensor, ranks)
-    shard, weights = crossings.enter(local_tensor, ranks)
+    outer = context_around(local_tensor, ranks)
+    shard, weights = enter(local_tensor, ranks)
     if shape is None:
         used = torch_generators(local_tensor.device) if outer else []
         (shapes,) = gather_shapes([local_tensor], ranks, device_mesh, weights, used)
@@ -135,7 +130,7 @@ def from_local(
         context.unchecked = not local_tensor.is_meta
     else:
         split, context = placed(placement, shape, device_mesh)
-        _check_shard_shape(local_tensor.shape, shape, split, ranks.rank, placement)
+        check_shard_shape(local_tensor.shape, shape, split, ranks.rank, placement)
         weights.check_on_device(ranks, shard.device)
     return wrap(shard, split, inherited(split, context, outer))  # type: ignore[return-value]
 
@@ -173,57 +168,7 @@ def redistribute(
     return _as_replicated(DTensor.redistribute(x, mesh, placements))
 
 
-def adopt(x: DTensor, context: Context | None = None) -> Tensor:
-    """A stock DTensor as one of ours, or as a plain tensor if it is not split."""
-    if context is not None and x.device_mesh != context.mesh:
-        raise mixed_meshes(context.mesh, x.device_mesh)
-    ranks_of(x.device_mesh)
-    if not _is_split(x.placements[0]):
-        return x.full_tensor()
-    if isinstance(x.placements[0], _OrderedShard):
-        # It was rebuilt from a record, which need not hold for this batch.
-        raise NotImplementedError(
-            f"A DTensor placed as {type(x.placements[0]).__name__} was made by torch's own code, "
-            "as happens between pipeline stages. Give every stage ContextParallel(placement=p, "
-            "use_local_output=True), and all but the first input_layouts=p too. Elsewhere, use "
-            "dtensor_cp.from_local."
-        )
-    split, own_context = placed(x.placements[0], x.shape, x.device_mesh)
-    shard = x.to_local()
-    _check_shard_shape(shard.shape, x.shape, split, own_context.ranks.rank, x.placements[0])
-    return wrap(shard, split, context or inherited(split, own_context))
-
-
-def mixed_meshes(ours: DeviceMesh, other: DeviceMesh) -> Exception:
-    return NotImplementedError(
-        f"A sequence sharded over {ours} met a DTensor on another mesh, {other}. Tensor-parallel "
-        "layers must lie inside the module that has the ContextParallel style; for other "
-        "tensors, use `.full_tensor()`."
-    )
-
-
-def placed(placement: Any, shape: Sequence[int], mesh: DeviceMesh) -> tuple[Split, Context]:
-    """How ``placement`` splits a tensor of this global shape."""
-    with _install_lock:
-        _install_patches()
-    ranks, dim = ranks_of(mesh), dim_of(placement, len(shape))
-    layout = _layout_of(placement, shape[dim], ranks.size)
-    return Split(dim, layout), Context(mesh, ranks, placement, shape[dim])
-
-
-def placed_as_given(
-    placement: Any, shapes: Sequence[Sequence[int]], mesh: DeviceMesh
-) -> tuple[Split, Context]:
-    """The same from the shapes of all ranks' shards. Under ``Shard`` they may have any sizes."""
-    dim = dim_of(placement, min(map(len, shapes)))
-    sizes = [shape[dim] for shape in shapes]
-    whole = (*shapes[0][:dim], sum(sizes), *shapes[0][dim + 1 :])
-    split, context = placed(placement, whole, mesh)
-    if not isinstance(placement, _OrderedShard):
-        split = Split(dim, consecutive(sizes))
-    for rank, shape in enumerate(shapes):
-        _check_shard_shape(shape, whole, split, rank, placement)
-    return split, context
+HANDLERS[DTensor.redistribute] = lambda _, *args, **options: redistribute(*args, **options)
 
 
 def gather_shapes(
@@ -253,35 +198,6 @@ def gather_shapes(
     ]
 
 
-def dim_of(placement: _Split, ndim: int) -> int:
-    if not -ndim <= placement.dim < ndim:
-        raise ValueError(
-            f"{placement!r} is out of range for a tensor of {ndim} dimensions. "
-            "Give it the number of the sequence dimension."
-        )
-    return placement.dim % ndim
-
-
-def check_source_rank(src_data_rank: int, ranks: Ranks) -> None:
-    if not 0 <= src_data_rank < ranks.size:
-        raise ValueError(
-            f"src_data_rank={src_data_rank} is not a rank of this mesh. "
-            f"Pass one from 0 to {ranks.size - 1}, or None to keep each rank's own values."
-        )
-
-
-def _check_shard_shape(
-    shape: Sequence[int], whole: Sequence[int], split: Split, rank: int, placement: Placement
-) -> None:
-    expected = split.resized(tuple(whole), split.layout.sizes[rank])
-    if tuple(shape) != expected:
-        raise ValueError(
-            f"Rank {rank} has a shard of shape {tuple(shape)}, but {placement!r} gives it "
-            f"{expected} of {tuple(whole)}. Cut each shard at the positions of "
-            "`placement.indices`, and keep its other dimensions the same on all ranks."
-        )
-
-
 def _is_ours(mesh: DeviceMesh, placements: Sequence[Placement]) -> bool:
     if isinstance(placements, Placement):
         raise TypeError(f"placements must be a sequence, as in [{placements!r}].")
@@ -297,21 +213,3 @@ def _as_replicated(x: Any) -> Any:
     if type(x) is DTensor and x.placements == (Replicate(),):
         x.__class__ = ReplicatedDTensor
     return x
-
-
-@cache
-def _install_patches() -> None:
-    from dtensor_cp._compat.opaque import trace_as_one_node
-    from dtensor_cp._compile.graphs import SHARD_AWARE, attention_example, compile_graph
-    from dtensor_cp._ops import encoder
-    from dtensor_cp._ops.attention import attention
-    from dtensor_cp._ops.custom_functions import watch_custom_functions
-    from dtensor_cp._ops.flex import flex_attention
-
-    watch_custom_functions()
-    patches.restore_subclass_dispatch(ShardedDTensor)
-    patches.trace_as_plain([Sharded, ShardedDTensor], compile_graph, SHARD_AWARE)
-    patches.trace_without_class(LocalTensor, on_local_tensors)
-    trace_as_one_node(attention, attention_example, {"q", "k", "v", "return_lse"})
-    patches.route_flex_attention(Sharded, flex_attention)
-    encoder.install()

@@ -8,19 +8,19 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
+from dtensor_cp._core.calls import ops
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.layout import taken
 from dtensor_cp._core.runs import CPU, as_index
 from dtensor_cp._core.uploads import sent_to
 from dtensor_cp._ops.tokens import in_range, is_view, one_token, slice_tokens, take_tokens
-from dtensor_cp._ops.views import twin_of
+from dtensor_cp._ops.views import meta_like
 from dtensor_cp._tensor.rule_table import (
     AlongTokens,
     LocalOp,
     OpCall,
     Route,
     broadcast,
-    ops,
     rule,
     spanning,
 )
@@ -104,7 +104,7 @@ def getitem(call: OpCall, x: Tensor, index: Any) -> Route:
     others = parsed.with_tokens(_ALL)
     split = Split(parsed.token_dim, layout)
     return LocalOp(
-        operator.getitem, (AlongTokens(x, dim), others), {}, x, split, [twin_of(x)[others]]
+        operator.getitem, (AlongTokens(x, dim), others), {}, x, split, [meta_like(x)[others]]
     )
 
 
@@ -239,7 +239,7 @@ def setitem(call: OpCall, x: Tensor, index: Any, value: Any) -> Route:
         return partial(_assign, x, parsed, value) if valid else None
     if type(entry) is int or not is_view(x, range(length)[entry]):
         return None
-    if not _masks_fit(twin_of(x)[tuple(parsed.basic)], parsed.tensors):
+    if not _masks_fit(meta_like(x)[tuple(parsed.basic)], parsed.tensors):
         return None
     return lambda: _put(x[tuple(parsed.basic)], parsed.tensors, value)
 

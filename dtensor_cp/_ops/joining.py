@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.layout import concatenated, zigzag
 from dtensor_cp._ops.tokens import one_token, slice_tokens, take_tokens
-from dtensor_cp._ops.views import on_twin
+from dtensor_cp._ops.views import on_meta
 from dtensor_cp._tensor.meta import CONTIGUOUS
-from dtensor_cp._tensor.rule_table import OpCall, Route, axis, functional, ops, rule
+from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
 from dtensor_cp._tensor.sharded import Sharded, shard_as, wrap
 
 
@@ -80,10 +81,10 @@ def split(call: OpCall, *args: Any, **kwargs: Any) -> Route:
     dim = axis(args[2] if len(args) > 2 else kwargs.get("dim", 0), x.ndim)
     if dim is None or len(call.tensors) > 1:
         return None
-    twins = on_twin(call, x)
+    meta_views = on_meta(call, x)
     if dim != x._split.dim:
-        return call.local(x, twins=twins)
-    bounds = list(accumulate((twin.size(dim) for twin in twins), initial=0))
+        return call.local(x, meta_views=meta_views)
+    bounds = list(accumulate((meta.size(dim) for meta in meta_views), initial=0))
     if bounds[-1] != x.size(dim):  # overlapping pieces
         return None
     return lambda: tuple(slice_tokens(x, range(*run), call.name) for run in pairwise(bounds))
@@ -95,9 +96,9 @@ def narrow(call: OpCall, input: Sharded, dim: int, start: Any, length: int) -> R
         return partial(input.narrow, dim, int(start), length)
     if len(call.tensors) > 1:
         return None
-    twin = on_twin(call, input)
+    meta = on_meta(call, input)
     if axis(dim, input.ndim) != input._split.dim:
-        return call.local(input, twins=[twin])
+        return call.local(input, meta_views=[meta])
     start += input.size(dim) if start < 0 else 0
     return partial(slice_tokens, input, range(start, start + length), call.name)
 
@@ -109,7 +110,7 @@ def select(call: OpCall, input: Sharded, dim: int, index: int) -> Route:
         return None
     if removed == own:
         return partial(one_token, input, index, call.name)
-    return call.local(input, own - (removed < own), twins=[on_twin(call, input)])
+    return call.local(input, own - (removed < own), meta_views=[on_meta(call, input)])
 
 
 @rule(ops("unbind"))
@@ -117,7 +118,7 @@ def unbind(call: OpCall, input: Sharded, dim: int = 0) -> Route:
     removed, own = axis(dim, input.ndim), input._split.dim
     if removed is None or removed == own:
         return None
-    return call.local(input, own - (removed < own), twins=on_twin(call, input))
+    return call.local(input, own - (removed < own), meta_views=on_meta(call, input))
 
 
 @rule(ops("flip"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._ops.tokens import take_tokens
 from dtensor_cp._tensor.rule_table import (
@@ -17,8 +18,6 @@ from dtensor_cp._tensor.rule_table import (
     axes,
     axis,
     broadcast,
-    functional,
-    ops,
     rule,
     spanning,
 )

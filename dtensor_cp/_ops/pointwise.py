@@ -9,17 +9,15 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import aten
+from dtensor_cp._core.calls import OPERATORS, functional, ops
 from dtensor_cp._tensor.meta import CONTIGUOUS, dense_strides
 from dtensor_cp._tensor.rule_table import (
-    OPERATORS,
     AlongTokens,
     LocalLength,
     LocalOp,
     OpCall,
     Route,
     broadcast,
-    functional,
-    ops,
     rule,
     spanning,
 )

@@ -6,17 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.collectives import Split
-from dtensor_cp._tensor.rule_table import (
-    AlongTokens,
-    LocalOp,
-    OpCall,
-    Route,
-    axis,
-    functional,
-    ops,
-    rule,
-)
+from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, axis, rule
 from dtensor_cp._tensor.sharded import Sharded
 
 Labels = Sequence[Hashable]

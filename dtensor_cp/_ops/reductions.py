@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._core.calls import ops
 from dtensor_cp._core.collectives import Split, all_reduce, reshard
 from dtensor_cp._core.layout import consecutive
 from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._ops.pointwise import pointwise
-from dtensor_cp._tensor.rule_table import OpCall, Route, axes, ops, rule
+from dtensor_cp._tensor.rule_table import OpCall, Route, axes, rule
 from dtensor_cp._tensor.sharded import Sharded, shard_of
 
 Dims = tuple[int, ...]

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp._core.calls import ops
 from dtensor_cp._core.collectives import Split, all_reduce
 from dtensor_cp._core.layout import taken
 from dtensor_cp._core.uploads import sent_to
 from dtensor_cp._ops.counting import add_to_bins
 from dtensor_cp._ops.indexing import INDEX_DTYPES
 from dtensor_cp._ops.tokens import in_range, take_tokens
-from dtensor_cp._tensor.rule_table import OpCall, Route, axis, ops, rule
+from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
 from dtensor_cp._tensor.sharded import Sharded, shard_as, shard_of
 from dtensor_cp._tensor.views import check_writable, note_write
 

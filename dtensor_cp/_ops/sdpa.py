@@ -1,6 +1,7 @@
 """torch's attention functions, sent to ours."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
+from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 
 from dtensor_cp import _compat
-from dtensor_cp._ops.attention import report_gather, sharded_attention
+from dtensor_cp._compat import patches
+from dtensor_cp._ops.attention import attention, report_gather, sharded_attention
 from dtensor_cp._tensor.rule_table import OpCall, Route, rule
-from dtensor_cp._tensor.sharded import replicate
+from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._causal import Causal
 
 _CAUSAL = Causal()  # one object, which caches find without comparing fields
@@ -100,3 +103,42 @@ def _with_dims(tensor: Tensor, ndim: int) -> Tensor:
 
 def _one_batch_dim(tensor: Tensor, batch: torch.Size) -> Tensor:
     return tensor.expand(*batch, *tensor.shape[-3:]).flatten(0, -4)
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,  # they tune flex's own kernel, and change no result
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """Dynamo traces this too, for any call in a graph that has a sharded input."""
+    if not enable_gqa and query.size(-3) != key.size(-3):
+        raise ValueError(
+            f"query has {query.size(-3)} heads and key has {key.size(-3)}. "
+            "Pass enable_gqa=True if query heads share key heads."
+        )
+    if return_aux is not None and (return_lse or return_aux.max_scores):
+        raise NotImplementedError(
+            "On sharded tensors, flex_attention returns only the lse beside its output. "
+            "Pass return_aux=AuxRequest(lse=True), without max_scores or return_lse."
+        )
+    wanted = return_lse or (return_aux is not None and return_aux.lse)
+    result = attention(
+        query, key, value, block_mask, score_mod=score_mod, scale=scale, return_lse=wanted
+    )
+    if return_aux is None:
+        return result
+    out, lse = result if wanted else (result, None)
+    return out, AuxOutput(lse=lse)
+
+
+@patches.on_first_use
+def _route_flex_attention() -> None:
+    patches.route_flex_attention(Sharded, flex_attention)

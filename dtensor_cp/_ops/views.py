@@ -1,6 +1,6 @@
 """Ops that move the token dimension, or merge and split it, without moving data between ranks.
 
-Each runs first on a *twin*: a meta tensor with the global shape and strides. So torch itself works
+Each runs first on a meta tensor with the global shape and strides. So torch itself works
 out the result's shape, whether it is a view, and whether the call is valid, alike on every rank.
 """
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import aten
+from dtensor_cp._core.calls import ops
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.layout import tiled, untiled, zigzag
 from dtensor_cp._tensor.rule_table import (
@@ -23,22 +24,21 @@ from dtensor_cp._tensor.rule_table import (
     OpCall,
     Route,
     axis,
-    ops,
     rule,
 )
 from dtensor_cp._tensor.sharded import Sharded
 from dtensor_cp._tensor.views import copied_view, resplit
 
 
-def twin_of(x: Sharded) -> Tensor:
+def meta_like(x: Sharded) -> Tensor:
     with _compat.without_subclass_overrides():
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
-def on_twin(call: OpCall, x: Sharded, twin: Tensor | None = None) -> Any:
-    twin = twin_of(x) if twin is None else twin
-    args = (twin if arg is x else arg for arg in call.args)
-    return call.func(*args, **{key: twin if v is x else v for key, v in call.kwargs.items()})
+def on_meta(call: OpCall, x: Sharded, meta: Tensor | None = None) -> Any:
+    meta = meta_like(x) if meta is None else meta
+    args = (meta if arg is x else arg for arg in call.args)
+    return call.func(*args, **{key: meta if v is x else v for key, v in call.kwargs.items()})
 
 
 def _is_alone(call: OpCall, x: Tensor) -> bool:
@@ -50,18 +50,18 @@ def _is_alone(call: OpCall, x: Tensor) -> bool:
     [aten.detach.default, aten.alias.default],
 )
 def alias(call: OpCall, input: Sharded) -> Route:
-    return call.local(input, twins=[on_twin(call, input)])
+    return call.local(input, meta_views=[on_meta(call, input)])
 
 
 @rule(ops("view_as_real view_as_complex"))
 def complex_view(call: OpCall, input: Sharded) -> Route:
-    twin = on_twin(call, input)
-    if input._split.dim >= twin.ndim:
+    meta = on_meta(call, input)
+    if input._split.dim >= meta.ndim:
         return None
     if call.name == "view_as_real":
-        return call.local(input, twins=[twin])
+        return call.local(input, meta_views=[meta])
     return LocalOp(
-        _as_complex, [AlongTokens(input, input._split.dim)], {}, input, input._split, [twin]
+        _as_complex, [AlongTokens(input, input._split.dim)], {}, input, input._split, [meta]
     )
 
 
@@ -75,7 +75,7 @@ def contiguous(call: OpCall, x: Sharded, memory_format: Any = torch.contiguous_f
     options = {"memory_format": memory_format}
     if x.is_contiguous(**options):
         return LocalOp(_unchanged, [AlongTokens(x, x._split.dim)], {}, x, x._split)
-    strides = twin_of(x).contiguous(**options).stride()
+    strides = meta_like(x).contiguous(**options).stride()
     return LocalOp(
         torch.clone, [AlongTokens(x, x._split.dim)], options, x, x._split, strides=strides
     )
@@ -90,11 +90,11 @@ def _unchanged(shard: Tensor) -> Tensor:
     [aten.numpy_T, aten.mT, aten.matrix_H, aten.mH],
 )  # as Dynamo may write the last four
 def permute(call: OpCall, input: Sharded, *args: Any, **kwargs: Any) -> Route:
-    twin, (dim, layout) = on_twin(call, input), input._split
-    if twin.shape.count(layout.length) == 1:
-        return call.local(input, twin.shape.index(layout.length), twins=[twin])
-    marked = twin.new_empty([3 if i == dim else 2 for i in range(input.ndim)])
-    return call.local(input, on_twin(call, input, marked).shape.index(3), twins=[twin])
+    meta, (dim, layout) = on_meta(call, input), input._split
+    if meta.shape.count(layout.length) == 1:
+        return call.local(input, meta.shape.index(layout.length), meta_views=[meta])
+    marked = meta.new_empty([3 if i == dim else 2 for i in range(input.ndim)])
+    return call.local(input, on_meta(call, input, marked).shape.index(3), meta_views=[meta])
 
 
 @rule(ops("unsqueeze"))
@@ -102,28 +102,28 @@ def unsqueeze(call: OpCall, input: Sharded, dim: int) -> Route:
     new, own = axis(dim, input.ndim + 1), input._split.dim
     if new is None:
         return None
-    return call.local(input, own + (new <= own), twins=[on_twin(call, input)])
+    return call.local(input, own + (new <= own), meta_views=[on_meta(call, input)])
 
 
 @rule(ops("view", Tensor))
 def view(call: OpCall, x: Sharded, *shape: Any, size: Any = None, dtype: Any = None) -> Route:
     if dtype is not None or (shape and isinstance(shape[0], torch.dtype)):
-        twin = on_twin(call, x)
+        meta = on_meta(call, x)
         # To a wider dtype, torch has demands on the shard's strides and offset.
-        narrower = twin.element_size() < x.element_size() and x._split.dim < x.ndim - 1
-        same = twin.element_size() == x.element_size()
-        return call.local(x, twins=[twin]) if same or narrower else None
+        narrower = meta.element_size() < x.element_size() and x._split.dim < x.ndim - 1
+        same = meta.element_size() == x.element_size()
+        return call.local(x, meta_views=[meta]) if same or narrower else None
     # As `reshape`: strides must not make it fail on some ranks only.
-    twin = twin_of(x)
-    return _reshaped(x, twin, twin.reshape(*shape) if size is None else twin.reshape(size))
+    meta = meta_like(x)
+    return _reshaped(x, meta, meta.reshape(*shape) if size is None else meta.reshape(size))
 
 
 @rule(ops("reshape flatten unflatten ravel squeeze"))
 def reshape(call: OpCall, input: Sharded, *args: Any, **kwargs: Any) -> Route:
     if call.sharded[0] is not input or len(call.sharded) > 1:
         return None
-    twin = twin_of(input)
-    return _reshaped(input, twin, on_twin(call, input, twin))
+    meta = meta_like(input)
+    return _reshaped(input, meta, on_meta(call, input, meta))
 
 
 @rule(ops("view_as reshape_as expand_as", Tensor))
@@ -131,14 +131,14 @@ def shaped_as(call: OpCall, x: Tensor, other: Tensor) -> Route:
     return partial(getattr(x, call.name.removesuffix("_as")), other.shape)
 
 
-def _reshaped(x: Sharded, twin: Tensor, result: Tensor) -> Route:
+def _reshaped(x: Sharded, meta: Tensor, result: Tensor) -> Route:
     split = _split_after_reshape(x, result.shape)
     if split is None:
-        is_view = _compat.is_view_of(result, twin)
+        is_view = _compat.is_view_of(result, meta)
         return partial(_regrouped, x, result.shape, is_view) if x.numel() > 1 else None
     shape = (*result.shape[: split.dim], LocalLength, *result.shape[split.dim + 1 :])
     args = AlongTokens(x, x._split.dim), shape
-    if _compat.is_view_of(result, twin):
+    if _compat.is_view_of(result, meta):
         return LocalOp(torch.reshape, args, {}, x, split, [result])
     return LocalOp(_reshaped_copy, args, {}, x, split)
 
@@ -196,19 +196,19 @@ def _split_after_reshape(x: Sharded, shape: Sequence[int]) -> Split | None:
 def expand(call: OpCall, input: Sharded, *args: Any, **kwargs: Any) -> Route:
     if not _is_alone(call, input):
         return None
-    twin, (dim, layout) = on_twin(call, input), input._split
-    split = Split(dim + twin.ndim - input.ndim, layout)
-    if twin.size(split.dim) != layout.length:
+    meta, (dim, layout) = on_meta(call, input), input._split
+    split = Split(dim + meta.ndim - input.ndim, layout)
+    if meta.size(split.dim) != layout.length:
         return None
-    shape = split.resized(twin.shape, -1)
-    return LocalOp(Tensor.expand, (AlongTokens(input, dim), shape), {}, input, split, [twin])
+    shape = split.resized(meta.shape, -1)
+    return LocalOp(Tensor.expand, (AlongTokens(input, dim), shape), {}, input, split, [meta])
 
 
 @rule(ops("repeat tile"))
 def repeat(call: OpCall, input: Sharded, *args: Any, **kwargs: Any) -> Route:
     if not _is_alone(call, input):
         return None
-    result, (dim, layout) = on_twin(call, input), input._split
+    result, (dim, layout) = on_meta(call, input), input._split
     dim += result.ndim - input.ndim
     if not result.numel():
         return None

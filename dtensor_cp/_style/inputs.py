@@ -14,7 +14,7 @@ from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._gradients.local_outputs import InputScale
 from dtensor_cp._integrations.transformers.model import TransformersModel
-from dtensor_cp._ops.factories import adopt, dim_of, gather_shapes, placed, placed_as_given
+from dtensor_cp._ops.factories import gather_shapes
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._style.agreement import check_whole_inputs
 from dtensor_cp._style.callers import is_pipeline_stage, refuse_shared_loss
@@ -22,9 +22,9 @@ from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.numbers import guarded
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context, LastOpCache, ranks_of
-from dtensor_cp._tensor.crossings import enter
-from dtensor_cp._tensor.local import as_plain
-from dtensor_cp._tensor.sharded import Sharded, replicate, wrap
+from dtensor_cp._tensor.local import as_plain, enter
+from dtensor_cp._tensor.placing import dim_of, placed, placed_as_given
+from dtensor_cp._tensor.sharded import Sharded, adopt, replicate, wrap
 from dtensor_cp._tensor.views import resplit
 from dtensor_cp.placements import ZigZagShard, _along, _is_split, _Split
 

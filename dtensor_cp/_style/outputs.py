@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._gradients.local_outputs import InputScale, local_output
-from dtensor_cp._ops.factories import placed, redistribute
+from dtensor_cp._ops.factories import redistribute
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.crossings import enter
-from dtensor_cp._tensor.local import LocalTensor
+from dtensor_cp._tensor.local import LocalTensor, enter
+from dtensor_cp._tensor.placing import placed
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of
 from dtensor_cp._tensor.views import resplit
 from dtensor_cp.placements import _is_split, _OrderedShard

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from dtensor_cp._compat import patches
 from dtensor_cp._gradients import local_outputs
-from dtensor_cp._ops.factories import check_source_rank
 from dtensor_cp._planning.profile import GivenProfile, as_profile
 from dtensor_cp._planning.schedules import check_strategy
 from dtensor_cp._style.boundary import Boundary
@@ -21,6 +21,7 @@ from dtensor_cp._style.replicas import LateState, broadcast_state
 from dtensor_cp._style.surroundings import Surroundings
 from dtensor_cp._style.tensor_parallel import check_tensor_parallel
 from dtensor_cp._tensor.context import ranks_of
+from dtensor_cp._tensor.placing import check_source_rank
 from dtensor_cp.placements import _is_split
 
 

@@ -73,11 +73,11 @@ class Context(_WeaklyHeld):
     gradients: ParameterGradients | None = None
     profile: Profile | None = None
     strict: bool = False
-    memo: OpCache = field(default_factory=OpCache)
+    cache: OpCache = field(default_factory=OpCache)
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
 
     def all_reduce_grad(self, whole: Tensor) -> Tensor:
-        """`all_reduce_grad`, through a bucket or a wrapper for a parameter. Of a DTensor, the local part."""
+        """For a parameter it goes through a bucket or a wrapper. A DTensor gives its local part."""
         if not (whole.requires_grad and torch.is_grad_enabled()):
             if whole.requires_grad and self.gradients is not None and _compat.in_function_forward():
                 self.gradients.note_hidden_use()
@@ -152,7 +152,7 @@ def inherited(split: Split, fresh: Context, outer: Context | None = None) -> Con
         return fresh
     if split.layout == outer.call.layout:
         return outer
-    return replace(outer, placement=fresh.placement, length=fresh.length, memo=fresh.cache)
+    return replace(outer, placement=fresh.placement, length=fresh.length, cache=fresh.cache)
 
 
 class LastOpCache:
@@ -162,7 +162,7 @@ class LastOpCache:
         self._last: tuple[Any, OpCache] | None = None
 
     def __reduce__(self) -> Any:
-        return LastOpCache, ()  # a memo holds a process group, which cannot be copied
+        return LastOpCache, ()  # a cache holds a process group, which cannot be copied
 
     def pass_on(self, split: Split, context: Context) -> None:
         basis = split, context.placement.dim, context.ranks  # all that rules ask of a context

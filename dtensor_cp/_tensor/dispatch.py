@@ -12,33 +12,33 @@ from dtensor_cp import (
     _compat,
     _ops,  # noqa: F401  (they register rules)
 )
+from dtensor_cp._core.calls import map_arguments
 from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
 from dtensor_cp._core.seeds import draw_seed, seeded
 from dtensor_cp._core.trees import map_tensors, tensors_in
-from dtensor_cp._ops import factories, fused_loss  # noqa: F401  (they register rules)
-from dtensor_cp._ops.autograd import WRAPPER_OPS
 from dtensor_cp._tensor.gathering import run_gathered
 from dtensor_cp._tensor.local import LocalTensor, as_plain
 from dtensor_cp._tensor.meta import in_memory_order
-from dtensor_cp._tensor.op_cache import remember
-from dtensor_cp._tensor.rule_table import (
-    RULES,
-    AlongTokens,
-    LocalLength,
-    LocalOp,
-    OpCall,
-    Route,
-    map_arguments,
+from dtensor_cp._tensor.op_cache import remember, run_cached
+from dtensor_cp._tensor.placing import mixed_meshes
+from dtensor_cp._tensor.rule_table import RULES, AlongTokens, LocalLength, LocalOp, OpCall, Route
+from dtensor_cp._tensor.sharded import (
+    HANDLERS,
+    OTHER_OPS,
+    Sharded,
+    adopt,
+    replicate,
+    shard_as,
+    wrap,
 )
-from dtensor_cp._tensor.sharded import Sharded, replicate, shard_as, wrap
 from dtensor_cp._tensor.views import check_writable, note_view, note_write
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-def call_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (handler := WRAPPER_OPS.get(func)) is not None:
-        return handler(func, *args, **kwargs)
+def call_op(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (cached := run_cached(func, args, kwargs)) is not None:
+        return cached
     if func not in RULES and getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
         with _compat.without_subclass_overrides():
             return func(*args, **kwargs)
@@ -49,6 +49,9 @@ def call_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         remember(func, args, kwargs, route, result)
         return result
     return run_gathered(call) if route is None else route()
+
+
+HANDLERS[OTHER_OPS] = call_op
 
 
 def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
@@ -62,15 +65,11 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
     for tensor in tensors:
         if isinstance(tensor, Sharded):
             if tensor._context.mesh is not context.mesh and tensor._context.mesh != context.mesh:
-                raise factories.mixed_meshes(context.mesh, tensor._context.mesh)
+                raise mixed_meshes(context.mesh, tensor._context.mesh)
         elif isinstance(tensor, LocalTensor):
             return make_call(func, *map_tensors(as_plain, (args, kwargs)))
         elif isinstance(tensor, DTensor):
-
-            def adopted(t: Tensor, stock: DTensor = tensor) -> Tensor:
-                return t if t is not stock else factories.adopt(stock, context)
-
-            return make_call(func, *map_tensors(adopted, (args, kwargs)))
+            return make_call(func, *map_tensors(lambda t: adopt(t, context), (args, kwargs)))
     return OpCall(func, args, kwargs, tensors, sharded)
 
 
@@ -135,7 +134,7 @@ def run_local(op: str, route: LocalOp) -> Any:
         if not route.random:
             return anchor  # the op had nothing to do, as `x.to(x.dtype)`
         result = result.clone()  # dropout returns an empty shard as it is
-    if not route.twins:
+    if not route.meta_views:
         result = map_tensors(lambda shard: in_memory_order(shard, route.strides), result)
     return wrap_results(result, route)
 
@@ -165,14 +164,14 @@ def _failing_together(op: str, route: LocalOp, args: list[Any], kwargs: dict[str
 
 
 def wrap_results(result: Any, route: LocalOp) -> Any:
-    split, anchor, twins = route.split, route.anchor, iter(route.twins)
+    split, anchor, meta_views = route.split, route.anchor, iter(route.meta_views)
     assert split is not None
 
     def wrapped(shard: Tensor) -> Sharded:
-        twin = next(twins, None)
-        x = wrap(shard, split, anchor._context, route.strides if twin is None else twin.stride())
-        if twin is not None:
-            note_view(x, anchor, detached=not _compat.is_view(twin))
+        meta = next(meta_views, None)
+        x = wrap(shard, split, anchor._context, route.strides if meta is None else meta.stride())
+        if meta is not None:
+            note_view(x, anchor, detached=not _compat.is_view(meta))
         return x
 
     return map_tensors(wrapped, result)

@@ -3,27 +3,32 @@
 Inside a styled module all ranks draw the same random numbers (Note [Common randomness]), which is
 wrong for their own tokens. So `to_local` gives a tensor that is plain in all but its class. Ops
 pass the class on, with the context, and random ones take a seed of the rank's own.
+
+Note [Local work] applies between `leave` and `enter`. Outside a styled module the gradients are the
+user's to reduce, unless the shards come from a style: see Note [Each rank's own loss].
 """
 
 import copy
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import functions
+from dtensor_cp._core.calls import op_name, ops, written_argument
 from dtensor_cp._core.collectives import Ranks
 from dtensor_cp._core.seeds import draw_seed, seeded
 from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._gradients import local_outputs
 from dtensor_cp._gradients.local_work import (
+    NO_WEIGHTS,
     Edge,
     GradKind,
     Region,
@@ -33,9 +38,9 @@ from dtensor_cp._gradients.local_work import (
     leaf_of,
     mark,
     parameters_are_whole,
+    trail,
 )
-from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.rule_table import op_name, ops, written_argument
+from dtensor_cp._tensor.context import Context, note_use, running_context
 
 # Not the dropouts of whole channels: a channel spans the ranks.
 _RANDOM = {
@@ -53,15 +58,6 @@ _KEPT = {
     *ops("data_ptr device dim dtype is_contiguous ndim numel requires_grad shape size", Tensor),
     *ops("stride", Tensor),
 }
-
-
-class _Trail(threading.local):
-    """Whether the code last made shards, or joined them. It tells what a custom function gives."""
-
-    is_local = False
-
-
-trail = _Trail()
 
 
 class LocalTensor(Tensor):
@@ -84,6 +80,59 @@ class LocalTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _saved(self).__reduce_ex__(protocol)
+
+
+def leave(shard: Tensor, context: Context) -> Tensor:
+    """What `to_local` gives of a sharded tensor's shard."""
+    if context.ranks.size == 1:
+        return shard
+    mark(shard, GradKind.LOCAL)
+    trail.is_local = True
+    if context.call is None:
+        return local_outputs.note_exit(shard, context.ranks)
+    note_use(context)
+    return as_local(shard, context)
+
+
+def enter(
+    local: Tensor,
+    ranks: Ranks,
+    scale: local_outputs.InputScale | None = None,
+    if_shared: Callable[[], None] | None = None,
+) -> tuple[Tensor, Weights]:
+    """The shard to wrap for ``local``, and the weights behind it, for the caller to check.
+
+    The last two arguments are those of `local_outputs.note_entry`.
+    """
+    context = context_around(local, ranks)
+    plain, trail.is_local = as_plain(local), False
+    has_gradient = plain.requires_grad and torch.is_grad_enabled()
+    is_hooked = has_gradient and (context is not None or local_outputs.are_in_use(ranks.group))
+    shard = _Entry.apply(plain) if is_hooked else plain.view_as(plain)
+    if context is not None and has_gradient:
+        return shard, sum_weights(shard.grad_fn, context)
+    if context is None and ranks.size > 1:
+        local_outputs.note_entry(shard, ranks, scale, if_shared)
+    return shard, NO_WEIGHTS
+
+
+def context_around(local: Tensor, ranks: Ranks | None = None) -> Context | None:
+    """That of the styled module inside which ``local`` is used, if it runs on ``ranks``."""
+    if isinstance(local, LocalTensor) and ranks in (None, local._context.ranks):
+        return local._context
+    return running_context(ranks)
+
+
+class _Entry(torch.autograd.Function):
+    """A node for hooks. That of a view would drop out of the graph at an in-place op."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        return local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def as_local(shard: Tensor, context: Context) -> Tensor:
@@ -131,27 +180,6 @@ def note_local_write(target: LocalTensor) -> None:
             _sum_weights_of(base, target._context)
 
 
-def on_local_tensors(compiled: Callable[..., Any], module: fx.GraphModule, are_local: Any) -> Any:
-    """What to run in place of ``compiled``, whose graph was traced with plain tensors."""
-    inputs = module.graph.find_nodes(op="placeholder")
-    local = {node for node, is_local in zip(inputs, are_local, strict=True) if is_local}
-    for node in module.graph.nodes:
-        if local.intersection(node.all_input_nodes):
-            local.add(node)
-    bodies = [part for part in module.modules() if isinstance(part, fx.GraphModule)][1:]
-    draws = any(map(_node_draws, [*local, *(n for body in bodies for n in body.graph.nodes)]))
-    places = [i for i, node in enumerate(module.graph.output_node().args[0]) if node in local]  # type: ignore[arg-type]
-
-    def run(*args: Any) -> Any:
-        first = next(arg for arg in args if isinstance(arg, LocalTensor))
-        with _own_seed(first) if draws else nullcontext():
-            results = compiled(*map(as_plain, args))
-        make_local([results[i] for i in places], args, first._context)
-        return results
-
-    return run
-
-
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func in _KEPT:
         return func(*args, **kwargs)
@@ -163,8 +191,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for root in tensors_in(args[0]):
             if isinstance(root, LocalTensor):
                 _sum_weights_of(root, root._context, is_nested=True)
-    if _draws(func, args, kwargs):
-        with _own_seed(first):
+    if draws_random(func, args, kwargs):
+        with own_seed(first):
             result = func(*args, **kwargs)
     else:
         result = func(*args, **kwargs)
@@ -182,20 +210,15 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _own_seed(like: LocalTensor) -> AbstractContextManager[None]:
+def own_seed(like: LocalTensor) -> AbstractContextManager[None]:
     return seeded(like.device, draw_seed(like._context.ranks.rank))
 
 
-def _draws(func: Any, args: Any, kwargs: Any) -> bool:
+def draws_random(func: Any, args: Any, kwargs: Any) -> bool:
     """A seed costs one draw, which an op that is switched off must not take."""
     if func is F.scaled_dot_product_attention:
         return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
     return func in _RANDOM and bool(kwargs.get("training", True) and kwargs.get("p", 1))
-
-
-def _node_draws(node: fx.Node) -> bool:
-    func = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
-    return _draws(func, node.args, node.kwargs)
 
 
 def _sum_weights_of(tensor: Tensor, context: Context, is_nested: bool = False) -> None:

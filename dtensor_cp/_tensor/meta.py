@@ -22,7 +22,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True, eq=False, slots=True)
 class ShardMeta:
-    """It compares by identity, which makes it a cheap key. A `OpCache` makes equal ones the same."""
+    """Compares by identity, which makes it a cheap key. An `OpCache` makes equal ones the same."""
 
     split: Split
     shape: torch.Size
@@ -31,32 +31,32 @@ class ShardMeta:
 
 
 class OpCache:
-    """The forms that a context has seen, and what was worked out for them."""
+    """The metadata that a context has seen, and what was worked out for them."""
 
-    __slots__ = ("_forms", "attention", "shortcuts")
+    __slots__ = ("_metas", "attention", "routes")
 
     def __init__(self) -> None:
-        self._forms: dict[Any, ShardMeta] = {}
-        self.shortcuts: dict[Any, Any] = {}  # see shortcuts.py
+        self._metas: dict[Any, ShardMeta] = {}
+        self.routes: dict[Any, Any] = {}  # see op_cache.py
         self.attention: dict[Any, Any] = {}  # see attention.py
 
     def meta_of(self, shard: Tensor, split: Split, strides: Sequence[int] | None) -> ShardMeta:
         """Without ``strides``, the memory order is that of the shard."""
         order: Sequence[int] = shard.stride() if strides is None else tuple(strides)
         given = split, shard.shape, shard.dtype, strides is None, order
-        if (form := self._forms.get(given)) is not None:
-            return form
+        if (meta := self._metas.get(given)) is not None:
+            return meta
         shape = torch.Size(split.resized(shard.shape, split.layout.length))
         if strides is None:
             own_order = not shard.is_contiguous() or shard.size(split.dim) < 2
             order = dense_strides(shape, order, shard.shape) if own_order else CONTIGUOUS
         fields = split, shape, tuple(order), shard.dtype
-        form = self._forms.get(fields) or keep(self._forms, fields, ShardMeta(*fields))
-        return keep(self._forms, given, form)
+        meta = self._metas.get(fields) or keep(self._metas, fields, ShardMeta(*fields))
+        return keep(self._metas, given, meta)
 
 
 def keep(table: dict[Any, _Value], key: Any, value: _Value, most: int = _MOST) -> _Value:
-    """Adds to a table of a `OpCache`, which starts afresh when it is full."""
+    """Adds to a table of an `OpCache`, which starts afresh when it is full."""
     if len(table) >= most:
         table.clear()
     table[key] = value

@@ -2,9 +2,7 @@
 
 A rule looks only at shapes and placements, so a call with the same key has the same route.
 Only the plainest routes are kept: one op on floating-point tensors, which changes nothing in place,
-sends nothing, and gives one sharded result. They live in the memo of the tensors' context.
-
-Every op of a model passes through `take`, which has a twin in _compat/extension/shortcuts.h.
+sends nothing, and gives one sharded result. They live in the cache of the tensors' context.
 """
 
 from __future__ import annotations
@@ -19,14 +17,12 @@ from torch import Tensor, is_grad_enabled, is_inference_mode_enabled, nn
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import are_overrides_on, has_function_modes, is_any_autocast_enabled
+from dtensor_cp._core.calls import map_arguments
 from dtensor_cp._core.collectives import Split, reshard
 from dtensor_cp._core.trees import tensors_in
-from dtensor_cp._tensor.aliases import Aliases
-from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.meta import OpCache, ShardMeta, in_memory_order, keep
-from dtensor_cp._tensor.rule_table import AlongTokens, LocalLength, LocalOp, map_arguments
-from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, grad_shard, shard_of, wrap_as
-from dtensor_cp._tensor.twins import Twins
+from dtensor_cp._tensor.meta import ShardMeta, in_memory_order, keep
+from dtensor_cp._tensor.rule_table import AlongTokens, LocalLength, LocalOp
+from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor, shard_of, wrap_as
 from dtensor_cp._tensor.views import note_view
 
 _CONSTANTS = {bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
@@ -36,21 +32,21 @@ _STRIDED = torch.strided
 
 
 @dataclass(slots=True)
-class Shortcut:
+class CachedRoute:
     func: Callable[..., Any]
     in_list: bool  # whether the tensors come in one list, and not one by one
     rest: Sequence[Any]  # the arguments after the tensors
     kwargs: dict[str, Any]
     cuts: Sequence[Split | None]  # for each tensor; None for a plain one that is used whole
     anchor: int
-    form: ShardMeta
-    own_strides: tuple[int, ...]  # the shard's, which were in the order of the form's
+    meta: ShardMeta
+    own_strides: tuple[int, ...]  # the shard's, which were in the order of the meta's
     is_alias: bool
     is_view: bool
 
 
-def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Sharded | None:
-    """What `dispatch.run_local` would give, or None if no shortcut is known."""
+def run_cached(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Sharded | None:
+    """What `dispatch.run_local` would give, or None if no cached route is known."""
     tensors: list[Any] = []
     key = _key(func, args, kwargs, tensors)
     for tensor in tensors:
@@ -58,43 +54,43 @@ def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Shard
             break
     else:
         return None
-    if (shortcut := tensor._context.cache.shortcuts.get(key)) is None:
+    if (route := tensor._context.cache.routes.get(key)) is None:
         return None
-    anchor = tensors[shortcut.anchor]
+    anchor = tensors[route.anchor]
     context = anchor._context
     operands: list[Any] = []
     for tensor in tensors:
         if type(tensor) in _SHARDED:
             operands.append(shard_of(tensor))
-        elif (cut := shortcut.cuts[len(operands)]) is None:
+        elif (cut := route.cuts[len(operands)]) is None:
             operands.append(context.all_reduce_grad(tensor))
         else:
             operands.append(reshard(tensor, None, cut, context.ranks))
     first = operands[0]
-    if shortcut.in_list:
+    if route.in_list:
         operands = [operands]
-    operands += shortcut.rest
-    func, kwargs = shortcut.func, shortcut.kwargs
+    operands += route.rest
+    func, kwargs = route.func, route.kwargs
     shard = func(*operands, **kwargs) if kwargs else func(*operands)
     if shard is first and tensors[0] is anchor:
         return anchor
-    return _result(shard, shortcut, anchor)
+    return _result(shard, route, anchor)
 
 
-def _result(shard: Tensor, shortcut: Shortcut, anchor: Sharded) -> Sharded:
-    form, context = shortcut.form, anchor._context
-    if not shortcut.is_alias and shard.stride() != shortcut.own_strides:
-        shard = in_memory_order(shard, form.strides)
-    if shard.dtype is not form.dtype:  # as under an autocast to another dtype
-        form = context.cache.meta_of(shard, form.split, form.strides)
-    result = wrap_as(shard, form, context)
-    if shortcut.is_alias:
-        note_view(result, anchor, not shortcut.is_view)
+def _result(shard: Tensor, route: CachedRoute, anchor: Sharded) -> Sharded:
+    meta, context = route.meta, anchor._context
+    if not route.is_alias and shard.stride() != route.own_strides:
+        shard = in_memory_order(shard, meta.strides)
+    if shard.dtype is not meta.dtype:  # as under an autocast to another dtype
+        meta = context.cache.meta_of(shard, meta.split, meta.strides)
+    result = wrap_as(shard, meta, context)
+    if route.is_alias:
+        note_view(result, anchor, not route.is_view)
     return result
 
 
 def _key(func: Any, args: Any, kwargs: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
-    """None if an argument is one that no shortcut could stand for. It fills ``tensors``."""
+    """None if an argument is one that no cached route could stand for. It fills ``tensors``."""
     key = [func, is_grad_enabled(), is_inference_mode_enabled(), is_any_autocast_enabled()]
     if kwargs:
         key += kwargs
@@ -127,27 +123,6 @@ def _describe(values: Any, key: list[Any], tensors: list[Any]) -> bool:
     return True
 
 
-TAKE = Twins(
-    take,
-    **{
-        kind.__name__: kind
-        for kind in (ShardedDTensor, Tensor, Aliases, Context, OpCache, ShardMeta, Shortcut)
-    },
-    plain=_PLAIN,
-    constants=_CONSTANTS,
-    sequences=_SEQUENCES,
-    is_any_autocast_enabled=is_any_autocast_enabled,
-    shard_of=shard_of,
-    share=Context.share,
-    move=move,
-    result=_result,
-    make_wrapper=_compat.make_wrapper,
-    strided=_STRIDED,
-    grad_shard=grad_shard,
-    note_view=note_view,
-)
-
-
 def remember(func: Any, args: Any, kwargs: dict[str, Any], route: LocalOp, result: Any) -> None:
     anchor, split = route.anchor, route.split
     if split is None or route.target is not None or route.random or route.checks_values:
@@ -166,12 +141,14 @@ def remember(func: Any, args: Any, kwargs: dict[str, Any], route: LocalOp, resul
     ids = list(map(id, tensors))
     if list(map(id, given)) != ids or len(set(ids)) < len(ids) or id(anchor) not in ids:
         return
-    layout, memo = anchor._split.layout, anchor._context.cache
+    layout, cache = anchor._split.layout, anchor._context.cache
     cuts = [Split(one.dim, layout) if isinstance(one, AlongTokens) else None for one in operands]
     for tensor, cut in zip(tensors, cuts, strict=True):
         if not tensor.dtype.is_floating_point:
             return
-        if type(tensor) in _SHARDED and (cut != tensor._split or tensor._context.cache is not memo):
+        if type(tensor) in _SHARDED and (
+            cut != tensor._split or tensor._context.cache is not cache
+        ):
             return
     length = split.layout.sizes[anchor._context.ranks.rank]
     rest, kwargs = map_arguments(
@@ -181,26 +158,26 @@ def remember(func: Any, args: Any, kwargs: dict[str, Any], route: LocalOp, resul
     )
     if tensors_in((rest, kwargs)):
         return
-    twin = route.twins[0] if route.twins else None
-    shortcut = Shortcut(
+    meta = route.meta_views[0] if route.meta_views else None
+    cached = CachedRoute(
         *(route.func, in_list, rest, kwargs, cuts, ids.index(id(anchor))),
-        form=memo.meta_of(result._shard, split, route.strides if twin is None else twin.stride()),
+        meta=cache.meta_of(result._shard, split, route.strides if meta is None else meta.stride()),
         own_strides=result._shard.stride(),
-        is_alias=twin is not None,
-        is_view=twin is not None and _compat.is_view(twin),
+        is_alias=meta is not None,
+        is_view=meta is not None and _compat.is_view(meta),
     )
-    keep(memo.shortcuts, key, shortcut)
+    keep(cache.routes, key, cached)
 
 
 def _looking_first(name: str, func: Any) -> Any:
-    """A method that looks for a shortcut before torch parses its arguments and calls us back."""
+    """A method that tries the cache before torch parses its arguments and calls us back."""
     general = getattr(Tensor, name)
 
     @_compat.never_compiled
     @wraps(general)
     def method(*args: Any, **kwargs: Any) -> Any:
         if are_overrides_on() and not has_function_modes():
-            result = TAKE.call(func, args, kwargs)
+            result = run_cached(func, args, kwargs)
             if result is not None:
                 return result
         return general(*args, **kwargs)

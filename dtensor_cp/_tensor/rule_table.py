@@ -15,10 +15,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from dtensor_cp._core.calls import map_arguments, op_name, written_argument
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.sharded import Sharded
@@ -43,7 +42,9 @@ class LocalOp:
     kwargs: dict[str, Any]
     anchor: Sharded  # the operands are cut by its layout
     split: Split | None  # of the results; None if they are the ranks' parts of a sum
-    twins: Sequence[Tensor] = ()  # for views of the anchor: meta tensors with their global strides
+    meta_views: Sequence[
+        Tensor
+    ] = ()  # for views of the anchor: meta tensors with their global strides
     target: Sharded | None = None  # what the op changes in place
     random: bool = False
     strides: Sequence[int] = CONTIGUOUS  # of a new result; see Note [Strides]
@@ -52,8 +53,6 @@ class LocalOp:
 
 Route = LocalOp | Callable[[], Any] | None
 _Rule = TypeVar("_Rule", bound=Callable[..., Route])
-OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_IN_PLACE_OPERATORS = {f"__i{name}__" for name in OPERATORS.split()} | {"__setitem__"}
 
 
 @dataclass(slots=True)
@@ -98,51 +97,7 @@ class OpCall:
         return LocalOp(self.func, args, kwargs, anchor, split, **options)
 
 
-def map_arguments(
-    function: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """Applies ``function`` to each argument, and inside plain lists and tuples."""
-    mapped = [_mapped(function, arg) for arg in args]
-    return mapped, {name: _mapped(function, value) for name, value in kwargs.items()}
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    # Not a closure: one that calls itself is a cycle, and would keep the op's tensors alive.
-    if type(value) in (list, tuple):
-        return type(value)([_mapped(function, item) for item in value])
-    return function(value)
-
-
-def op_name(func: Any) -> str:
-    name = getattr(func, "__name__", str(func))
-    return func.__self__.__name__ if name == "__get__" else name.partition(".")[0]
-
-
-def written_argument(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    in_place = name in _IN_PLACE_OPERATORS if name.endswith("__") else name.endswith("_")
-    if in_place or kwargs.get("inplace"):
-        return args[0] if args else kwargs.get("input", kwargs.get("tensor"))
-    return kwargs.get("out")
-
-
 RULES: dict[Any, Callable[..., Route]] = {}
-
-
-def ops(names: str, *spaces: Any) -> list[Any]:
-    """The functions with these names: by default, torch's and the tensor's methods."""
-    found = []
-    for name in names.split():
-        for space in spaces or (torch, Tensor):
-            op: Any = getattr(space, name, None)
-            if space is Tensor and hasattr(op, "__set__"):  # a property, such as `T`
-                op = op.__get__
-            if callable(op):
-                found.append(op)
-    return found
-
-
-def functional(names: str) -> list[Any]:
-    return ops(names, F)
 
 
 def rule(*groups: Iterable[Any]) -> Callable[[_Rule], _Rule]:

@@ -15,7 +15,7 @@ are brought back to us by `patches.restore_subclass_dispatch`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -25,13 +25,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
 from dtensor_cp import _compat
-from dtensor_cp._compat import never_compiled
+from dtensor_cp._compat import never_compiled, patches
 from dtensor_cp._core.collectives import Split, reshard
-from dtensor_cp._gradients.attach import ATTACH
+from dtensor_cp._gradients.attach import attach
 from dtensor_cp._tensor.aliases import Aliases
-from dtensor_cp._tensor.context import Context, note_use
+from dtensor_cp._tensor.context import Context, inherited, note_use, ranks_of
+from dtensor_cp._tensor.local import leave
 from dtensor_cp._tensor.meta import CONTIGUOUS, ShardMeta
-from dtensor_cp.placements import _placement_of
+from dtensor_cp._tensor.placing import check_shard_shape, mixed_meshes, placed
+from dtensor_cp.placements import _is_split, _OrderedShard, _placement_of
+
+OTHER_OPS = object()
+# What runs each op, as ``handler(op, *args, **kwargs)``. `_ops/autograd.py` lists those that
+# concern the wrapper itself, and `dispatch.py` takes the `OTHER_OPS`.
+HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
 def _field(path: str) -> Any:
@@ -62,8 +69,7 @@ class Sharded(Tensor):
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op_cache.TAKE.call(func, args, kwargs)
-        return dispatch.call_op(func, args, kwargs or {}) if result is None else result
+        return (HANDLERS.get(func) or HANDLERS[OTHER_OPS])(func, *args, **kwargs or {})
 
     @classmethod
     @never_compiled
@@ -116,7 +122,7 @@ class Sharded(Tensor):
             raise ValueError(
                 f"The gradient of a shard is placed as {self.placements}. Omit grad_placements."
             )
-        return crossings.to_local(self)
+        return leave(shard_of(self), self._context)
 
     @never_compiled
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -137,7 +143,7 @@ class Sharded(Tensor):
         **options: Any,
     ) -> DTensor:
         """As ``DTensor.redistribute``. Only the tokens that change owner travel."""
-        return factories.redistribute(self, device_mesh, placements, **options)
+        return HANDLERS[DTensor.redistribute](None, self, device_mesh, placements, **options)
 
     def __repr__(self) -> str:  # type: ignore[override]
         # No collective, since one rank alone may print.
@@ -195,18 +201,18 @@ def wrap(
     return wrap_as(shard, context.cache.meta_of(shard, split, strides), context)
 
 
-def wrap_as(shard: Tensor, form: ShardMeta, context: Context) -> Sharded:
+def wrap_as(shard: Tensor, meta: ShardMeta, context: Context) -> Sharded:
     if not is_grad_enabled():
-        return _new(Sharded if _compat.in_backward() else ShardedDTensor, shard, form, context)
-    x = _new(ShardedDTensor, shard, form, context)
+        return _new(Sharded if _compat.in_backward() else ShardedDTensor, shard, meta, context)
+    x = _new(ShardedDTensor, shard, meta, context)
     if shard.requires_grad:
-        x._node = ATTACH.call(x, shard, grad_shard, (form.split, context), False)
+        x._node = attach(x, shard, grad_shard, (meta.split, context), False)
     return x
 
 
-def _new(cls: type, shard: Tensor, form: ShardMeta, context: Context) -> Sharded:
-    x = _compat.new_wrapper(cls, form.shape, form.strides or None, form.dtype, shard.device)
-    x._shard, x._meta, x._context = shard, form, context
+def _new(cls: type, shard: Tensor, meta: ShardMeta, context: Context) -> Sharded:
+    x = _compat.new_wrapper(cls, meta.shape, meta.strides or None, meta.dtype, shard.device)
+    x._shard, x._meta, x._context = shard, meta, context
     x._node = x._aliases = x._viewed = None
     return x
 
@@ -236,8 +242,7 @@ def bypassing_shard(x: Sharded) -> Tensor | None:
 
 def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
     """This rank's part under ``split`` of a tensor that is whole, or split in any way."""
-    if isinstance(tensor, DTensor) and not isinstance(tensor, Sharded):
-        tensor = factories.adopt(tensor, context)
+    tensor = adopt(tensor, context)
     if isinstance(tensor, Sharded):
         return reshard(shard_of(tensor), tensor._split, split, context.ranks)
     return reshard(tensor, None, split, context.ranks)
@@ -245,6 +250,29 @@ def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
 
 def replicate(tensor: Tensor) -> Tensor:
     return shard_as(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
+
+
+def adopt(x: Tensor, context: Context | None = None) -> Tensor:
+    """A stock DTensor as one of ours, or as a plain tensor if it is not split. Others pass."""
+    if isinstance(x, Sharded) or not isinstance(x, DTensor):
+        return x
+    if context is not None and x.device_mesh != context.mesh:
+        raise mixed_meshes(context.mesh, x.device_mesh)
+    ranks_of(x.device_mesh)
+    if not _is_split(x.placements[0]):
+        return x.full_tensor()
+    if isinstance(x.placements[0], _OrderedShard):
+        # It was rebuilt from a record, which need not hold for this batch.
+        raise NotImplementedError(
+            f"A DTensor placed as {type(x.placements[0]).__name__} was made by torch's own code, "
+            "as happens between pipeline stages. Give every stage ContextParallel(placement=p, "
+            "use_local_output=True), and all but the first input_layouts=p too. Elsewhere, use "
+            "dtensor_cp.from_local."
+        )
+    split, own_context = placed(x.placements[0], x.shape, x.device_mesh)
+    shard = x.to_local()
+    check_shard_shape(shard.shape, x.shape, split, own_context.ranks.rank, x.placements[0])
+    return wrap(shard, split, context or inherited(split, own_context))
 
 
 def link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
@@ -270,6 +298,6 @@ class _Unwrap(torch.autograd.Function):
         return wrap(own, ctx.split, ctx.context, CONTIGUOUS)
 
 
-# These need the names above.
-from dtensor_cp._ops import factories  # noqa: E402
-from dtensor_cp._tensor import crossings, dispatch, op_cache  # noqa: E402
+@patches.on_first_use
+def _restore_dispatch() -> None:
+    patches.restore_subclass_dispatch(ShardedDTensor)

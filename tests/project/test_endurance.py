@@ -32,7 +32,6 @@ FEW_KEYS = {
     "_kernels.triton.launching.kernel",
     "_kernels.triton.launching.processors",
     "_style.peft._watch_for_wrappers",
-    "_ops.factories._install_patches",
 }
 
 

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from dtensor_cp import ZigZagShard, distribute_tensor
 from tests.helpers.harness import assert_matches, on_threads, randn, ranks, shuffled
 
-pytestmark = pytest.mark.usefixtures("either_twin")
 B, D = 2, 4
 SCENARIOS, REFUSED = {}, {}
 

@@ -23,7 +23,6 @@ from tests.helpers.harness import (
 )
 from tests.helpers.models import LanguageModel, causal_mask, dense_attention, initialized
 
-pytestmark = pytest.mark.usefixtures("either_twin")
 WEIGHT, TABLE = randn(6, 6, seed=1), randn(7, 6, seed=2)
 # Neighbours differ only in what a careless signature would leave out.
 STEPS = [
@@ -82,7 +81,7 @@ def test_the_second_time_is_as_the_first(mesh, order):
         assert actual.is_contiguous() == expected.is_contiguous()
         pairs = (actual, x), (expected, plain)
         assert_matches(*(torch.autograd.grad(y.square().sum(), leaf)[0] for y, leaf in pairs))
-    assert len(x._context.cache.shortcuts) > len(STEPS) * 0.8
+    assert len(x._context.cache.routes) > len(STEPS) * 0.8
 
 
 @ranks(1)
@@ -154,7 +153,7 @@ def test_a_memo_is_bounded(mesh):
     for n in range(40):
         attention(x, x, x, masks.sliding_window(n + 1))
     memo = x._context.cache
-    assert max(len(memo._forms), len(memo.shortcuts)) <= meta._MOST and len(memo.attention) < 20
+    assert max(len(memo._metas), len(memo.routes)) <= meta._MOST and len(memo.attention) < 20
     assert_matches(x.expand(3, 1, 2, 1), torch.ones(3, 1, 2, 1))
 
 
