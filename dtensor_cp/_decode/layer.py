@@ -52,7 +52,7 @@ class Layer:
         return twin
 
     def append(self, k: Tensor, v: Tensor) -> None:
-        k, v = self.adopt(k), self.adopt(v)
+        k, v = self.adopted(k), self.adopted(v)
         self._check_new(k, v)
         count, ranks = k.size(SEQ), self.ranks
         splits = [tensor._split for tensor in (k, v) if isinstance(tensor, Sharded)]
@@ -71,7 +71,7 @@ class Layer:
             self.pages.append(k, v, offsets + self.length)
         self.length += count
 
-    def adopt(self, tensor: Tensor) -> Tensor:
+    def adopted(self, tensor: Tensor) -> Tensor:
         """As `attention` would take it. Under autocast, rotated keys come wider than values."""
         if isinstance(tensor, DTensor) and tensor.device_mesh != self.mesh:
             raise mixed_meshes(self.mesh, tensor.device_mesh)

@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_cp import (
     _compat,
-    _ops,  # noqa: F401  (they register rules)
 )
 from dtensor_cp._core.calls import map_arguments
 from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
