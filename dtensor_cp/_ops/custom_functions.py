@@ -14,7 +14,7 @@ from dtensor_cp._compat import functions, patches
 from dtensor_cp._core.collectives import Ranks, all_reduce
 from dtensor_cp._gradients import local_outputs
 from dtensor_cp._gradients.local_work import GradKind, mark, trail
-from dtensor_cp._tensor.context import Context, running_context
+from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.local import (
     LocalTensor,
     as_plain,

@@ -10,7 +10,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from dtensor_cp._compat import patches
 from dtensor_cp._gradients import local_outputs
 from dtensor_cp._planning.profile import GivenProfile, as_profile
 from dtensor_cp._planning.schedules import check_strategy
