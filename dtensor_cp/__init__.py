@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dtensor_cp._style.switch import no_context_parallel
     from dtensor_cp._tensor.context import GatherWarning
     from dtensor_cp._verify.verify import Verifier, verify
+    from dtensor_cp.extension import head_wise, token_wise
     from dtensor_cp.placements import LoadBalancedShard, ZigZagShard
 
 __all__ = [
@@ -37,12 +38,14 @@ __all__ = [
     "attention",
     "distribute_tensor",
     "from_local",
+    "head_wise",
     "masks",
     "merge_states",
     "no_context_parallel",
     "parallelize_trainer",
     "plan",
     "share_batches",
+    "token_wise",
     "tree_decode",
     "verify",
 ]
@@ -61,11 +64,13 @@ _HOMES = {
     "attention": "_ops.attention",
     "distribute_tensor": "_ops.factories",
     "from_local": "_ops.factories",
+    "head_wise": "extension",
     "merge_states": "_decode.merge",
     "no_context_parallel": "_style.switch",
     "parallelize_trainer": "_integrations.transformers.training.trainer",
     "plan": "_planning.plan",
     "share_batches": "_style.batches",
+    "token_wise": "extension",
     "tree_decode": "_decode.tree",
     "verify": "_verify.verify",
 }

@@ -6,16 +6,17 @@ carries a digest of each global generator. Where they differ, all take a seed fr
 length of the forward pass. A checkpoint saves and restores torch's states as it would any others.
 """
 
+import ctypes
 import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import torch
 
-from dtensor_cp._checks.checksums import checksum
 from dtensor_cp._core.runs import CPU
 from dtensor_cp._core.seeds import default_generator, derive_seed
 from dtensor_cp._core.uploads import is_capturing
@@ -79,8 +80,13 @@ def torch_generator(device: torch.device) -> Generator:
         torch.rand((), generator=own, device=own.device)
 
     return Generator(
-        own.get_state, own.set_state, checksum, own.manual_seed, draw, device.type != "cpu"
+        own.get_state, own.set_state, _digest_of_bytes, own.manual_seed, draw, device.type != "cpu"
     )
+
+
+def _digest_of_bytes(state: torch.Tensor) -> int:
+    data = ctypes.string_at(state.data_ptr(), state.nbytes)
+    return int.from_bytes(blake2b(data, digest_size=7).digest(), "little")
 
 
 def _of_numpy(module: Any) -> Generator:

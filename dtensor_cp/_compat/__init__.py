@@ -145,6 +145,10 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def tensor_slots(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers
+
+
 def outside_modes(function: _Function) -> _Function:
     """For a function whose tensors are cached: they outlive the modes of the first caller."""
 

@@ -87,6 +87,16 @@ def tracing_shards() -> bool:
     return hasattr(InstructionTranslator.current_tx().output, _STAND_INS)
 
 
+_was_tracing_shards = torch.compiler.assume_constant_result(tracing_shards)
+
+
+def sees_shards(*values: Any) -> bool:
+    """For traced code: whether ``values`` may be sharded."""
+    # Reading `ndim` makes Dynamo look at an input, which it does lazily.
+    ndim = sum([value.ndim for value in values if isinstance(value, Tensor)])
+    return ndim > 0 and _was_tracing_shards()
+
+
 def _adapted(output: Any, compiled: Any, graph: fx.GraphModule, inputs: list[Any]) -> Any:
     cls, adapt = getattr(output, _SUBCLASS, ((), compiled))
     flags = [isinstance(value, cls) for value in inputs]

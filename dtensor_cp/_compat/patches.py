@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dtensor_cp._compat import copy_of
-from dtensor_cp._compat.dynamo import tracing_shards
+from dtensor_cp._compat.dynamo import sees_shards
 
 _pending: list[Callable[[], None]] = []
 _lock = threading.RLock()
@@ -62,12 +62,10 @@ def route_flex_attention(sharded_type: type, on_shards: Callable[..., Any]) -> N
 
     function: Any = module.flex_attention
     original = copy_of(function, function.__globals__)
-    has_sharded_inputs = torch.compiler.assume_constant_result(tracing_shards)
 
     def route(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            # Reading `ndim` makes Dynamo look at the inputs, which it does lazily.
-            ours = query.ndim + key.ndim + value.ndim and has_sharded_inputs()
+            ours = sees_shards(query, key, value)
         else:
             ours = any(isinstance(tensor, sharded_type) for tensor in (query, key, value))
         if ours:

@@ -17,6 +17,7 @@ from dtensor_cp._ops import (  # noqa: F401
     pointwise,
     products,
     reductions,
+    registered,
     scattering,
     sdpa,
     views,

@@ -50,10 +50,9 @@ def _refused(func: Any, *args: Any, **kwargs: Any) -> Any:
     name = func.__self__.__name__ if func.__name__ == "__set__" else op_name(func)
     if name == "data_ptr" and (function := _running_function()) is not None:
         raise NotImplementedError(
-            f"{function} passes a sharded tensor's `data_ptr` to a kernel of its own, as a fused "
-            "linear cross-entropy in Triton does. Use torch's ops, such as "
-            "F.linear_cross_entropy. Or give it `.to_local()`, and add up the ranks' losses, "
-            "as docs/composition.md shows."
+            f"{function} passes a sharded tensor's `data_ptr` to a kernel of its own. If that "
+            "treats each token alone, call it through dtensor_cp.token_wise; if each head, through "
+            "dtensor_cp.head_wise."
         )
     raise NotImplementedError(
         f"`{name}` works on a tensor's memory or changes its shape in place, which a sharded "

@@ -11,9 +11,11 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import functions, patches
+from dtensor_cp._compat.experimental_dtensor import local_map_inputs
 from dtensor_cp._core.collectives import Ranks, all_reduce
 from dtensor_cp._gradients import local_outputs
 from dtensor_cp._gradients.local_work import GradKind, mark, trail
+from dtensor_cp._ops.factories import from_local
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.local import (
     LocalTensor,
@@ -25,6 +27,7 @@ from dtensor_cp._tensor.local import (
 )
 from dtensor_cp._tensor.sharded import Sharded, adopt
 from dtensor_cp._tensor.views import note_dirty
+from dtensor_cp.placements import _is_split, _OrderedShard
 
 
 @patches.on_first_use
@@ -120,6 +123,9 @@ def _stock_from_local(
     apply: Callable[..., Any], local: Tensor, mesh: Any, placements: Any, *rest: Any
 ) -> Any:
     """torch's ``DTensor.from_local`` is an entry too, if it splits or sums over our ranks."""
+    inputs = [(x, given) for x, given in local_map_inputs() if isinstance(x, Sharded)]
+    if inputs and mesh.ndim == 1 and _is_split(placements[0]):
+        return _local_map_result(local, mesh, placements[0], inputs)
     context = context_around(local)
     if context is None and not local_outputs.are_in_use():
         return apply(local, mesh, placements, *rest)
@@ -140,3 +146,15 @@ def _stock_from_local(
             # As one of ours, it keeps the style's settings, and a gather of it is noticed.
             return adopt(made) if is_inside and mesh.ndim == 1 and placement.is_shard() else made
     return apply(as_plain(local), mesh, placements, *rest)
+
+
+def _local_map_result(local: Tensor, mesh: Any, placement: Any, inputs: list[Any]) -> Tensor:
+    """torch would refuse our placements, and take the shards to be of one size."""
+    for _, given in inputs:
+        if isinstance(given, _OrderedShard) and placement.is_shard(given.dim):
+            raise ValueError(
+                f"local_map got tokens placed as {type(given).__name__}, so its result is not "
+                f"{placement!r}. Use dtensor_cp.token_wise, or give that placement as "
+                "in_placements too, with redistribute_inputs=True."
+            )
+    return from_local(local, mesh, [placement])

@@ -42,7 +42,7 @@ def call_op(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _compat.without_subclass_overrides():
             return func(*args, **kwargs)
     call = make_call(func, args, kwargs)
-    route = find_route(call)
+    route = find_route(call) or RULES[OTHER_OPS](call)
     if isinstance(route, LocalOp):
         result = run_local(call.name, route)
         remember(func, args, kwargs, route, result)

@@ -159,13 +159,22 @@ def make_local(results: Sequence[Any], operands: Sequence[Any], context: Context
             result.__class__, result._context = LocalTensor, context  # type: ignore[attr-defined]
 
 
-def sum_weights(root: Any, context: Context, is_nested: bool = False) -> Weights:
+def sum_weights(
+    root: Any, context: Context, is_nested: bool = False, refuses_checkpoints: bool = False
+) -> Weights:
     """Gives true gradients to the whole tensors before the local node ``root``.
 
     See Note [Local work]. In a backward that ``is_nested`` in a reentrant checkpoint's, leaves
     stand for its inputs, which the outer walk sees to.
     """
     region = Region(root, partial(_kind_inside, ranks=context.ranks, is_nested=is_nested))
+    if refuses_checkpoints and any(
+        functions.function_of(edge.node) is CheckpointFunction for edge in region.ends()
+    ):
+        raise NotImplementedError(
+            "A reentrant checkpoint inside token_wise or head_wise would hide its weights. Pass "
+            "use_reentrant=False, or put the checkpoint around the call."
+        )
     if region.add_hooks(context.ranks):
         root.register_prehook(region.starter())
     region.mark_as_done()

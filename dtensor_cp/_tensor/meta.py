@@ -33,12 +33,13 @@ class ShardMeta:
 class OpCache:
     """The metadata that a context has seen, and what was worked out for them."""
 
-    __slots__ = ("_metas", "attention", "routes")
+    __slots__ = ("_metas", "attention", "has_drawn", "routes")
 
     def __init__(self) -> None:
         self._metas: dict[Any, ShardMeta] = {}
         self.routes: dict[Any, Any] = {}  # see op_cache.py
         self.attention: dict[Any, Any] = {}  # see attention.py
+        self.has_drawn = False  # see local_call.py
 
     def meta_of(self, shard: Tensor, split: Split, strides: Sequence[int] | None) -> ShardMeta:
         """Without ``strides``, the memory order is that of the shard."""

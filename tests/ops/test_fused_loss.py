@@ -92,7 +92,7 @@ def test_a_custom_function_of_torch_ops_is_exact(mesh):
 
 @ranks(2)
 def test_a_custom_function_with_its_own_kernel_is_refused_by_name(mesh):
-    with pytest.raises(NotImplementedError, match=r"Chunked passes .* F\.linear_cross_entropy"):
+    with pytest.raises(NotImplementedError, match=r"Chunked passes .* dtensor_cp\.token_wise"):
         check(mesh, lambda *args: Chunked.apply(*args, pointer_kernel))
 
 

@@ -79,7 +79,8 @@ PRIVATE = {
         _training_state fsdp_params mesh_info""",
     f"{FSDP}._fsdp_state:FSDPState": "_fsdp_param_groups|_fsdp_param_group _state_ctx",
     f"{FSDP}._fsdp_state:FSDPStateContext": "all_states",
-    "torch.distributed.tensor:DTensor": "_local_tensor",
+    "torch.distributed.tensor:DTensor": "_local_tensor _op_dispatcher",
+    "torch.distributed.tensor.experimental._func_map": "_local_map_wrapped",
     "torch.distributed.tensor._api": "_FromTorchTensor _ToTorchTensor",
     "torch.distributed.tensor._api:_FromTorchTensor": "forward(ctx,input,device_mesh,placements)",
     "torch.distributed.tensor._dispatch:OpDispatcher": "_propagate_op_sharding_dispatch_slow_path",
@@ -123,6 +124,7 @@ MARKS = {
     "_fsdp_flattened": "torch.distributed.fsdp._common_utils",
     "_is_flat_param": "torch.distributed.fsdp._flat_param",
     "_is_param": "torch.nn.parameter",
+    "_Base": "trl.trainer.base_trainer",
     "_is_accelerate_prepared": "accelerate.accelerator",
     "_is_expert_parallel": "transformers.integrations.moe",
 }

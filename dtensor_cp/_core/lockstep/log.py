@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Mapping
+from pathlib import Path
 from types import FrameType
 from zlib import crc32
 
@@ -18,7 +19,7 @@ from dtensor_cp._core.lockstep.board import Board
 from dtensor_cp._core.lockstep.hosts import meeting
 from dtensor_cp._core.lockstep.report import Entry
 
-_PACKAGES = os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__))
+_PACKAGES = os.path.dirname(torch.__file__), str(Path(__file__).parents[2])
 _LIBRARIES = contextlib.__file__, *(folder + os.sep for folder in _PACKAGES)
 _KEPT = 256  # entries
 
