@@ -124,7 +124,6 @@ MARKS = {
     "_fsdp_flattened": "torch.distributed.fsdp._common_utils",
     "_is_flat_param": "torch.distributed.fsdp._flat_param",
     "_is_param": "torch.nn.parameter",
-    "_Base": "trl.trainer.base_trainer",
     "_is_accelerate_prepared": "accelerate.accelerator",
     "_is_expert_parallel": "transformers.integrations.moe",
 }
@@ -176,6 +175,7 @@ OF_PYTHON = {
     "_operator",
     "_replace",
 }
+WORD_PARTS = {"_Base", "_runtime", "_steps_per_second"}  # strings that only look like names
 OUR_MARKS = {"_enclosing_boundary", "_inside_context_parallel"}
 
 
@@ -246,7 +246,9 @@ def private_names(path):
 def test_each_private_name_is_in_a_table_and_those_of_torch_are_used_in_one_package():
     root = Path(dtensor_cp.__path__[0])
     files = {path: private_names(path) for path in root.rglob("*.py")}
-    own = reduce(set.union, (defined for defined, _, _ in files.values()), OUR_MARKS | OF_PYTHON)
+    own = reduce(
+        set.union, (defined for defined, _, _ in files.values()), OUR_MARKS | OF_PYTHON | WORD_PARTS
+    )
     listed = set(re.findall(r"\w+", str([PRIVATE, MARKS, SCHEMAS])))
     for path, (_, used, of_torch) in files.items():
         foreign = {name for name in used - own | of_torch if not name.startswith("_dtensor_cp")}
