@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dtensor_cp._attention.autograd import attend
 from dtensor_cp._attention.exchange import Transport, over
-from dtensor_cp._attention.ulysses import attend_in_teams
+from dtensor_cp._attention.ulysses import attend_in_ulysses_groups
 from dtensor_cp._compat.profiling import phase
 from dtensor_cp._core.collectives import Ranks
 from dtensor_cp._core.layout import Layout
@@ -68,11 +68,11 @@ def _prepare(
     rows, keys = layouts
     with phase("plan"):
         plan = plan_rank(problem.tiles, rows, keys, rank, schedule)
-    if schedule.team_size == 1:
+    if schedule.ulysses_size == 1:
         return lambda q, k, v: attend(q, k, v, problem, plan, transport)
     assert isinstance(keys, Layout)
-    return lambda q, k, v: attend_in_teams(
-        q, k, v, problem, plan, transport, (rows, keys), rank, schedule.team_size
+    return lambda q, k, v: attend_in_ulysses_groups(
+        q, k, v, problem, plan, transport, (rows, keys), rank, schedule.ulysses_size
     )
 
 

@@ -35,9 +35,9 @@ def forward(
     returner = Returner(totals, transport, _merge_replies, "returning partial outputs")
     work.early.forward(own, state, saved)
     for i, (steps, route) in enumerate(zip(work.remote, work.routes, strict=True)):
-        visitors = own._replace(q=remote.take(i)[0])
+        remote_queries = own._replace(q=remote.take(i)[0])
         states, (out, lse) = returner.blank(route)
-        steps.forward(visitors, RunningState(out, lse.value[..., 0].fill_(-math.inf)), saved)
+        steps.forward(remote_queries, RunningState(out, lse.value[..., 0].fill_(-math.inf)), saved)
         returner.send(route, states)
     work.late.forward(own, state, saved)
     returner.finish()
@@ -67,8 +67,8 @@ def backward(
             q, their_upstream = _unpacked(received, own.q)
             steps.backward(own._replace(q=q), their_upstream, totals._replace(q=theirs[0]), saved)
         else:
-            visitors = Operands(*own[:3], *received)
-            steps.backward(visitors, upstream, Totals(dq, theirs[0], theirs[1], learned), saved)
+            remote_keys = Operands(*own[:3], *received)
+            steps.backward(remote_keys, upstream, Totals(dq, theirs[0], theirs[1], learned), saved)
         returner.send(route, message)
     work.late.backward(own, upstream, totals, saved)
     returner.finish()

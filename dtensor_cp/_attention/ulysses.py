@@ -1,6 +1,6 @@
-"""Ulysses' change of layout: a team's members swap their tokens for heads, and back.
+"""Ulysses' change of layout: a group's members swap their tokens for heads, and back.
 
-The swap is a call on the whole group in which only members exchange data. So it needs no further
+The swap is a call on the context group in which only members exchange data. So it needs no further
 process groups, which all ranks of the job would have to create together.
 """
 
@@ -27,7 +27,7 @@ from dtensor_cp._planning.rank_plan import RankPlan
 from dtensor_cp._planning.ulysses import members, slots, split_heads
 
 
-def attend_in_teams(
+def attend_in_ulysses_groups(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -36,21 +36,23 @@ def attend_in_teams(
     transport: Transport,
     layouts: tuple[Layout, Layout],
     rank: int,
-    team_size: int,
+    ulysses_size: int,
 ) -> tuple[Tensor, Tensor]:
     """As `attend`, but the lse means nothing unless the problem returns it."""
-    heads = split_heads(q.size(1), k.size(1), team_size)
-    row_slots, key_slots = (slots(layout, rank, team_size) for layout in layouts)
+    heads = split_heads(q.size(1), k.size(1), ulysses_size)
+    row_slots, key_slots = (slots(layout, rank, ulysses_size) for layout in layouts)
     order = sorted(range(3), key=q.stride, reverse=True)
     rows = _Shares(tuple(own.query for own in heads), row_slots, [*order, 3])
     keys = _Shares(tuple(own.kv for own in heads), key_slots, [*order, 3])
-    team = _Team(transport, layouts[0].world_size, members(rank, team_size), rank % team_size)
+    group = _UlyssesGroup(
+        transport, layouts[0].world_size, members(rank, ulysses_size), rank % ulysses_size
+    )
 
-    q, k, v = _Swap.apply(team, (rows, keys, keys), True, q, k, v)
-    out, lse = attend(q, k, v, replace(problem, heads=heads[team.member]), plan, transport)
-    (out,) = _Swap.apply(team, (rows,), False, out)
+    q, k, v = _Swap.apply(group, (rows, keys, keys), True, q, k, v)
+    out, lse = attend(q, k, v, replace(problem, heads=heads[group.member]), plan, transport)
+    (out,) = _Swap.apply(group, (rows,), False, out)
     if problem.returns_lse:
-        lse = _Swap.apply(team, (rows,), False, lse[..., None])[0][..., 0]
+        lse = _Swap.apply(group, (rows,), False, lse[..., None])[0][..., 0]
     return out, lse
 
 
@@ -63,14 +65,14 @@ class _Shares(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Team:
+class _UlyssesGroup:
     transport: Transport
     world_size: int
     members: range
     member: int
 
     def to_heads(self, tensors: Sequence[Tensor], shares: Sequence[_Shares]) -> list[Tensor]:
-        """From the member's tokens with all heads, to the team's tokens with its heads."""
+        """From the member's tokens with all heads, to the group's tokens with its heads."""
         sent, shapes, results = [], [], []
         for x, (heads, places, order) in zip(tensors, shares, strict=True):
             start, stop = heads[self.member]
@@ -170,12 +172,14 @@ class _Team:
 
 class _Swap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, team: _Team, shares: Any, to_heads: bool, *tensors: Tensor) -> Any:
-        ctx.back = team, shares, not to_heads
+    def forward(
+        ctx: Any, group: _UlyssesGroup, shares: Any, to_heads: bool, *tensors: Tensor
+    ) -> Any:
+        ctx.back = group, shares, not to_heads
         with _compat.outside_selective_checkpoint(), phase("swap heads"):
             if launching.runs_on(tensors[0]) and tensors[0].dtype != torch.float64:
-                return tuple(team.fused(tensors, shares, to_heads))
-            return tuple((team.to_heads if to_heads else team.to_tokens)(tensors, shares))
+                return tuple(group.fused(tensors, shares, to_heads))
+            return tuple((group.to_heads if to_heads else group.to_tokens)(tensors, shares))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:

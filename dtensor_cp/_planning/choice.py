@@ -46,8 +46,8 @@ def choose(
     seconds: dict[Schedule, float] = {}  # of those that fit
     memory: dict[Schedule, float] = {}
     for one in _candidates(q_layout, k_layout, shape, profile):
-        # Teams clip all tiles anew, which is most of the time that a choice takes.
-        has_bound = seconds and one.team_size > 1
+        # Ulysses groups clip all tiles anew, which is most of the time that a choice takes.
+        has_bound = seconds and one.ulysses_size > 1
         if has_bound and least_seconds(*call, one, profile) > min(seconds.values()):
             continue
         cost = estimate(*call, one, profile)
@@ -73,8 +73,8 @@ def _candidates(
         listed += [QUERIES, Schedule(QUERIES.name, max_stages=1, moves_queries=True)]
     distinct: dict[object, Schedule] = {}
     for one in listed:
-        stages = tuple(one.stages(world_size // one.team_size))
-        distinct.setdefault((one.team_size, one.moves_queries, stages), one)
+        stages = tuple(one.stages(world_size // one.ulysses_size))
+        distinct.setdefault((one.ulysses_size, one.moves_queries, stages), one)
     return list(distinct.values())
 
 

@@ -46,7 +46,7 @@ def estimate(
     outline = Outline(tiles, q_layout, k_layout, shape, schedule)
     busiest = max(outline.members)
     work = stage_work(outline, busiest, profile)
-    stages = [Traffic.of(stage, profile, outline.team_size) for stage in outline.stages]
+    stages = [Traffic.of(stage, profile, outline.ulysses_size) for stage in outline.stages]
     swaps = [Traffic.of(swap, profile) for swap in outline.swaps]
     fixed = _fixed_seconds(swaps, profile)
     forward, backward = (
@@ -69,9 +69,9 @@ def least_seconds(
     profile: Profile,
 ) -> float:
     """A lower bound of `estimate` that clips no tile: the swaps, and an even share of the work."""
-    members = member_shapes(shape, schedule.team_size)
-    teams = q_layout.world_size // schedule.team_size
-    work = forward_seconds(least_load(tiles, shape.batch), max(members), profile) / teams
+    members = member_shapes(shape, schedule.ulysses_size)
+    groups = q_layout.world_size // schedule.ulysses_size
+    work = forward_seconds(least_load(tiles, shape.batch), max(members), profile) / groups
     swaps = (Traffic.of(swap, profile) for swap in swaps_of(q_layout, k_layout, members))
     return 2 * _fixed_seconds(swaps, profile) + (1 + BACKWARD) * work
 
@@ -89,7 +89,7 @@ def forward_seconds(load: Load, shape: Shape, profile: Profile, parts: int = 1) 
 
 
 def stage_work(outline: Outline, member: Shape, profile: Profile) -> list[list[float]]:
-    """A member's forward seconds for each stage and team. `EARLY` and `LATE` index it too.
+    """A member's forward seconds for each stage and Ulysses group. `EARLY` and `LATE` index it too.
 
     The remote work is shared out by the tokens received, and each stage needs a call of its own.
     """
@@ -100,18 +100,18 @@ def stage_work(outline: Outline, member: Shape, profile: Profile) -> list[list[f
             received[reader][i] += n
     work = [[0.0] * len(loads) for _ in outline.stages]
     work += [[forward_seconds(own[i], member, profile, parts) for own in loads] for i in (0, 1)]
-    for team, ((*_, remote), own) in enumerate(zip(loads, received, strict=True)):
+    for group, ((*_, remote), own) in enumerate(zip(loads, received, strict=True)):
         if remote.tiles:
             tiles = remote.tiles + len(own) - 1
             split = remote._replace(rows=remote.rows * tiles // remote.tiles, tiles=tiles)
             each = forward_seconds(split, member, profile, parts) / own.total()
             for i, n in own.items():
-                work[i][team] = n * each
+                work[i][group] = n * each
     return work
 
 
 def _bytes_received(outline: Outline, world_size: int) -> tuple[int, ...]:
-    size, received = outline.team_size, [0] * world_size
+    size, received = outline.ulysses_size, [0] * world_size
     read, owned = [0] * (world_size // size), [0] * (world_size // size)
     for stage in outline.stages:
         for (owner, reader), n in stage.items():

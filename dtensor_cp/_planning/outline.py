@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
 
 class Outline:
-    """Stages and loads are those of teams. Each member takes part with its own heads."""
+    """Stages and loads are those of Ulysses groups. Each member takes part with its own heads."""
 
     def __init__(
         self,
@@ -46,13 +46,13 @@ class Outline:
         shape: Shape,
         schedule: Schedule,
     ) -> None:
-        self.team_size, self._moves_queries = schedule.team_size, schedule.moves_queries
-        shares = split_heads(shape.heads, shape.kv_heads, self.team_size)
-        self.members = member_shapes(shape, self.team_size)
+        self.ulysses_size, self._moves_queries = schedule.ulysses_size, schedule.moves_queries
+        shares = split_heads(shape.heads, shape.kv_heads, self.ulysses_size)
+        self.members = member_shapes(shape, self.ulysses_size)
         self.calls_a_tile = max(len(own.parts) for own in shares)
-        teams = pooled(q_layout, self.team_size), pooled(k_layout, self.team_size)
-        self.stages = _stage_tokens(tiles, *teams, schedule)
-        self.loads = loads(tiles, *teams, shape.batch, schedule.moves_queries)
+        groups = pooled(q_layout, self.ulysses_size), pooled(k_layout, self.ulysses_size)
+        self.stages = _stage_tokens(tiles, *groups, schedule)
+        self.loads = loads(tiles, *groups, shape.batch, schedule.moves_queries)
         self.swaps = swaps_of(q_layout, k_layout, self.members)
 
     def token_bytes(self, member: Shape, backward: bool) -> tuple[int, int]:
@@ -68,7 +68,7 @@ class Outline:
 
     def rank_bytes(self, stage: int, backward: bool, returning: bool) -> Sizes:
         """One all-to-all, between ranks."""
-        size, sizes = self.team_size, {}
+        size, sizes = self.ulysses_size, {}
         for i, member in enumerate(self.members):
             each = self.token_bytes(member, backward)[returning]
             for (owner, reader), n in self.stages[stage].items():
@@ -110,8 +110,8 @@ def events(stages: int, returns: bool) -> Iterator[Event]:
         yield Event(Act.WAIT, stages - 1, returning=True)
 
 
-def member_shapes(shape: Shape, team_size: int) -> list[Shape]:
-    shares = split_heads(shape.heads, shape.kv_heads, team_size)
+def member_shapes(shape: Shape, ulysses_size: int) -> list[Shape]:
+    shares = split_heads(shape.heads, shape.kv_heads, ulysses_size)
     return [shape._replace(heads=count((own.query,)), kv_heads=count((own.kv,))) for own in shares]
 
 
@@ -122,17 +122,17 @@ def transposed(sizes: Sizes) -> Sizes:
 def _stage_tokens(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, schedule: Schedule
 ) -> list[Sizes]:
-    teams = q_layout.world_size
-    stage_of = {distance: i for i, each in enumerate(schedule.stages(teams)) for distance in each}
+    groups = q_layout.world_size
+    stage_of = {distance: i for i, each in enumerate(schedule.stages(groups)) for distance in each}
     stages: dict[int, dict[tuple[int, int], int]] = defaultdict(dict)
     counted = cache(count)  # many readers get the same from an owner
     for pair, runs in messages(tiles, q_layout, k_layout, schedule).items():
-        stages[stage_of[(pair[1] - pair[0]) % teams]][pair] = counted(runs)
+        stages[stage_of[(pair[1] - pair[0]) % groups]][pair] = counted(runs)
     return [stages[i] for i in sorted(stages)]
 
 
 def swaps_of(q_layout: Layout, k_layout: Layout, shapes: list[Shape]) -> list[Sizes]:
-    """The bytes of the two swaps inside teams: q, k and v for heads, and the output back."""
+    """The bytes of the two swaps in Ulysses groups: q, k and v for heads, and the output back."""
     size, inputs, outputs = len(shapes), {}, {}
     for first in range(0, q_layout.world_size if size > 1 else 0, size):
         for owner, taker in permutations(range(first, first + size), 2):

@@ -119,7 +119,7 @@ class Plan:
             (4096, 4096)
         """
         size = checked_int(bytes_per_token, "bytes_per_token", 0)
-        if self.strategy == "auto" or self._forecast.schedule(self.strategy).team_size == 1:
+        if self.strategy == "auto" or self._forecast.schedule(self.strategy).ulysses_size == 1:
             return tuple(keys * size for keys in self.keys_received)
         # Queries and outputs travel too, in the proportion of the plan's heads.
         batch, _, kv_heads, key, value, itemsize = self._shape
@@ -271,16 +271,16 @@ def _traffic(
     layers: Layers, layout: Layout, schedule: Schedule
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The keys that each rank receives, and those that it sends."""
-    size, teams = schedule.team_size, pooled(layout, schedule.team_size)
-    received, sent = [0] * teams.world_size, [0] * teams.world_size
+    size, groups = schedule.ulysses_size, pooled(layout, schedule.ulysses_size)
+    received, sent = [0] * groups.world_size, [0] * groups.world_size
     for mask, times in layers:
         tiles = mask.tiles(layout.length, layout.length)
-        for team, (fetched, given) in enumerate(key_counts(tiles, teams, schedule)):
-            received[team] += times * fetched
-            sent[team] += times * given
+        for group, (fetched, given) in enumerate(key_counts(tiles, groups, schedule)):
+            received[group] += times * fetched
+            sent[group] += times * given
     depth, ranks = sum(times for _, times in layers), list(enumerate(layout.sizes))
     return (
-        tuple(received[r // size] + depth * (teams.sizes[r // size] - own) for r, own in ranks),
+        tuple(received[r // size] + depth * (groups.sizes[r // size] - own) for r, own in ranks),
         tuple(sent[r // size] + depth * (size - 1) * own for r, own in ranks),
     )
 

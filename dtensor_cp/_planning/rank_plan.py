@@ -36,7 +36,7 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class RankPlan:
-    """Under a schedule with teams, the rank's own rows and keys are the team's pooled ones."""
+    """With Ulysses, the rank's own rows and keys are its group's pooled ones."""
 
     rows: Ascending
     keys: Ascending
@@ -56,34 +56,34 @@ def plan_rank(
         rows, keys = Ascending(q_layout.runs[rank]), Ascending(joined([(0, k_layout)]))
         return RankPlan(rows, keys, clip(tiles, rows, keys), (), ())
 
-    # A rank exchanges with the members of the other teams that have its heads.
-    team, member = divmod(rank, schedule.team_size)
-    places = (divmod(peer, schedule.team_size) for peer in range(q_layout.world_size))
+    # A rank exchanges with the members of the other Ulysses groups that have its heads.
+    group, member = divmod(rank, schedule.ulysses_size)
+    places = (divmod(peer, schedule.ulysses_size) for peer in range(q_layout.world_size))
     peers = [other if place == member else None for other, place in places]
-    q_layout, k_layout = (pooled(layout, schedule.team_size) for layout in (q_layout, k_layout))
-    teams = q_layout.world_size
-    rows, keys = Ascending(q_layout.runs[team]), Ascending(k_layout.runs[team])
+    q_layout, k_layout = (pooled(layout, schedule.ulysses_size) for layout in (q_layout, k_layout))
+    groups = q_layout.world_size
+    rows, keys = Ascending(q_layout.runs[group]), Ascending(k_layout.runs[group])
     sent = messages(tiles, q_layout, k_layout, schedule)
-    travelled = {(reader - owner) % teams for owner, reader in sent}
+    travelled = {(reader - owner) % groups for owner, reader in sent}
     if not schedule.moves_queries:
         tiles = tuple(t for t in tiles if rows.below(t.rows[0]) < rows.below(t.rows[1]))
 
     def message(owner: int | None, reader: int | None, distances: range) -> Runs:
-        if owner is None or reader is None or (reader - owner) % teams not in distances:
+        if owner is None or reader is None or (reader - owner) % groups not in distances:
             return ()
         return sent.get((owner, reader), ())
 
     stages = []
     own = rows if schedule.moves_queries else keys
-    for distances in schedule.stages(teams):
+    for distances in schedule.stages(groups):
         if travelled.isdisjoint(distances):
             continue
-        incoming = [message(owner, team, distances) for owner in peers]
+        incoming = [message(owner, group, distances) for owner in peers]
         received = Ascending(union(chain.from_iterable(incoming)))
         sides = (received, keys) if schedule.moves_queries else (rows, received)
         stages.append(
             Stage(
-                send=tuple(own.offsets(message(team, reader, distances)) for reader in peers),
+                send=tuple(own.offsets(message(group, reader, distances)) for reader in peers),
                 receive=tuple(map(count, incoming)),
                 positions=received,
                 arrival=received.offsets(tuple(chain.from_iterable(incoming))),

@@ -1,4 +1,4 @@
-"""Ulysses: a team of neighbouring ranks pools its tokens, and each member takes some heads."""
+"""Ulysses: a group of neighbouring ranks pools its tokens, and each member takes some heads."""
 
 from functools import lru_cache
 from itertools import chain, pairwise
@@ -32,32 +32,32 @@ class Heads(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def split_heads(heads: int, kv_heads: int, team_size: int) -> tuple[Heads, ...]:
+def split_heads(heads: int, kv_heads: int, ulysses_size: int) -> tuple[Heads, ...]:
     """Any number of heads: the shares differ by at most one, and may be empty."""
     group = max(heads // max(kv_heads, 1), 1)
-    bounds = [-(-heads * member // team_size) for member in range(team_size + 1)]
+    bounds = [-(-heads * member // ulysses_size) for member in range(ulysses_size + 1)]
     return tuple(
         Heads((start, stop), (start // group, -(-stop // group)) if start < stop else (0, 0), group)
         for start, stop in pairwise(bounds)
     )
 
 
-def members(rank: int, team_size: int) -> range:
-    first = rank - rank % team_size
-    return range(first, first + team_size)
+def members(rank: int, ulysses_size: int) -> range:
+    first = rank - rank % ulysses_size
+    return range(first, first + ulysses_size)
 
 
 @lru_cache(maxsize=64)
-def pooled(layout: Layout, team_size: int) -> Layout:
-    """The ascending layout with one entry for each team."""
-    if team_size == 1:
+def pooled(layout: Layout, ulysses_size: int) -> Layout:
+    """The ascending layout with one entry for each Ulysses group."""
+    if ulysses_size == 1:
         return layout
-    firsts = range(0, layout.world_size, team_size)
-    return Layout(union(chain.from_iterable(layout.runs[i : i + team_size])) for i in firsts)
+    firsts = range(0, layout.world_size, ulysses_size)
+    return Layout(union(chain.from_iterable(layout.runs[i : i + ulysses_size])) for i in firsts)
 
 
 @lru_cache(maxsize=64)
-def slots(layout: Layout, rank: int, team_size: int) -> tuple[Runs, ...]:
-    """Where each member's tokens lie among the pooled ones of the team of ``rank``."""
-    pool = Ascending(pooled(layout, team_size).runs[rank // team_size])
-    return tuple(pool.offsets(layout.runs[member]) for member in members(rank, team_size))
+def slots(layout: Layout, rank: int, ulysses_size: int) -> tuple[Runs, ...]:
+    """Where each member's tokens lie among the pooled ones of the Ulysses group of ``rank``."""
+    pool = Ascending(pooled(layout, ulysses_size).runs[rank // ulysses_size])
+    return tuple(pool.offsets(layout.runs[member]) for member in members(rank, ulysses_size))

@@ -214,9 +214,9 @@ def test_plans(rng, world_size, strategy, placement, kv_heads, group):
     name, node = spelled_out(strategy, rng, world_size), rng.randint(1, 8)
     schedule = QUERIES if name == "queries" else schedule_for(name, world_size, node)
     plans = [plan_rank(case.mask.tiles(*lengths), *layouts, rank, schedule) for rank in ranks]
-    size, limits = schedule.team_size, Limits(*rng.choice([(0, 0), (3, 7), (192, 192)]))
+    size, limits = schedule.ulysses_size, Limits(*rng.choice([(0, 0), (3, 7), (192, 192)]))
 
-    # Each team's members put their tokens where the plan expects them.
+    # Each Ulysses group's members put their tokens where the plan expects them.
     for rank, side in product(ranks, range(2)):
         pool = as_index((plans[rank].rows, plans[rank].keys)[side].runs)
         filled = [pool[as_index(runs)].tolist() for runs in slots(layouts[side], rank, size)]
@@ -233,7 +233,7 @@ def test_plans(rng, world_size, strategy, placement, kv_heads, group):
             arrived = as_index(stage.positions.runs)[as_index(stage.arrival)]
             assert torch.equal(torch.cat(sent), arrived) and len(arrived) == len(stage.positions)
 
-    # Each visible pair is computed once by each place in a team.
+    # Each visible pair is computed once by each place in a Ulysses group.
     times = torch.zeros(size, 2, *lengths, dtype=torch.int64)
     for rank, plan in enumerate(plans):
         work = [(tiles, plan.rows, plan.keys) for tiles in (plan.early_tiles, plan.late_tiles)]

@@ -29,7 +29,7 @@ class Emulation:
         self._schedule = (
             forecast.choices()[0].schedule if is_auto else forecast.schedule(plan.strategy)
         )
-        self._heads = split_heads(case.text.heads, case.text.kv_heads, self._schedule.team_size)
+        self._heads = split_heads(case.text.heads, case.text.kv_heads, self._schedule.ulysses_size)
 
     @property
     def exposed_seconds(self) -> float:
@@ -77,10 +77,10 @@ class Emulation:
         own = self._heads[rank % len(self._heads)]
         heads = own.query, own.kv, own.kv, own.query
         q, k, v, grad_out = (t[:, slice(*run)] for t, run in zip(whole, heads, strict=True))
-        team = [self._layout.runs[m] for m in members(rank, len(self._heads)) if m != rank]
+        peers = [self._layout.runs[m] for m in members(rank, len(self._heads)) if m != rank]
 
         def swapped(*tensors: Tensor) -> Tensor:
-            return torch.cat([at(t, as_index(runs)).flatten() for runs in team for t in tensors])
+            return torch.cat([at(t, as_index(runs)).flatten() for runs in peers for t in tensors])
 
         fetches = []
         for stage in plan_rank(
@@ -89,12 +89,12 @@ class Emulation:
             positions = as_index(stage.positions.runs)[as_index(stage.arrival)]
             both = torch.cat([at(k, positions), at(v, positions)], 3)
             fetches.append((both if goes_by_head(stage, k) else both.permute(2, 0, 1, 3)).flatten())
-        yield from [swapped(q, k, v), *fetches, None, swapped(grad_out)] if team else fetches
+        yield from [swapped(q, k, v), *fetches, None, swapped(grad_out)] if peers else fetches
         # Backward posts each stage's fetch before it returns the gradients of the stage before.
         yield from fetches[:1]
         for i in range(len(fetches)):
             yield from [*fetches[i + 1 : i + 2], None]
-        yield from [None] if team else []
+        yield from [None] if peers else []
 
 
 @dataclass

@@ -19,7 +19,7 @@ def attention_rows(setup: Setup, mask: Builtin) -> tuple[Rows, Rows]:
     outline = Outline(*call, schedule)
     by_shape = {one: cost.stage_work(outline, one, setup.profile) for one in set(outline.members)}
     work = [
-        [seconds for team in zip(*members, strict=True) for seconds in team]
+        [seconds for group in zip(*members, strict=True) for seconds in group]
         for members in zip(*(by_shape[one] for one in outline.members), strict=True)
     ]
     forward, backward = (_pass(outline, work, setup.ranks, way) for way in (False, True))
