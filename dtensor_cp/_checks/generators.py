@@ -1,7 +1,7 @@
 """The global random generators, which ranks may have seeded differently.
 
 Note [Common randomness]
-Every rank runs the ops on whole tensors, so those must draw the same numbers. The ranks' check
+Every rank runs the ops on replicated tensors, so those must draw the same numbers. The ranks' check
 carries a digest of each global generator. Where they differ, all take a seed from rank 0's for the
 length of the forward pass. A checkpoint saves and restores torch's states as it would any others.
 """

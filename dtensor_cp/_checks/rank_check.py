@@ -43,19 +43,19 @@ class RankCheck:
         self._on_device: dict[str, Tensor] = {}
         self.unlike_numbers: dict[str, str] = {}  # by name, what `check` found of each
 
-    def add(self, name: str, value: Any, whole: bool = True) -> None:
-        """Notes tensors, masks, plans and numbers. Unless ``whole``, sizes may differ."""
+    def add(self, name: str, value: Any, compares_sizes: bool = True) -> None:
+        """Notes tensors, masks, plans and numbers. Unless ``compares_sizes``, sizes may differ."""
         if isinstance(value, Tensor):
-            self._add_tensor(name, value, whole)
+            self._add_tensor(name, value, compares_sizes)
         elif _is_numbers(value):
-            if whole:
+            if compares_sizes:
                 self._texts[f"{_NUMBER}{name}"] = str(value)
         elif isinstance(value, Mapping):
             for key, item in value.items():
-                self.add(f"{name}[{key!r}]", item, whole)
+                self.add(f"{name}[{key!r}]", item, compares_sizes)
         elif isinstance(value, list | tuple):
             for i, item in enumerate(value):
-                self.add(f"{name}[{i}]", item, whole)
+                self.add(f"{name}[{i}]", item, compares_sizes)
         elif isinstance(value, Plan):
             self._texts[f"the placement of {name}"] = repr(value.placement)
             self._texts[f"the strategy of {name}"] = f"{value.strategy} with {value.profile}"
@@ -63,7 +63,7 @@ class RankCheck:
         elif isinstance(value, BlockMask | Builtin):
             self.add_mask(name, value)
         elif hasattr(value, "__dataclass_fields__"):
-            self.add(name, tensors_in(value), whole)
+            self.add(name, tensors_in(value), compares_sizes)
 
     def add_mask(self, name: str, mask: Any, depth: int = 0) -> None:
         """A function is known by its name, and by the numbers and tensors that it closes over."""
@@ -72,7 +72,7 @@ class RankCheck:
         elif isinstance(mask, BlockMask):
             self._texts[f"the size of {name}"] = str((mask.seq_lengths, mask.BLOCK_SIZE))
             with _compat.outside_selective_checkpoint():  # a recomputation does not check again
-                self._add_tensor(name, mask.to_dense(), whole=True)
+                self._add_tensor(name, mask.to_dense(), compares_sizes=True)
             if name in self._on_device:  # the plan follows from them, so they cannot wait
                 self._texts[name] = f"{_VALUES}{digest_of_blocks(mask)}"
             self.add_mask(f"the mask_mod of {name}", mask.mask_mod, depth)
@@ -91,9 +91,9 @@ class RankCheck:
         else:
             self.add(name, mask)
 
-    def _add_tensor(self, name: str, tensor: Tensor, whole: bool) -> None:
+    def _add_tensor(self, name: str, tensor: Tensor, compares_sizes: bool) -> None:
         self._texts[f"the dtype of {name}"] = str(tensor.dtype)
-        if not whole or tensor.is_nested:
+        if not compares_sizes or tensor.is_nested:
             return
         self._texts[f"the shape of {name}"] = str(tuple(tensor.shape))
         if isinstance(tensor, Sharded):

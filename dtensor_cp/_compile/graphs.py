@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import dynamo, patches
-from dtensor_cp._compile.segments import Segment, SegmentBuilder, Values, evaluate, has_tokens
+from dtensor_cp._compile.segments import GraphSegment, SegmentBuilder, Values, evaluate, has_tokens
 from dtensor_cp._core.layout import Layout
 from dtensor_cp._tensor.local import LocalTensor, as_plain, draws_random, make_local, own_seed
 from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor
@@ -60,7 +60,7 @@ class _Runner:
         self._last_use = {
             used: i for i, node in enumerate(self._nodes) for used in node.all_input_nodes
         }
-        self._segments: dict[Hashable, Segment | None] = {}
+        self._segments: dict[Hashable, GraphSegment | None] = {}
         self._functions: dict[str, Any] = {}
 
     def run(self, *inputs: Any) -> Any:
@@ -76,7 +76,7 @@ class _Runner:
             values = {n: value for n, value in values.items() if self._last_use.get(n, -1) >= i}
         return fx.map_arg(node.args[0], values.__getitem__)
 
-    def _segment_at(self, start: int, values: Values) -> Segment | None:
+    def _segment_at(self, start: int, values: Values) -> GraphSegment | None:
         if not has_tokens([values[node] for node in self._nodes[start].all_input_nodes]):
             return None
         key = start, _signature(list(values.values()), {})

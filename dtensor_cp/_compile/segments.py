@@ -53,7 +53,7 @@ def evaluate(node: fx.Node, values: Values) -> None:
 
 
 @dataclass
-class Segment:
+class GraphSegment:
     size: int = 0  # in nodes
     hoisted: list[fx.Node] = field(default_factory=list)  # do no work on tokens, and run first
     constants: Values = field(default_factory=dict)
@@ -93,13 +93,17 @@ class SegmentBuilder:
 
     def __init__(self, values: Values) -> None:
         self._outer, self._inner = values, Values()
-        self._segment, self._graph, self._fake_mode = Segment(), fx.Graph(), _compat.fake_mode()
+        self._segment, self._graph, self._fake_mode = (
+            GraphSegment(),
+            fx.Graph(),
+            _compat.fake_mode(),
+        )
         self._operands: dict[tuple[int, int | None], tuple[fx.Node, Tensor]] = {}  # by id and cut
         self._length: tuple[fx.Node, int] | None = None
 
     def build(
         self, nodes: Sequence[fx.Node], last_use: Callable[[fx.Node], int], compile: Any
-    ) -> Segment | None:
+    ) -> GraphSegment | None:
         segment = self._segment
         while self._absorb(nodes[segment.size]):
             segment.size += 1

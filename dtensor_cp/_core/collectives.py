@@ -2,7 +2,7 @@
 
 Note [True gradients]
 A tensor is either split, or whole and the same on every rank. Its gradient is of the same kind, and
-is the single-device one. So a move's backward is the opposite move, and a whole tensor that feeds
+is the single-device one. So a move's backward is the opposite move, and a replicated tensor that feeds
 each rank's own work passes through `all_reduce_grad`, whose backward adds up the ranks' parts.
 
 Ranks must reach collectives in the same order in backward too. So no function here depends on the

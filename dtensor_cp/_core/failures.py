@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._core.lockstep.log import Log
+from dtensor_cp._core.lockstep.log import CollectiveLog
 from dtensor_cp._core.lockstep.report import DIFFERENT_COLLECTIVES
-from dtensor_cp._core.lockstep.watcher import Watcher, own_watcher
+from dtensor_cp._core.lockstep.watcher import Watchdog, own_watchdog
 from dtensor_cp._core.uploads import is_capturing
 
-_logs = weakref.WeakKeyDictionary[dist.ProcessGroup, Log | None]()
-_watchers = weakref.WeakKeyDictionary[Log, Watcher]()
+_logs = weakref.WeakKeyDictionary[dist.ProcessGroup, CollectiveLog | None]()
+_watchdogs = weakref.WeakKeyDictionary[CollectiveLog, Watchdog]()
 
 
 class collective:
@@ -40,7 +40,7 @@ class collective:
     ) -> None:
         self._activity, self._group, self._facts = activity, group, facts
         self._size = f"{size.numel()} of {size.dtype}" if isinstance(size, Tensor) else size
-        self._log: Log | None = None
+        self._log: CollectiveLog | None = None
 
     @_compat.never_compiled
     def __enter__(self) -> None:
@@ -59,11 +59,11 @@ class collective:
             raise RuntimeError(_verdict_of(log))
         log.is_inside = True
 
-    def _note_start(self, log: Log) -> None:
+    def _note_start(self, log: CollectiveLog) -> None:
         if is_capturing():  # one rank may replay a graph where another runs Python
             log.is_complete = False
-        watcher = _watchers[log]
-        if not _compat.in_backward() and watcher is not own_watcher():
+        watcher = _watchdogs[log]
+        if not _compat.in_backward() and watcher is not own_watchdog():
             watcher.logs.pop(log.hosts.name, None)
             watcher, log.is_ordered = _watch(log), False
         watcher.last = log.hosts.name
@@ -94,7 +94,7 @@ class collective:
         raise named from error
 
 
-def log_of(group: dist.ProcessGroup) -> Log | None:
+def log_of(group: dist.ProcessGroup) -> CollectiveLog | None:
     """None if no other rank is really there. The first call for a group is a collective."""
     try:
         return _logs[group]
@@ -114,22 +114,24 @@ def raise_on_every_rank(group: dist.ProcessGroup, fault: str) -> NoReturn:
 
 
 @_compat.outside_modes
-def _new_log(group: dist.ProcessGroup) -> Log:
+def _new_log(group: dist.ProcessGroup) -> CollectiveLog:
     config = dist.get_backend_config(group)
-    log = Log(group, torch.device("cpu" if "cpu:" in config else config.partition(":")[0]))
+    log = CollectiveLog(
+        group, torch.device("cpu" if "cpu:" in config else config.partition(":")[0])
+    )
     _watch(log)
     return log
 
 
-def _watch(log: Log) -> Watcher:
-    watcher = _watchers[log] = own_watcher()
+def _watch(log: CollectiveLog) -> Watchdog:
+    watcher = _watchdogs[log] = own_watchdog()
     watcher.logs[log.hosts.name] = log
     return watcher
 
 
-def _verdict_of(log: Log) -> str | None:
+def _verdict_of(log: CollectiveLog) -> str | None:
     log.is_inside = True  # so the watcher leaves the raising to us
-    _watchers[log].look_now()
+    _watchdogs[log].look_now()
     log.is_inside = False
     return log.verdict or log.fault
 

@@ -16,7 +16,7 @@ _NOT_COMPILED = (
 )
 
 
-class _Attached(torch.autograd.Function):
+class _AttachedNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, given: list[Any]) -> Tensor:
         result, ctx.way, ctx.materialize_grads = given
@@ -31,7 +31,7 @@ class _Attached(torch.autograd.Function):
         return backward(state, grad), None
 
 
-_apply = _compat.direct_apply(_Attached)
+_apply = _compat.direct_apply(_AttachedNode)
 
 
 def attach(
@@ -42,5 +42,5 @@ def attach(
     ``source`` gets ``backward(state, grad)``. A missing ``grad`` is None, or zeros if wanted.
     """
     given = [result, (backward, state), wants_zeros]
-    (_Attached.apply if _compat.in_transform() else _apply)(source, given)
+    (_AttachedNode.apply if _compat.in_transform() else _apply)(source, given)
     return given[3]

@@ -25,7 +25,7 @@ from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._gradients.attach import attach
 
 _BUCKET_BYTES = 25 * 2**20
-# From a node and a rank's part of a gradient, what to pass on instead of the sum; None to sum it.
+# From a node and a rank's partial gradient, what to pass on instead of the sum; None to sum it.
 Handover = Callable[[Any, Tensor], Tensor | None]
 
 
@@ -36,7 +36,7 @@ class GradientBuckets:
         self._parameters = list(parameters)
         self._places = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._starts = [0, *accumulate(_data(parameter).nbytes for parameter in self._parameters)]
-        self._waiting: list[tuple[Tensor, _Ticket]] = []
+        self._waiting: list[tuple[Tensor, _PendingGradient]] = []
         self._shared: dict[int, Tensor] = {}
         self._queue = _Queue(ranks)
 
@@ -158,7 +158,7 @@ class _Queue:
         return bucket.result(index)
 
 
-class _Ticket:
+class _PendingGradient:
     """What the two nodes of a parameter share."""
 
     __slots__ = ("_place", "_queue", "handover")
@@ -184,14 +184,14 @@ class _Ticket:
         return self._queue.result(*place)
 
 
-def _waiting(parameter: Tensor, queue: _Queue) -> tuple[Tensor, _Ticket]:
-    source, ticket = local_part(parameter), _Ticket(queue)
+def _waiting(parameter: Tensor, queue: _Queue) -> tuple[Tensor, _PendingGradient]:
+    source, ticket = local_part(parameter), _PendingGradient(queue)
     waiting = source.detach()
-    attach(waiting, source, _Ticket.wait, ticket, False)
+    attach(waiting, source, _PendingGradient.wait, ticket, False)
     return waiting, ticket
 
 
-def _submitting(waiting: Tensor, ticket: _Ticket, handover: Handover | None) -> Tensor:
+def _submitting(waiting: Tensor, ticket: _PendingGradient, handover: Handover | None) -> Tensor:
     shared, ticket.handover = waiting.detach(), handover
-    attach(shared, waiting, _Ticket.submit, ticket, True)
+    attach(shared, waiting, _PendingGradient.submit, ticket, True)
     return shared

@@ -30,13 +30,13 @@ from dtensor_cp import _compat
 from dtensor_cp._compat import engine, functions
 from dtensor_cp._core.collectives import Ranks, all_reduce_grad
 from dtensor_cp._gradients.local_work import (
-    Edge,
     GradKind,
+    GraphEdge,
     Region,
     done_kind,
     known_kind,
     mark,
-    parameters_are_whole,
+    parameters_are_replicated,
     trail,
 )
 
@@ -142,11 +142,11 @@ class _Backward:
         self._done.update(kinds)
         return self._ranks.size
 
-    def _kind_of(self, edge: Edge) -> GradKind:
+    def _kind_of(self, edge: GraphEdge) -> GradKind:
         if functions.function_of(edge.node) is _LocalOutput:
             return GradKind.AVERAGED
         known = self._done.get(edge.node) or done_kind(edge)
-        return known or parameters_are_whole(edge, self._ranks)
+        return known or parameters_are_replicated(edge, self._ranks)
 
     def _leads_to_own_loss(self, entry: Any) -> bool:
         behind = self._behind_exits
@@ -188,7 +188,7 @@ class InputScale:
 
 
 def local_output(tensor: Tensor, is_shard: bool, ranks: Ranks, is_frozen: bool) -> Tensor:
-    """What the caller gets of a shard, or of a whole output beside one.
+    """What the caller gets of a shard, or of a replicated output beside one.
 
     ``is_frozen`` says that the module has no parameter to train.
     """
@@ -203,7 +203,7 @@ def local_output(tensor: Tensor, is_shard: bool, ranks: Ranks, is_frozen: bool) 
     if is_shard:
         result = _LocalOutput.apply(tensor, ranks)
     else:
-        result = _WholeOutput.apply(all_reduce_grad(tensor, ranks), ranks)
+        result = _ReplicatedOutput.apply(all_reduce_grad(tensor, ranks), ranks)
     mark(result, GradKind.LOCAL if is_shard else GradKind.REPLICATED)
     outputs.nodes.add(result.grad_fn)
     return result
@@ -275,7 +275,7 @@ class _LocalOutput(torch.autograd.Function):
         return _scaled(ctx.ranks, grad, 1 / ctx.ranks.size), None
 
 
-class _WholeOutput(_LocalOutput):
+class _ReplicatedOutput(_LocalOutput):
     """The mean over the ranks, with `all_reduce_grad`. That is right for a loss of either kind."""
 
     @staticmethod

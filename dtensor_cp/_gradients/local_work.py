@@ -1,13 +1,13 @@
 """True gradients for the weights of plain code that runs on each rank's own tokens.
 
 Note [Local work]
-Between `to_local` and `from_local` no rule of ours sees the ops, so a whole tensor that they use
-gets only this rank's part of its gradient. `from_local` therefore walks the autograd graph back,
-and puts a hook on each edge to a whole tensor, which sums the parts.
+Between `to_local` and `from_local` no rule of ours sees the ops, so a replicated tensor that they use
+gets only this rank's partial gradient. `from_local` therefore walks the autograd graph back,
+and puts a hook on each edge to a replicated tensor, which sums the parts.
 
 A node that depends on a shard is local. Any other may be either: ``table[own_positions]`` differs
 between ranks, while ``1 + weight`` does not, and may get true gradients from elsewhere too. So a
-part is multiplied by W on its way into such a node, and what comes out at a whole tensor is
+part is multiplied by W on its way into such a node, and what comes out at a replicated tensor is
 averaged. That turns the parts into their sum, and leaves a true gradient as it is.
 """
 
@@ -30,7 +30,7 @@ from dtensor_cp._core.seeds import derive_seed
 
 _KEY = "dtensor_cp"  # in a node's metadata
 _SHARDED_WORK = {
-    "_AttachedBackward",
+    "_AttachedNodeBackward",
     "_RewrapBackward",
     "_AllReduceGradBackward",
     "_HandOverBackward",
@@ -60,12 +60,12 @@ class _Trail(threading.local):
 trail = _Trail()
 
 
-class Edge(NamedTuple):
+class GraphEdge(NamedTuple):
     node: Any
     output: int
 
 
-KindOf = Callable[[Edge], GradKind]
+KindOf = Callable[[GraphEdge], GradKind]
 _OPEN = GradKind.UNKNOWN, GradKind.COMPUTED_LOCALLY
 
 
@@ -76,7 +76,7 @@ def mark(tensor: Tensor, kind: GradKind) -> None:
             node.metadata[_KEY, tensor.output_nr] = kind
 
 
-def known_kind(edge: Edge, ranks: Ranks) -> GradKind:
+def known_kind(edge: GraphEdge, ranks: Ranks) -> GradKind:
     """What marks and the class of the node say."""
     node, function = edge.node, functions.function_of(edge.node)
     if (marked := node.metadata.get((_KEY, edge.output))) is not None:
@@ -99,11 +99,11 @@ def known_kind(edge: Edge, ranks: Ranks) -> GradKind:
     return GradKind.LOCAL if node.name() in _SHARDED_WORK else GradKind.UNKNOWN
 
 
-def leaf_of(edge: Edge) -> Tensor | None:
+def leaf_of(edge: GraphEdge) -> Tensor | None:
     return edge.node.variable if edge.node.name().endswith("::AccumulateGrad") else None
 
 
-def parameters_are_whole(edge: Edge, ranks: Ranks) -> GradKind:
+def parameters_are_replicated(edge: GraphEdge, ranks: Ranks) -> GradKind:
     """For a graph whose other leaves may well be local."""
     if (leaf := leaf_of(edge)) is None:
         return known_kind(edge, ranks)
@@ -111,7 +111,7 @@ def parameters_are_whole(edge: Edge, ranks: Ranks) -> GradKind:
 
 
 class Weights:
-    """The whole tensors that a rank will sum the gradients of, in that order."""
+    """The replicated tensors that a rank will sum the gradients of, in that order."""
 
     def __init__(self, names: Sequence[object] = ()) -> None:
         self.digest = derive_seed(*names) if names else 0
@@ -138,14 +138,14 @@ class Region:
     """The nodes from ``root``, which is local, back to the tensors whose kind is known."""
 
     def __init__(self, root: Any, kind_of: KindOf) -> None:
-        self._edges: dict[Any, list[tuple[int, Edge, GradKind]]] = {}
+        self._edges: dict[Any, list[tuple[int, GraphEdge, GradKind]]] = {}
         self._is_local: dict[Any, bool] = {}
-        self._sums: dict[Edge, _Sum] = {}
+        self._sums: dict[GraphEdge, _GradientSum] = {}
         local, pending = {root}, [root]
         while pending:
             node = pending[-1]
             if node not in self._edges:
-                edges = enumerate(map(Edge._make, node.next_functions))
+                edges = enumerate(map(GraphEdge._make, node.next_functions))
                 found = [(i, edge, kind_of(edge)) for i, edge in edges if edge.node is not None]
                 self._edges[node] = found
                 local.update(
@@ -158,10 +158,10 @@ class Region:
                 self._leads_to_local(edge, kind) for _, edge, kind in self._edges[node]
             )
 
-    def _leads_to_local(self, edge: Edge, kind: GradKind) -> bool:
+    def _leads_to_local(self, edge: GraphEdge, kind: GradKind) -> bool:
         return self._is_local[edge.node] if kind in _OPEN else kind is GradKind.LOCAL
 
-    def ends(self) -> list[Edge]:
+    def ends(self) -> list[GraphEdge]:
         return [e for edges in self._edges.values() for _, e, kind in edges if kind not in _OPEN]
 
     def add_hooks(
@@ -177,7 +177,7 @@ class Region:
             for i, edge, kind in self._edges[node]:
                 if kind is GradKind.REPLICATED:
                     # The last use of a tensor sends, so that is its place in the order.
-                    summed = self._sums[edge] = self._sums.pop(edge, _Sum(ranks))
+                    summed = self._sums[edge] = self._sums.pop(edge, _GradientSum(ranks))
                     summed.uses += 1
                     handles.append(node.register_hook(partial(summed.add, i, 1 / scale)))
                     continue
@@ -208,13 +208,13 @@ class Region:
         return Weights([None if w is None else (name_of(w), tuple(w.shape)) for w in leaves])
 
 
-def done_kind(edge: Edge) -> GradKind | None:
+def done_kind(edge: GraphEdge) -> GradKind | None:
     """What an earlier walk has made of this tensor."""
     return edge.node.metadata.get(_KEY)
 
 
-class _Sum:
-    """One all-reduce for all the uses of a whole tensor: their number may depend on the rank."""
+class _GradientSum:
+    """One all-reduce for all the uses of a replicated tensor: their number may depend on the rank."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self.uses = ranks, 0
@@ -246,7 +246,7 @@ class _Sum:
         return DTensor.from_local(part, *layout, shape=grad.shape, stride=grad.stride())
 
 
-def _start(sums: list[_Sum], *_: Any) -> None:
+def _start(sums: list[_GradientSum], *_: Any) -> None:
     for summed in sums:
         summed.start()
 

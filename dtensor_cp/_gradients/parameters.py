@@ -1,4 +1,4 @@
-"""Chooses how the ranks' parts of each parameter's gradient are added up.
+"""Chooses how each parameter's partial gradients are added up.
 
 Note [Leaving the sum to a wrapper]
 DDP or FSDP2 over a group that includes our W ranks adds up their gradients in any case. W copies

@@ -50,7 +50,7 @@ def distribute_tensor(
     """As torch's ``distribute_tensor``, and it accepts our placements too.
 
     Args:
-        tensor: The whole tensor. The result is a new leaf, which requires grad if this one does.
+        tensor: The replicated tensor. The result is a new leaf, which requires grad if this one does.
         device_mesh: A 1-D mesh.
         placements: One placement, in a sequence.
         src_data_rank: The rank of the mesh whose values count. With None each rank cuts its part

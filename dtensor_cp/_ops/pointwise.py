@@ -163,7 +163,7 @@ def type_(call: OpCall, x: Sharded, dtype: Any = None, *args: Any, **kwargs: Any
     [aten.new_empty_strided.default],
 )
 def new_with_size(call: OpCall, x: Sharded, *args: Any, **kwargs: Any) -> Route:
-    """A buffer of activations for the same tokens is sharded; masks and the like stay whole."""
+    """A buffer of activations for the same tokens is sharded; masks and the like stay replicated."""
     if len(call.sharded) > 1:
         return None
     size = kwargs.pop("size", None)

@@ -54,7 +54,7 @@ def in_range(positions: Tensor, size: int, lowest: int) -> Tensor:
 
 
 def one_token(x: Sharded, position: int, op: str, key: Any = None) -> Tensor:
-    """The token at ``position``, without the token dimension, whole on every rank."""
+    """The token at ``position``, without the token dimension, replicated."""
     length = x._split.layout.length
     if not -length <= position < length:
         raise IndexError(f"Index {position} is out of range for a sequence of {length} tokens.")

@@ -47,7 +47,7 @@ def check_call(
     modes = {"training mode": module.training, "autocast": autocast}
     facts = RankCheck({_CALLED: "a styled module", **options.as_facts, **modes})
     for name, value in arguments.items():
-        facts.add(name, value, whole=options.input_layouts is None)
+        facts.add(name, value, compares_sizes=options.input_layouts is None)
     for name, value in leaves("", arguments):
         if "mask" in name and isinstance(value, FunctionType | partial):
             facts.add_mask(name, value)

@@ -1,7 +1,7 @@
 """Keeps in-place ops right, or loud, on sharded tensors that share memory.
 
 Note [Views that are copies]
-Some views of a sequence cannot share its memory here: ``x[:, 0]`` is whole on every rank, while
+Some views of a sequence cannot share its memory here: ``x[:, 0]`` is replicated, while
 the token lies on one. Such a copy is exact until one of the two is changed in place. Then the other
 raises when it is next read. A plain copy cannot, so its sequence refuses the change while it lives.
 """
@@ -21,7 +21,7 @@ from dtensor_cp import _compat
 
 
 @dataclass(eq=False)
-class _Copy:
+class _CopiedView:
     result: weakref.ref[Tensor]
     memory: weakref.ref[Any]  # lives as long as any view of it: its `Aliases`, or a plain storage
     counter: Tensor  # shares the copy's version counter, but not its memory
@@ -44,9 +44,9 @@ class Aliases:
 
     def __init__(self, first: Tensor) -> None:
         self._members: list[weakref.ref[Any]] = [weakref.ref(first)]
-        self._copies: list[_Copy] = []
+        self._copies: list[_CopiedView] = []
         self._origin: Aliases | None = None  # if this memory is such a copy: of what
-        self._outdated: _Copy | None = None
+        self._outdated: _CopiedView | None = None
         self.may_be_stale = False  # whether `check_before_read` has anything to look at
 
     def add(self, tensor: Tensor) -> None:
@@ -66,7 +66,7 @@ class Aliases:
         if own is not None:
             own._origin, own.may_be_stale = self, True
         memory: weakref.ref[Any] = weakref.ref(data.untyped_storage() if own is None else own)
-        copy = _Copy(weakref.ref(result), memory, counter, _compat.version(counter), op, key)
+        copy = _CopiedView(weakref.ref(result), memory, counter, _compat.version(counter), op, key)
         source: Aliases | None = self
         while source is not None:
             source._copies.append(copy)
@@ -107,5 +107,5 @@ class Aliases:
                 memory._outdated = copy
         self._copies = []
 
-    def _plain_copies(self) -> list[_Copy]:
+    def _plain_copies(self) -> list[_CopiedView]:
         return [c for c in self._copies if not isinstance(c.memory(), (Aliases, type(None)))]

@@ -17,24 +17,26 @@ def run_gathered(call: OpCall) -> Any:
     if any(x._split.layout.length > 1 for x in call.sharded):
         anchor._context.warn_of_gather(call.name)
     operands = {id(x): x for x in call.sharded}
-    wholes = {key: _gathered(x) for key, x in operands.items()}
-    versions = {key: _compat.version(whole) for key, whole in wholes.items()}
+    gathered = {key: _gathered(x) for key, x in operands.items()}
+    versions = {key: _compat.version(whole) for key, whole in gathered.items()}
     # These two update running statistics without counting the change.
     is_stealthy = "batch_norm" in call.name or "instance_norm" in call.name
-    before = {key: w.detach().clone() for key, w in wholes.items() if is_stealthy and w.ndim == 1}
-    args, kwargs = map_tensors(lambda t: wholes.get(id(t), t), (call.args, call.kwargs))
+    before = {key: w.detach().clone() for key, w in gathered.items() if is_stealthy and w.ndim == 1}
+    args, kwargs = map_tensors(lambda t: gathered.get(id(t), t), (call.args, call.kwargs))
     result = call.func(*args, **kwargs)
 
     written = map(id, tensors_in([call.target, _compat.declared_writes(call.func, call.args)]))
-    changed = {key for key in wholes if _compat.version(wholes[key]) != versions[key]}
+    changed = {key for key in gathered if _compat.version(gathered[key]) != versions[key]}
     changed.update(written)
-    changed.update(key for key, old in before.items() if not wholes[key].allclose(old, 0, 0, True))
+    changed.update(
+        key for key, old in before.items() if not gathered[key].allclose(old, 0, 0, True)
+    )
     for key, x in operands.items():
         if key in changed:
-            _write_back(call.name, x, wholes[key])
+            _write_back(call.name, x, gathered[key])
 
     def placed(tensor: Tensor) -> Tensor:
-        for key, whole in wholes.items():
+        for key, whole in gathered.items():
             if tensor is whole:
                 return operands[key]
             if tensor.layout == torch.strided and _compat.is_view_of(tensor, whole):
@@ -66,7 +68,7 @@ def _write_back(op: str, x: Sharded, whole: Tensor) -> None:
 
 
 def _resharded(result: Tensor, anchor: Sharded) -> Tensor:
-    """Sharded like the operand if it still has that dimension; else it stays whole."""
+    """Sharded like the operand if it still has that dimension; else it stays replicated."""
     dim, layout = anchor._split
     fits = result.ndim == anchor.ndim and result.size(dim) == layout.length
     if fits and result.layout == torch.strided and result.device == anchor.device:

@@ -29,15 +29,15 @@ from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._gradients import local_outputs
 from dtensor_cp._gradients.local_work import (
     NO_WEIGHTS,
-    Edge,
     GradKind,
+    GraphEdge,
     Region,
     Weights,
     done_kind,
     known_kind,
     leaf_of,
     mark,
-    parameters_are_whole,
+    parameters_are_replicated,
     trail,
 )
 from dtensor_cp._tensor.context import Context, note_use, running_context
@@ -108,7 +108,7 @@ def enter(
     plain, trail.is_local = as_plain(local), False
     has_gradient = plain.requires_grad and torch.is_grad_enabled()
     is_hooked = has_gradient and (context is not None or local_outputs.are_in_use(ranks.group))
-    shard = _Entry.apply(plain) if is_hooked else plain.view_as(plain)
+    shard = _EntryNode.apply(plain) if is_hooked else plain.view_as(plain)
     if context is not None and has_gradient:
         return shard, sum_weights(shard.grad_fn, context)
     if context is None and ranks.size > 1:
@@ -123,7 +123,7 @@ def context_around(local: Tensor, ranks: Ranks | None = None) -> Context | None:
     return running_context(ranks)
 
 
-class _Entry(torch.autograd.Function):
+class _EntryNode(torch.autograd.Function):
     """A node for hooks. That of a view would drop out of the graph at an in-place op."""
 
     @staticmethod
@@ -162,7 +162,7 @@ def make_local(results: Sequence[Any], operands: Sequence[Any], context: Context
 def sum_weights(
     root: Any, context: Context, is_nested: bool = False, refuses_checkpoints: bool = False
 ) -> Weights:
-    """Gives true gradients to the whole tensors before the local node ``root``.
+    """Gives true gradients to the replicated tensors before the local node ``root``.
 
     See Note [Local work]. In a backward that ``is_nested`` in a reentrant checkpoint's, leaves
     stand for its inputs, which the outer walk sees to.
@@ -231,16 +231,16 @@ def draws_random(func: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _sum_weights_of(tensor: Tensor, context: Context, is_nested: bool = False) -> None:
-    edge = Edge(tensor.grad_fn, tensor.output_nr)
+    edge = GraphEdge(tensor.grad_fn, tensor.output_nr)
     if edge.node is not None and _kind_inside(edge, context.ranks, is_nested) is not GradKind.LOCAL:
         sum_weights(edge.node, context, is_nested).check_on_device(context.ranks, tensor.device)
 
 
-def _kind_inside(edge: Edge, ranks: Ranks, is_nested: bool) -> GradKind:
+def _kind_inside(edge: GraphEdge, ranks: Ranks, is_nested: bool) -> GradKind:
     """Inside a styled module, a plain tensor that no op made is the same on every rank."""
     if (leaf := leaf_of(edge)) is not None:
-        is_whole = type(leaf) is Tensor and not is_nested
-        return GradKind.REPLICATED if is_whole else parameters_are_whole(edge, ranks)
+        is_replicated = type(leaf) is Tensor and not is_nested
+        return GradKind.REPLICATED if is_replicated else parameters_are_replicated(edge, ranks)
     kind = done_kind(edge) or known_kind(edge, ranks)
     hides_weights = functions.function_of(edge.node) is CheckpointFunction
     return GradKind.REPLICATED if kind is GradKind.UNKNOWN and hides_weights else kind

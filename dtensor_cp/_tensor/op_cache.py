@@ -37,7 +37,7 @@ class CachedRoute:
     in_list: bool  # whether the tensors come in one list, and not one by one
     rest: Sequence[Any]  # the arguments after the tensors
     kwargs: dict[str, Any]
-    cuts: Sequence[Split | None]  # for each tensor; None for a plain one that is used whole
+    cuts: Sequence[Split | None]  # for each tensor; None for a plain one that is replicated
     anchor: int
     meta: ShardMeta
     own_strides: tuple[int, ...]  # the shard's, which were in the order of the meta's

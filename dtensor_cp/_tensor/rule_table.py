@@ -25,7 +25,7 @@ from dtensor_cp._tensor.sharded import Sharded
 
 @dataclass(slots=True)
 class AlongTokens:
-    """An operand whose dimension ``dim`` runs along the tokens. Other operands are used whole."""
+    """An operand whose dimension ``dim`` runs along the tokens. Other operands are replicated."""
 
     tensor: Tensor
     dim: int

@@ -31,7 +31,7 @@ from dtensor_cp._core import failures
 from dtensor_cp._core.collectives import gather_integers
 from dtensor_cp._core.failures import collective, log_of
 from dtensor_cp._core.lockstep import log, watcher
-from dtensor_cp._core.lockstep.board import Board
+from dtensor_cp._core.lockstep.board import SharedChecksums
 from dtensor_cp._tensor.context import ranks_of
 from tests.helpers.harness import (
     ProcessTest,
@@ -54,7 +54,9 @@ def fresh_mesh():
 
 
 def own_machines():
-    return mock.patch.object(log, "Board", lambda name, r, size: Board(name + r, r, size))
+    return mock.patch.object(
+        log, "SharedChecksums", lambda name, r, size: SharedChecksums(name + r, r, size)
+    )
 
 
 @contextmanager
@@ -108,7 +110,7 @@ class TestOnProcesses(ProcessTest):
 
     def new_mesh(self):
         watcher._TICK_S = TICK_S  # these processes serve this class alone
-        watcher.own_watcher().look_now()
+        watcher.own_watchdog().look_now()
         return fresh_mesh()
 
     def test_an_extra_collective_on_one_rank(self):
@@ -244,7 +246,7 @@ class TestOnProcesses(ProcessTest):
         model = styled(initialized(Block()), mesh := self.new_mesh())
         own = log_of(mesh.get_group())
         with mock.patch.object(watcher, "_TICK_S", 60):
-            watcher.own_watcher().look_now()
+            watcher.own_watchdog().look_now()
             time.sleep(TICK_S)  # it now sleeps for long
             with mock.patch.object(own, "store") as a, mock.patch.object(own.hosts, "store") as b:
                 model(X).sum().backward()

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 import dtensor_cp
 from dtensor_cp import ContextParallel, ZigZagShard, attention, distribute_tensor, masks
 from dtensor_cp._core import caching
-from dtensor_cp._core.lockstep.log import Log
+from dtensor_cp._core.lockstep.log import CollectiveLog
 from dtensor_cp._planning.schedules import STRATEGIES
 from tests.helpers.harness import ProcessTest, on_threads, randint
 from tests.helpers.models import Block, initialized
@@ -58,7 +58,7 @@ def empty_caches():
         elif isinstance(value, deque):
             value.clear()
     for log in gc.get_objects():
-        if type(log) is Log:
+        if type(log) is CollectiveLog:
             log.entries.clear()  # the last few collectives of a group
 
 

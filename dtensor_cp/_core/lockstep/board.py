@@ -9,7 +9,7 @@ from contextlib import suppress
 _ROWS = 1024  # a host may be this many collectives ahead of its GPU, and so of the other ranks
 
 
-class Board:
+class SharedChecksums:
     """Each word holds the number of a collective, and below it a checksum of 32 bits."""
 
     def __init__(self, name: int, rank: int, size: int) -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from dtensor_cp._compat.groups import queues_collectives
-from dtensor_cp._core.lockstep.board import Board
+from dtensor_cp._core.lockstep.board import SharedChecksums
 from dtensor_cp._core.lockstep.hosts import meeting
 from dtensor_cp._core.lockstep.report import Entry
 
@@ -24,7 +24,7 @@ _LIBRARIES = contextlib.__file__, *(folder + os.sep for folder in _PACKAGES)
 _KEPT = 256  # entries
 
 
-class Log:
+class CollectiveLog:
     """Making one is a collective."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -38,7 +38,7 @@ class Log:
         self.fault: str | None = None  # what this rank has found
         self.verdict: str | None = None  # what all ranks raise
         with meeting(group, device) as self.hosts:
-            self.board = Board(self.hosts.name, self.hosts.rank, self.hosts.size)
+            self.board = SharedChecksums(self.hosts.name, self.hosts.rank, self.hosts.size)
             # The watcher needs a connection of its own, and keys that it never has to wait for.
             self.store: dist.Store | None = self.hosts.store.clone()  # type: ignore[attr-defined]
             self.store.add("alarms", 0)

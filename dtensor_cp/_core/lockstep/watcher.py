@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from dtensor_cp._compat import groups
 from dtensor_cp._core.lockstep import report
-from dtensor_cp._core.lockstep.log import Log
+from dtensor_cp._core.lockstep.log import CollectiveLog
 
 _TICK_S = 1.0
 _PATIENCE_S = 4.0  # for the other ranks to say where they are
@@ -23,19 +23,19 @@ _POLL_S = 0.02
 _thread = threading.local()
 
 
-def own_watcher() -> "Watcher":
+def own_watchdog() -> "Watchdog":
     watcher = getattr(_thread, "watcher", None)
     if watcher is None or not watcher.thread.is_alive():  # a fork leaves it behind
-        watcher = _thread.watcher = Watcher()
+        watcher = _thread.watcher = Watchdog()
     return watcher
 
 
-class Watcher:
+class Watchdog:
     """Serves the thread that makes it, for all its groups. It never calls the device."""
 
     def __init__(self) -> None:
         self.owner = threading.current_thread()
-        self.logs = weakref.WeakValueDictionary[int, Log]()
+        self.logs = weakref.WeakValueDictionary[int, CollectiveLog]()
         self.last = 0  # the name of the log that has the latest collective
         self._requests = queue.SimpleQueue[threading.Event | None]()
         self._published: object = None
@@ -83,7 +83,9 @@ class Watcher:
             self._published = now
         return now
 
-    def _look(self, log: Log, news: str | None, counts: dict[str, int], is_asked: bool) -> None:
+    def _look(
+        self, log: CollectiveLog, news: str | None, counts: dict[str, int], is_asked: bool
+    ) -> None:
         store, rank, size = log.store, log.hosts.rank, log.hosts.size
         if store is None or log.verdict is not None or groups.is_destroyed(log.group()):
             return
@@ -102,7 +104,7 @@ class Watcher:
         except RuntimeError:  # the store has gone with its host
             log.store = None
 
-    def _verdict(self, log: Log, store: dist.Store) -> str:
+    def _verdict(self, log: CollectiveLog, store: dist.Store) -> str:
         """The first rank to find a fault writes it for all."""
         last, keys = self.logs.get(self.last, log), [f"history/{rank}" for rank in log.members]
         own = report.portable([*log.entries.copy(), *list(last.entries.copy())[-1:]])
@@ -121,7 +123,7 @@ class Watcher:
         store.set("verdict", text)
         return text
 
-    def _end(self, log: Log, verdict: str, is_asked: bool) -> None:
+    def _end(self, log: CollectiveLog, verdict: str, is_asked: bool) -> None:
         ended = {log, self.logs.get(self.last, log)}  # it may be stuck on another group
         if not is_asked and not any(one.is_inside for one in ended):
             # The host may be waiting for the device anywhere, and must not use what it then reads.
