@@ -29,12 +29,13 @@ _GOLDEN = 0x1E3779B97F4A7C15
 
 @_compat.outside_modes
 def checksum(tensor: Tensor) -> int:
+    """A checksum of the tensor's bytes. The host waits for it."""
     return int(on_device(tensor))
 
 
 @_compat.outside_modes
 def on_device(tensor: Tensor) -> Tensor:
-    """A checksum of its bytes. Each word has a scrambled odd weight, so that moving one shows."""
+    """The checksum, left on the device. Each word has its own weight, so moving one shows."""
     if tensor.nbytes > _PIECE:
         dim = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
         pieces = tensor.detach().split(max(tensor.size(dim) * _PIECE // tensor.nbytes, 1), dim)
@@ -76,7 +77,7 @@ def is_compared_late(tensor: Tensor) -> bool:
 
 
 class Comparison:
-    """Of tensors on a device, whose shapes and dtypes agree. See Note [A late verdict]."""
+    """Compares tensors on a device between ranks. See Note [A late verdict]."""
 
     def __init__(self, tensors: Mapping[str, Tensor], ranks: Ranks) -> None:
         self._names, self._ranks = list(tensors), ranks
@@ -86,11 +87,8 @@ class Comparison:
         everyone = torch.empty_like(own)
         with collective("comparing the ranks' inputs", ranks.group, own):
             dist.all_to_all_single(everyone, own, group=ranks.group)
-        everyone, self._own_values, self._arrived = (
-            everyone.view(ranks.size, -1),
-            list[tuple[Tensor, Tensor]](),
-            None,
-        )
+        everyone, self._arrived = everyone.view(ranks.size, -1), None
+        self._own_values: list[tuple[Tensor, Tensor]] = []
         if is_capturing():  # no host will be there to read it
             message = "Ranks disagree: they replay a CUDA graph on different inputs."
             _compat.assert_on_device((everyone == everyone[0]).all(), message)
@@ -101,7 +99,7 @@ class Comparison:
             self._arrived = torch.cuda.current_stream(everyone.device).record_event()
 
     def take_first_ranks_values(self) -> None:
-        """Of all but large tensors, which are activations: no model branches on those."""
+        """Overwrites the tensors with rank 0's, except large ones, which no model branches on."""
         small = [t for t in self._distinct.values() if 0 < t.nbytes <= _LARGEST_BROADCAST]
         if not small or is_capturing():
             return
@@ -127,12 +125,12 @@ class Comparison:
 
 
 def may_steer(name: str, tensor: Tensor) -> bool:
-    """Whether a plan may follow from it though it is too large to hand round."""
+    """Whether a tensor is too large to broadcast, and yet a plan may depend on it."""
     return tensor.nbytes > _LARGEST_BROADCAST and ("mask" in name or not tensor.is_floating_point())
 
 
 def _overwrite(tensor: Tensor, data: Tensor) -> None:
-    """Behind autograd's back, since the values are the same unless the call is about to raise."""
+    """Writes unseen by autograd: the values are the same unless the call is about to raise."""
     with torch.inference_mode(tensor.is_inference()):
         target = without_repeats(tensor.data)
         target.copy_(data.view(tensor.dtype).view(tensor.shape)[tuple(map(slice, target.shape))])

@@ -23,6 +23,8 @@ from dtensor_cp._core.uploads import is_capturing
 
 
 class Generator(NamedTuple):
+    """One interface to the generators of torch, Python and NumPy."""
+
     get_state: Callable[[], Any]
     set_state: Callable[[Any], Any]
     digest_of: Callable[[Any], int]
@@ -35,7 +37,7 @@ class Generator(NamedTuple):
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """The rank gets its own state back: one draw further on if the block drew."""
+        """Runs a block from ``seed``, then restores the state: one draw on, if the block drew."""
         if is_capturing() and self.is_on_gpu:
             raise RuntimeError(
                 "The ranks' CUDA generators differ, and a CUDA graph cannot seed them alike. Call "
@@ -52,7 +54,7 @@ class Generator(NamedTuple):
 
 
 def global_generators(device: torch.device) -> list[Generator | None]:
-    """torch's for the host and the device, Python's and NumPy's. None is one that is not there."""
+    """torch's generators for host and device, Python's and NumPy's. None if one is absent."""
     on_device = None if device.type == "cpu" else torch_generator(device)
     numpy = _of_numpy(sys.modules["numpy"].random) if "numpy" in sys.modules else None
     return [torch_generator(CPU), on_device, _PYTHON, numpy]
@@ -69,7 +71,7 @@ def set_generator_states(states: list[Any], device: torch.device) -> None:
 
 
 def torch_generators(device: torch.device) -> list[Generator]:
-    """For the host, and for ``device`` if that has one of its own."""
+    """torch's generator for the host, and that for ``device`` if it has its own."""
     return list(map(torch_generator, [CPU] if device.type in ("cpu", "meta") else [CPU, device]))
 
 

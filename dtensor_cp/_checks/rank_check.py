@@ -35,7 +35,7 @@ _NUMBER = "the Python value of "  # starts the subject of a difference that the 
 
 
 class RankCheck:
-    """What must be the same on every rank: for each subject, a text."""
+    """Collects what must be the same on every rank, as a text for each subject, and compares it."""
 
     def __init__(self, texts: Mapping[str, object] = {}) -> None:
         self._texts = {subject: str(text) for subject, text in texts.items()}
@@ -66,7 +66,7 @@ class RankCheck:
             self.add(name, tensors_in(value), compares_sizes)
 
     def add_mask(self, name: str, mask: Any, depth: int = 0) -> None:
-        """A function is known by its name, and by the numbers and tensors that it closes over."""
+        """Adds a mask. A function counts as its name and the values that it closes over."""
         if isinstance(mask, Builtin | int | float):
             self._texts[name] = repr(mask)
         elif isinstance(mask, BlockMask):
@@ -152,7 +152,7 @@ class RankCheck:
             self._raise_difference(ranks, device, cure)
 
     def _raise_difference(self, ranks: Ranks, device: torch.device, cure: str) -> None:
-        """Returns only if the ranks differ by rounding or in Python numbers alone."""
+        """Raises an error that names the difference, unless it is rounding or a Python number."""
         everyone = _gather_texts(self._texts, ranks, device)
         subjects = dict.fromkeys(subject for texts in everyone for subject in texts)
         by_subject = {subject: [texts.get(subject) for texts in everyone] for subject in subjects}

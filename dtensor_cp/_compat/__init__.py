@@ -36,7 +36,6 @@ in_transform = torch._C._are_functorch_transforms_active
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
-unflatten_like = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
 without_modes = _disable_current_modes
 make_wrapper: Any = Tensor._make_wrapper_subclass
 _STRIDED = torch.strided
@@ -79,13 +78,16 @@ def quick_apply(function: Any) -> Callable[..., Any]:
 
 
 def in_function_forward() -> bool:
-    """Unlike `no_grad`, a custom ``autograd.Function`` turns off forward-mode gradients too."""
+    """Whether a custom ``autograd.Function`` is running its forward pass.
+
+    Unlike `no_grad`, a custom ``autograd.Function`` turns off forward-mode gradients too.
+    """
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_view(tensor: Tensor) -> bool:
     """Whether autograd ties it to a base. A detached tensor shares memory, but is no view."""
-    return tensor._is_view()
+    return tensor._base is not None
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -103,7 +105,7 @@ def is_view_of(tensor: Tensor, base: Tensor) -> bool:
 
 
 def is_unused(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor has it."""
+    """Whether no tensor uses this storage."""
     return torch._C._storage_Use_Count(storage._cdata) == 1
 
 
@@ -114,7 +116,7 @@ def declared_writes(func: Any, args: Sequence[Any]) -> list[Any]:
 
 
 def mark_as_parameter(tensor: Any) -> None:
-    """How an instance of a tensor subclass comes to count as an ``nn.Parameter``."""
+    """Makes an instance of a tensor subclass count as an ``nn.Parameter``."""
     tensor._is_param = True
 
 
@@ -150,7 +152,7 @@ def tensor_slots(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def outside_modes(function: _Function) -> _Function:
-    """For a function whose tensors are cached: they outlive the modes of the first caller."""
+    """Runs a function outside dispatch and inference modes, since its tensors are cached."""
 
     @functools.wraps(function)
     def wrapper(*args: Any) -> Any:
@@ -161,7 +163,7 @@ def outside_modes(function: _Function) -> _Function:
 
 
 def outside_selective_checkpoint() -> AbstractContextManager[Any]:
-    """For code that changes results in place: a selective checkpoint would keep and replay them."""
+    """Hides a block from a selective checkpoint, which would replay what it changes in place."""
     if not has_dispatch_modes():
         return _NOTHING
     modes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
@@ -179,6 +181,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def copy_of(function: Any, namespace: dict[str, Any]) -> Any:
+    """A copy of a Python function, with other globals."""
     code, defaults = function.__code__, function.__defaults__
     copy = types.FunctionType(code, namespace, None, defaults, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -22,7 +22,7 @@ def reduced_parameters(ddp: Any) -> list[Tensor]:
 
 
 def has_comm_hook(ddp: Any) -> bool:
-    """The log alone knows of the hooks that are written in C++."""
+    """Whether DDP has a communication hook. Only its log knows of those in C++."""
     return ddp.logger is None or bool(ddp.logger._get_ddp_logging_data().strs_map.get("comm_hook"))
 
 
@@ -39,7 +39,7 @@ class FsdpGroup:
 
     @staticmethod
     def all() -> Iterator["FsdpGroup"]:
-        """They stay alive during the iteration: a discarded model may be collected at any time."""
+        """Yields each FSDP2 group of the process, and keeps them alive meanwhile."""
         held = (_module_state_mapping.data.copy()).values()  # type: ignore[attr-defined]
         states = {id(state): state for ref in held if (state := ref()) is not None}
         for state in states.values():
@@ -51,12 +51,12 @@ class FsdpGroup:
 
     @property
     def root(self) -> int:
-        """The same for all groups of one model."""
+        """A key that is the same for all groups of one model."""
         return id(self._state._state_ctx)
 
     @property
     def call(self) -> int | None:
-        """Tells the calls of its module within a step apart. None outside of a call."""
+        """The number of its module's running call within a step, or None."""
         running = self._group._training_state.name == "FORWARD"
         return len(self._group._post_forward_indices) if running else None
 
@@ -65,11 +65,11 @@ class FsdpGroup:
         return not type(self._group._reduce_scatter_comm).__module__.startswith("torch.distributed")
 
     def parameters(self) -> list[Tensor]:
-        """The gathered ones, which the module computes with."""
+        """The gathered parameters, which the module computes with."""
         return _gathered(self._group)
 
     def sharded_parameters(self) -> dict[int, Tensor]:
-        """Those that the optimizer updates, by the id of the gathered one."""
+        """The parameters that the optimizer updates, by the id of the gathered one."""
         gathered = (p for p in self._group.fsdp_params if hasattr(p, "_unsharded_param"))
         return {id(p._unsharded_param): p.sharded_param for p in gathered}
 

@@ -21,7 +21,7 @@ def backward_id() -> int:
 
 
 def recomputation_id() -> Hashable:
-    """In backward, tells the nodes apart that may run a forward pass again. Otherwise None."""
+    """In backward, a key for the running node, which may be recomputing. Otherwise None."""
     node = running_node()
     return None if node is None else (backward_id(), node._sequence_nr())
 
@@ -50,12 +50,12 @@ def will_run(node: Any) -> bool:
 
 
 def order_of(node: Any) -> int:
-    """Of the nodes that one thread made, those with higher numbers run first."""
+    """A node's sequence number. Among one thread's nodes, higher numbers run first."""
     return node._sequence_nr()
 
 
 def at_end_of_backward(callback: Callable[[], Any]) -> None:
-    """If the backward fails, ``callback`` is dropped instead."""
+    """Calls ``callback`` when the running backward ends, unless it fails."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

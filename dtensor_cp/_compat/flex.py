@@ -21,7 +21,7 @@ _OPTIONS = {
 
 
 class FlexScores(NamedTuple):
-    """Both functions are given their tensors as further arguments."""
+    """How flex computes scores. Each function takes its tensors as further arguments."""
 
     score_mod: Callable[..., Tensor]
     score_tensors: Sequence[Tensor]
@@ -36,7 +36,7 @@ class FlexScores(NamedTuple):
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scores: FlexScores) -> tuple[Tensor, Tensor]:
-    """The lse is in base 2."""
+    """Returns ``(out, lse)``, with the lse in base 2."""
     with TransformGetItemToIndex():
         return flex_attention(q, k, v, scores.score_mod, *scores.arguments)[:2]
 

@@ -59,7 +59,7 @@ def applied_by(handler: Callable[..., Any] | None) -> Iterator[None]:
 
 
 def after_backward(node: Any, change: Callable[[Any], Any]) -> None:
-    """``change`` gets what a custom function's backward returns, before autograd casts it."""
+    """Passes what a custom function's backward returns through ``change``, before any cast."""
     own, backward = weakref.ref(node), type(node).apply
     node.apply = lambda *grads: change(backward(own(), *grads))
 

@@ -14,6 +14,7 @@ _UNUSED_TAG = 2**31 - 2
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
+    """The group's store. ``get_group_store`` does not know that of a threaded group."""
     return dist.distributed_c10d._get_process_group_store(group)
 
 
@@ -23,7 +24,7 @@ def queues_collectives(group: dist.ProcessGroup) -> bool:
 
 
 def is_destroyed(group: dist.ProcessGroup | None) -> bool:
-    """Another thread cannot tell for a threaded group, which only its own thread has listed."""
+    """Whether the group is gone. Of a threaded group, only its own thread could tell."""
     if group is None or _is_threaded(group):
         return group is None
     try:
@@ -54,7 +55,7 @@ def _is_threaded(group: dist.ProcessGroup) -> bool:
 
 
 def set_default_timeout(timeout: timedelta) -> None:
-    """A mesh's groups do not inherit the default group's timeout. Only for processes of our own."""
+    """Sets the timeout of later groups, such as a mesh's. Only for processes that we start."""
     dist.distributed_c10d.default_pg_timeout = timeout
     dist.distributed_c10d.default_pg_nccl_timeout = timeout
 

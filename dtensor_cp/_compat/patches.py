@@ -31,9 +31,9 @@ def install() -> None:
 
 
 def restore_subclass_dispatch(cls: Any) -> None:
-    """Older torch sends a DTensor subclass to stock code, past its ``__torch_dispatch__``.
+    """Makes torch before 2.13 call a DTensor subclass's ``__torch_dispatch__`` in every case.
 
-    That happens when autograd saves a tensor. Stock code has no cached answer for our placements,
+    It skips that when autograd saves a tensor. Stock code has no cached answer for our placements,
     and the step that it takes then may return the op's result.
     """
     from torch.distributed.tensor._dispatch import OpDispatcher

@@ -63,7 +63,7 @@ def _recalled(kept: _Kept) -> Any:
 
 
 def _saves_attention(policy: Any, device: torch.device) -> bool:
-    """The policy sees blank tensors: ranks must agree, and their shards differ in length."""
+    """Whether the policy saves SDPA. It sees blank tensors, so that all ranks agree."""
     on_gpu = [_compat.cuda_flash, _compat.efficient_attention, _compat.cudnn_attention]
     ops = [_compat.cpu_flash] if device.type == "cpu" else on_gpu
     blank = torch.empty(0, 0, 0, 0, device="meta")

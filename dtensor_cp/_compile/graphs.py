@@ -52,6 +52,8 @@ def _checkpointed(run: Any, kept_options: dict[str, Any]) -> Any:
 
 
 class _Runner:
+    """Runs Dynamo's graph on sharded tensors, and compiles its segments as it meets them."""
+
     def __init__(self, module: fx.GraphModule, backend: Any) -> None:
         self._backend = backend
         self._inputs = module.graph.find_nodes(op="placeholder")
@@ -101,7 +103,7 @@ class _Runner:
 
 
 def _signature(value: Any, seen: dict[Layout | int, int]) -> Hashable:
-    """All that a rule can see of a value. Of layouts, only which ones are equal matters."""
+    """A key for all that a rule can see of a value. Of layouts, only their equality counts."""
     if isinstance(value, (list, tuple)):
         return tuple(_signature(item, seen) for item in value)
     if not isinstance(value, Tensor):

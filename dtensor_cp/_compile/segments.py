@@ -54,6 +54,8 @@ def evaluate(node: fx.Node, values: Values) -> None:
 
 @dataclass
 class GraphSegment:
+    """Consecutive nodes that are compiled as one function of plain shards."""
+
     size: int = 0  # in nodes
     hoisted: list[fx.Node] = field(default_factory=list)  # do no work on tokens, and run first
     constants: Values = field(default_factory=dict)
@@ -93,11 +95,8 @@ class SegmentBuilder:
 
     def __init__(self, values: Values) -> None:
         self._outer, self._inner = values, Values()
-        self._segment, self._graph, self._fake_mode = (
-            GraphSegment(),
-            fx.Graph(),
-            _compat.fake_mode(),
-        )
+        self._segment, self._graph = GraphSegment(), fx.Graph()
+        self._fake_mode = _compat.fake_mode()
         self._operands: dict[tuple[int, int | None], tuple[fx.Node, Tensor]] = {}  # by id and cut
         self._length: tuple[fx.Node, int] | None = None
 
@@ -229,6 +228,7 @@ class _Intercept(TorchFunctionMode):
 
 
 def _route(node: fx.Node, args: Any, kwargs: Any) -> LocalOp | None:
+    """The `LocalOp` that eager code would run for this node, or None."""
     func: Any = node.target
     func = getattr(Tensor, func, None) if node.op == "call_method" else func
     if func not in RULES and not (

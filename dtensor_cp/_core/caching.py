@@ -1,4 +1,4 @@
-"""A cache for results that grow with the sequence, where a count of entries bounds too little."""
+"""An LRU cache that is bounded in bytes, for results that grow with the sequence."""
 
 import functools
 from collections.abc import Callable

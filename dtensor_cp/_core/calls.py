@@ -29,6 +29,7 @@ def ops(names: str, *spaces: Any) -> list[Any]:
 
 
 def functional(names: str) -> list[Any]:
+    """The functions of ``torch.nn.functional`` with these names."""
     return ops(names, F)
 
 
@@ -48,11 +49,13 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def op_name(func: Any) -> str:
+    """A function's name for messages, without its overload."""
     name = getattr(func, "__name__", str(func))
     return func.__self__.__name__ if name == "__get__" else name.partition(".")[0]
 
 
 def written_argument(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The argument that an op changes in place, or None."""
     in_place = name in _IN_PLACE_OPERATORS if name.endswith("__") else name.endswith("_")
     if in_place or kwargs.get("inplace"):
         return args[0] if args else kwargs.get("input", kwargs.get("tensor"))

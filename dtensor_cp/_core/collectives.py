@@ -1,9 +1,9 @@
-"""Differentiable moves of a tensor's parts between ranks.
+"""Differentiable collectives: resharding and all-reduces.
 
 Note [True gradients]
-A tensor is either split, or whole and the same on every rank. Its gradient is of the same kind, and
-is the single-device one. So a move's backward is the opposite move, and a replicated tensor that feeds
-each rank's own work passes through `all_reduce_grad`, whose backward adds up the ranks' parts.
+A tensor is either sharded or replicated. Its gradient is of the same kind, and is the single-device
+one. So the backward of a reshard is the opposite reshard, and a replicated tensor that feeds each
+rank's own work passes through `all_reduce_grad`, whose backward sums the partial gradients.
 
 Ranks must reach collectives in the same order in backward too. So no function here depends on the
 rank in whether it is recorded, and none saves a tensor, which could set off a checkpoint's
@@ -38,21 +38,26 @@ _SAME_SIZE = {
 
 @dataclass(frozen=True)
 class Ranks:
+    """A context group, and this rank's place in it."""
+
     group: dist.ProcessGroup
     rank: int
     size: int
 
 
 class Split(NamedTuple):
+    """How a tensor is sharded: along which dimension, and in what layout."""
+
     dim: int
     layout: Layout
 
     def resized(self, shape: torch.Size | tuple[int, ...], size: int) -> tuple[int, ...]:
+        """``shape``, with ``size`` in the sharded dimension."""
         return (*shape[: self.dim], size, *shape[self.dim + 1 :])
 
 
 def reshard(part: Tensor, source: Split | None, target: Split | None, ranks: Ranks) -> Tensor:
-    """This rank's part under ``target``, from its part under ``source``. None is the whole."""
+    """This rank's shard under ``target``, from its shard under ``source``. None is replicated."""
     if source == target:
         return part
     if part.requires_grad:
@@ -62,12 +67,12 @@ def reshard(part: Tensor, source: Split | None, target: Split | None, ranks: Ran
 
 
 def all_reduce(part: Tensor, ranks: Ranks) -> Tensor:
-    """The sum of the ranks' parts, added in fp32 or wider."""
+    """The sum over the context group, added in fp32 or wider. Differentiable."""
     return part if ranks.size == 1 else _AllReduce.apply(part, ranks)
 
 
 def all_reduce_grad(whole: Tensor, ranks: Ranks) -> Tensor:
-    """``whole``, for work that differs between ranks."""
+    """``whole`` as it is, except that backward sums its partial gradients over the group."""
     needed = ranks.size > 1 and whole.requires_grad and torch.is_grad_enabled()
     return _AllReduceGrad.apply(whole, ranks) if needed else whole
 
@@ -136,6 +141,8 @@ def _moved(part: Tensor, source: Split | None, target: Split | None, ranks: Rank
 
 
 def _exchanged(part: Tensor, source: Split, target: Split | None, ranks: Ranks) -> Tensor:
+    """Reshards a sharded tensor, with one all-to-all if any token changes its owner."""
+
     def index(split: Split, rank: int) -> Tensor:
         return as_index(split.layout.runs[rank], part.device)
 
@@ -179,7 +186,7 @@ def _routes(
 
 
 def _described(part: Tensor, source: Split, target: Split | None) -> str:
-    """The same on every rank, and all that the sizes of the messages depend on."""
+    """A text for the collective's size, which is the same on every rank."""
     shape = source.resized(part.shape, source.layout.length)
     return f"{shape} of {part.dtype}, layouts {hash((source, target or ())) % 2**24:x}"
 

@@ -1,4 +1,4 @@
-"""Errors that name their cause, where torch's own would not."""
+"""Makes a collective that fails, or that the ranks disagree on, raise an error that names it."""
 
 import weakref
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._core.lockstep.log import CollectiveLog
 from dtensor_cp._core.lockstep.report import DIFFERENT_COLLECTIVES
-from dtensor_cp._core.lockstep.watcher import Watchdog, own_watchdog
+from dtensor_cp._core.lockstep.watchdog import Watchdog, own_watchdog
 from dtensor_cp._core.uploads import is_capturing
 
 _logs = weakref.WeakKeyDictionary[dist.ProcessGroup, CollectiveLog | None]()
@@ -19,7 +19,7 @@ _watchdogs = weakref.WeakKeyDictionary[CollectiveLog, Watchdog]()
 
 
 class collective:
-    """Goes around the start of one collective, and then perhaps around the wait for it.
+    """A context manager around the start of one collective, and perhaps again around its wait.
 
     It raises on every rank if they start different ones: Note [Ranks in different collectives]. And
     to a backend's error, which tells of a socket or a timeout, it adds what the rank was doing. A
@@ -62,13 +62,13 @@ class collective:
     def _note_start(self, log: CollectiveLog) -> None:
         if is_capturing():  # one rank may replay a graph where another runs Python
             log.is_complete = False
-        watcher = _watchdogs[log]
-        if not _compat.in_backward() and watcher is not own_watchdog():
-            watcher.logs.pop(log.hosts.name, None)
-            watcher, log.is_ordered = _watch(log), False
-        watcher.last = log.hosts.name
+        watchdog = _watchdogs[log]
+        if not _compat.in_backward() and watchdog is not own_watchdog():
+            watchdog.logs.pop(log.hosts.name, None)
+            watchdog, log.is_ordered = _watch(log), False
+        watchdog.last = log.hosts.name
         kind = f"{self._activity} ({self._size})" if self._size else self._activity
-        if log.is_complete and not log.add(kind, self._facts, watcher.owner.ident):
+        if log.is_complete and not log.add(kind, self._facts, watchdog.owner.ident):
             log.fault = DIFFERENT_COLLECTIVES
 
     @_compat.never_compiled
@@ -95,7 +95,7 @@ class collective:
 
 
 def log_of(group: dist.ProcessGroup) -> CollectiveLog | None:
-    """None if no other rank is really there. The first call for a group is a collective."""
+    """The group's log, or None if it has no other real rank. The first call is a collective."""
     try:
         return _logs[group]
     except KeyError:
@@ -106,7 +106,7 @@ def log_of(group: dist.ProcessGroup) -> CollectiveLog | None:
 
 
 def raise_on_every_rank(group: dist.ProcessGroup, fault: str) -> NoReturn:
-    """For a fault that ranks notice at different times, when some may be in the next collective."""
+    """Raises here and on the other ranks, even those that have gone on to the next collective."""
     if (log := log_of(group)) is None:
         raise RuntimeError(fault)
     log.fault = log.fault or fault
@@ -124,13 +124,13 @@ def _new_log(group: dist.ProcessGroup) -> CollectiveLog:
 
 
 def _watch(log: CollectiveLog) -> Watchdog:
-    watcher = _watchdogs[log] = own_watchdog()
-    watcher.logs[log.hosts.name] = log
-    return watcher
+    watchdog = _watchdogs[log] = own_watchdog()
+    watchdog.logs[log.hosts.name] = log
+    return watchdog
 
 
 def _verdict_of(log: CollectiveLog) -> str | None:
-    log.is_inside = True  # so the watcher leaves the raising to us
+    log.is_inside = True  # so the watchdog leaves the raising to us
     _watchdogs[log].look_now()
     log.is_inside = False
     return log.verdict or log.fault

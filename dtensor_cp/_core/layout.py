@@ -77,6 +77,7 @@ def chunked(length: int, world_size: int) -> Layout:
 
 @lru_cache(maxsize=256)
 def zigzag(length: int, world_size: int) -> Layout:
+    """The layout in which rank r holds chunks r and 2W - 1 - r of 2W."""
     size, longer = divmod(length, 2 * world_size)
     chunks = list(pairwise(i * size + min(i, longer) for i in range(2 * world_size + 1)))
     return Layout([chunks[rank], chunks[-1 - rank]] for rank in range(world_size))

@@ -54,6 +54,7 @@ def without(runs: Runs, holes: Runs) -> Runs:
 
 
 def count(runs: Runs) -> int:
+    """The number of positions."""
     return sum(stop - start for start, stop in runs)
 
 
@@ -96,7 +97,7 @@ def select(tensor: Tensor, dim: int, runs: Runs) -> Tensor:
 
 
 def select_into(target: Tensor, tensor: Tensor, dim: int, runs: Runs) -> None:
-    """`select`, into a tensor that is at hand."""
+    """Copies the entries at ``runs`` along ``dim`` into ``target``."""
     if len(runs) <= 1 or _goes_by_index(target, runs):
         target.copy_(select(tensor, dim, runs))
     else:
@@ -105,7 +106,7 @@ def select_into(target: Tensor, tensor: Tensor, dim: int, runs: Runs) -> None:
 
 
 def add_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
-    """The transpose of `select`."""
+    """Adds ``values`` to the entries of ``target`` at ``runs``."""
     if len(runs) <= 1:
         select(target, dim, runs).add_(values)
     elif _goes_by_index(values, runs):
@@ -116,7 +117,7 @@ def add_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
 
 
 def put_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
-    """Writes what `select` reads."""
+    """Copies ``values`` to the entries of ``target`` at ``runs``."""
     if len(runs) <= 1:
         select(target, dim, runs).copy_(values)
     elif _goes_by_index(values, runs):
@@ -127,7 +128,10 @@ def put_at(target: Tensor, dim: int, runs: Runs, values: Tensor) -> None:
 
 
 def _goes_by_index(values: Tensor, runs: Runs) -> bool:
-    """A CPU copies a long run faster by itself. Autograd would keep a node for each."""
+    """Whether one indexed op beats a copy for each run.
+
+    A CPU copies a long run faster by itself. Autograd would keep a node for each.
+    """
     return not values.is_cpu or values.requires_grad or values.numel() < _LONG_RUN * len(runs)
 
 

@@ -22,6 +22,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def draw_seed(rank: int) -> int:
+    """A seed of this rank's own, at the cost of one draw from the default generator."""
     with _swap_lock:
         return derive_seed(int(torch.randint(2**62, (), device="cpu")), rank)
 

@@ -57,7 +57,7 @@ def _collect(items: Any, found: list[Tensor]) -> None:
 
 
 def _entries(tree: Any) -> dict[Any, Any] | None:
-    """Of a dict or a dataclass."""
+    """The items of a dict or the fields of a dataclass. None for anything else."""
     if isinstance(tree, _DICTS):
         return dict(tree.items())
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):

@@ -1,4 +1,4 @@
-"""Index tensors on their way to a device. The host does not wait for them."""
+"""Copies index tensors to a device without making the host wait."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -16,7 +16,7 @@ def is_capturing() -> bool:
 
 
 def keep_if_capturing(owner: object) -> None:
-    """A CUDA graph reads memory that it does not own, so no cache may free it."""
+    """Keeps ``owner`` alive for good if a CUDA graph is being recorded, which reads its memory."""
     if is_capturing():
         _read_by_graphs[id(owner)] = owner
 
@@ -66,7 +66,7 @@ class Upload:
             self._arrived = self._stream.record_event()
 
     def use(self) -> None:
-        """Call it before the current stream reads the tables."""
+        """Makes the current stream wait for the copy. Call it before reading the tensors."""
         if self._stream is None or self._sent is None:
             return
         if is_capturing():
@@ -77,7 +77,7 @@ class Upload:
 
 
 class Uploaded(Upload):
-    """One tensor, sent at once."""
+    """An upload of one tensor, which is sent at once."""
 
     def __init__(self, tensor: Tensor, device: torch.device) -> None:
         super().__init__(device)
@@ -91,7 +91,7 @@ class Uploaded(Upload):
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
-    """For a tensor that is used once. A plain `to` would wait for all that a GPU has queued."""
+    """``tensor`` on ``device``. A plain `to` would wait for all that a GPU has queued."""
     if not (tensor.is_cpu and device.type == "cuda"):
         return tensor.to(device)
     pinned = tensor.clone().pin_memory()  # a copy, since the caller may change its own

@@ -37,7 +37,7 @@ _apply = _compat.direct_apply(_AttachedNode)
 def attach(
     result: Tensor, source: Tensor, backward: Backward, state: Any, wants_zeros: bool
 ) -> Any:
-    """Hangs ``result``, which has no history yet, off ``source``, and returns the node.
+    """Makes ``result``, which has no history yet, depend on ``source``, and returns the node.
 
     ``source`` gets ``backward(state, grad)``. A missing ``grad`` is None, or zeros if wanted.
     """

@@ -1,4 +1,4 @@
-"""Sums the ranks' parameter gradients in buckets, while backward goes on.
+"""All-reduces the partial gradients of parameters in buckets, while backward goes on.
 
 Note [Two nodes for a parameter]
 The sum happens inside the autograd graph, before the gradient reaches the parameter. So hooks, DDP,
@@ -30,7 +30,7 @@ Handover = Callable[[Any, Tensor], Tensor | None]
 
 
 class GradientBuckets:
-    """Serves one forward pass. ``parameters`` come roughly in their order of use."""
+    """The buckets of one forward pass. ``parameters`` come roughly in their order of use."""
 
     def __init__(self, parameters: Iterable[Tensor], ranks: Ranks) -> None:
         self._parameters = list(parameters)
@@ -62,7 +62,7 @@ class GradientBuckets:
 
 
 class RecomputedBuckets:
-    """Serves one recomputation, which a reentrant checkpoint follows by a backward of its own.
+    """The buckets of a reentrant checkpoint's recomputation, which has a backward of its own.
 
     Its parameters are not known beforehand, so each waiting node is made late and then postponed.
     """
@@ -82,7 +82,7 @@ class RecomputedBuckets:
 
 
 def local_part(parameter: Tensor) -> Tensor:
-    """Of a tensor-parallel parameter, what this rank holds. Differentiable."""
+    """The local tensor of a tensor-parallel parameter, or any other as it is. Differentiable."""
     if type(parameter) is nn.Parameter or not isinstance(parameter, DTensor):
         return parameter
     with _compat.outside_selective_checkpoint():  # a recomputation takes these at other times
@@ -100,6 +100,8 @@ def _same_data(alias: Tensor, parameter: Tensor) -> bool:
 
 
 class _Bucket:
+    """Gradients of one dtype and device that share an all-reduce."""
+
     def __init__(self, like: Tensor, ranks: Ranks) -> None:
         self._dtype, self._device, self._ranks = acc_dtype(like.dtype), like.device, ranks
         self._grads: list[Tensor] = []
@@ -125,7 +127,8 @@ class _Bucket:
         grads, self._grads = self._grads, []
         flat = torch.empty(sum(map(Tensor.numel, grads)), dtype=self._dtype, device=self._device)
         torch.cat(list(map(Tensor.flatten, grads)), out=flat)  # one kernel for all
-        self._sums = dict(enumerate(_compat.unflatten_like(flat, grads)))
+        parts = flat.split([grad.numel() for grad in grads])
+        self._sums = dict(enumerate(map(Tensor.view_as, parts, grads)))
         self._summing = collective("summing gradient buckets", self._ranks.group, flat)
         with self._summing:
             self._work = dist.all_reduce(flat, group=self._ranks.group, async_op=True)
@@ -139,7 +142,7 @@ class _Bucket:
 
 
 class _Queue:
-    """The bucket being filled."""
+    """Puts each gradient into the open bucket, or opens a new one."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -159,7 +162,7 @@ class _Queue:
 
 
 class _PendingGradient:
-    """What the two nodes of a parameter share."""
+    """A parameter's place in a bucket, between the node that submits and the one that waits."""
 
     __slots__ = ("_place", "_queue", "handover")
 

@@ -77,7 +77,7 @@ _OUTPUTS: weakref.WeakKeyDictionary[Any, _Outputs] = weakref.WeakKeyDictionary()
 
 
 class _Backward:
-    """One backward pass, with those that are nested in it."""
+    """The state of one backward pass, and of those that are nested in it."""
 
     def __init__(self, ranks: Ranks, has_outputs: bool) -> None:
         self._ranks, self._has_outputs, self._id = ranks, has_outputs, engine.backward_id()
@@ -111,7 +111,7 @@ class _Backward:
         self.at_exit(node)
 
     def at_entry(self, node: Any, device: torch.device) -> int:
-        """Returns the factor for the gradient."""
+        """The factor for a gradient where shards enter a sharded tensor."""
         if self.is_shared is None:
             self.is_shared = True
         factor = node.metadata.get(_FACTOR) or self._prepare_entry(node, device)
@@ -159,7 +159,7 @@ class _Backward:
 
 
 def _call_at_end(function: Callable[[], None]) -> None:
-    """A backward that fails calls nothing, but it lets go of its callbacks."""
+    """Calls ``function`` when backward ends, or when a failed one drops its callbacks."""
     finalizers: list[Callable[[], None]] = []
 
     def callback() -> None:
@@ -170,6 +170,7 @@ def _call_at_end(function: Callable[[], None]) -> None:
 
 
 def expect(ranks: Ranks) -> _Outputs:
+    """Records that a style gives local outputs on this group."""
     return _OUTPUTS.setdefault(ranks.group, _Outputs())
 
 
@@ -179,7 +180,7 @@ def are_in_use(group: Any = None) -> bool:
 
 
 class InputScale:
-    """The factor for a module's inputs. Only its outputs tell whether one is needed."""
+    """Scales the gradients of a module's inputs, if its outputs turn out to be local."""
 
     ranks: Ranks | None = None  # set if there are local outputs
 
@@ -210,7 +211,7 @@ def local_output(tensor: Tensor, is_shard: bool, ranks: Ranks, is_frozen: bool) 
 
 
 def note_exit(shard: Tensor, ranks: Ranks) -> Tensor:
-    """For `to_local` outside a styled module: a rank's own loss may follow."""
+    """Marks a `to_local` outside a styled module, which a rank's own loss may follow."""
     if not are_in_use(ranks.group):
         return shard
     _OUTPUTS[ranks.group].note_crossing(ranks)
@@ -227,7 +228,7 @@ def note_entry(
     scale: InputScale | None = None,
     if_shared: Callable[[], None] | None = None,
 ) -> None:
-    """``shard`` has a node of its own, and is about to become a sharded tensor.
+    """Marks a shard, with a node of its own, that is about to become a sharded tensor.
 
     ``scale`` is that of the styled module that takes it.
     """
@@ -276,7 +277,7 @@ class _LocalOutput(torch.autograd.Function):
 
 
 class _ReplicatedOutput(_LocalOutput):
-    """The mean over the ranks, with `all_reduce_grad`. That is right for a loss of either kind."""
+    """With `all_reduce_grad`, averages over the ranks, which is right for either kind of loss."""
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:

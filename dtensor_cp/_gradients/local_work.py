@@ -1,9 +1,9 @@
 """True gradients for the weights of plain code that runs on each rank's own tokens.
 
 Note [Local work]
-Between `to_local` and `from_local` no rule of ours sees the ops, so a replicated tensor that they use
-gets only this rank's partial gradient. `from_local` therefore walks the autograd graph back,
-and puts a hook on each edge to a replicated tensor, which sums the parts.
+Between `to_local` and `from_local` no rule of ours sees the ops, so a replicated tensor that they
+use gets only this rank's partial gradient. `from_local` therefore walks the autograd graph back,
+and puts a hook on each edge to a replicated tensor, which all-reduces it.
 
 A node that depends on a shard is local. Any other may be either: ``table[own_positions]`` differs
 between ranks, while ``1 + weight`` does not, and may get true gradients from elsewhere too. So a
@@ -42,7 +42,7 @@ _UNLIKE_WEIGHTS = (
 
 
 class GradKind(Enum):
-    """Of a tensor in the graph. The walk goes on through the first two."""
+    """The gradient that a tensor in the graph expects. The walk goes on through the first two."""
 
     UNKNOWN = auto()
     COMPUTED_LOCALLY = auto()
@@ -52,7 +52,10 @@ class GradKind(Enum):
 
 
 class _Trail(threading.local):
-    """Whether the code last made shards, or joined them. It tells what a custom function gives."""
+    """Whether the thread last called `to_local` or `from_local`.
+
+    That tells whether a custom function's results differ between ranks.
+    """
 
     is_local = False
 
@@ -70,6 +73,7 @@ _OPEN = GradKind.UNKNOWN, GradKind.COMPUTED_LOCALLY
 
 
 def mark(tensor: Tensor, kind: GradKind) -> None:
+    """Records the tensor's kind on its autograd node."""
     with _compat.without_subclass_overrides():
         node: Any = tensor.grad_fn
         if node is not None:
@@ -77,7 +81,7 @@ def mark(tensor: Tensor, kind: GradKind) -> None:
 
 
 def known_kind(edge: GraphEdge, ranks: Ranks) -> GradKind:
-    """What marks and the class of the node say."""
+    """A tensor's kind, as far as its mark or the class of its node tells."""
     node, function = edge.node, functions.function_of(edge.node)
     if (marked := node.metadata.get((_KEY, edge.output))) is not None:
         return marked
@@ -104,24 +108,25 @@ def leaf_of(edge: GraphEdge) -> Tensor | None:
 
 
 def parameters_are_replicated(edge: GraphEdge, ranks: Ranks) -> GradKind:
-    """For a graph whose other leaves may well be local."""
+    """Classifies a tensor in a graph whose leaves are local, unless they are parameters."""
     if (leaf := leaf_of(edge)) is None:
         return known_kind(edge, ranks)
     return GradKind.REPLICATED if isinstance(leaf, nn.Parameter) else GradKind.LOCAL
 
 
 class Weights:
-    """The replicated tensors that a rank will sum the gradients of, in that order."""
+    """A digest of the weights that a rank will all-reduce gradients for, in their order."""
 
     def __init__(self, names: Sequence[object] = ()) -> None:
         self.digest = derive_seed(*names) if names else 0
 
     def check(self, digests: Sequence[int]) -> None:
+        """Raises unless all ranks have the same digest."""
         if len(set(digests)) > 1:
             raise RuntimeError(_UNLIKE_WEIGHTS)
 
     def check_on_device(self, ranks: Ranks, device: torch.device) -> None:
-        """Where no message is at hand for the digest to ride on. The host does not wait."""
+        """Compares the digests with an all-reduce of their own. The host does not wait."""
         if not self.digest or device.type == "meta":
             return
         with _compat.outside_selective_checkpoint():
@@ -135,7 +140,7 @@ NO_WEIGHTS = Weights()
 
 
 class Region:
-    """The nodes from ``root``, which is local, back to the tensors whose kind is known."""
+    """The autograd nodes from a local ``root`` back to the tensors whose kind is known."""
 
     def __init__(self, root: Any, kind_of: KindOf) -> None:
         self._edges: dict[Any, list[tuple[int, GraphEdge, GradKind]]] = {}
@@ -170,7 +175,10 @@ class Region:
         is_scaled: bool = False,
         times: Callable[[Tensor, float], Tensor] = torch.mul,
     ) -> list[Any]:
-        """Returns their handles. ``is_scaled`` says that the root gets W times its gradient."""
+        """Hooks the edges that leave the region, and returns the handles.
+
+        ``is_scaled`` says that the root gets W times its gradient.
+        """
         handles = []
         for node in sorted(self._edges, key=engine.order_of, reverse=True):
             scale = ranks.size if is_scaled or not self._is_local[node] else 1
@@ -189,11 +197,11 @@ class Region:
         return handles
 
     def starter(self) -> Callable[..., None]:
-        """To call in each backward, before the root runs. It holds no node."""
+        """A function to call in each backward, before the root runs. It holds no node."""
         return partial(_start, list(self._sums.values()))
 
     def kinds(self, is_scaled: bool = False) -> dict[Any, GradKind]:
-        """What its nodes are to a later walk, once they have their hooks."""
+        """The kind of each node for a later walk, once the hooks are in place."""
         return {
             node: GradKind.LOCAL if is_local and not is_scaled else GradKind.AVERAGED
             for node, is_local in self._is_local.items()
@@ -209,12 +217,12 @@ class Region:
 
 
 def done_kind(edge: GraphEdge) -> GradKind | None:
-    """What an earlier walk has made of this tensor."""
+    """The kind that an earlier walk gave this tensor, if any."""
     return edge.node.metadata.get(_KEY)
 
 
 class _GradientSum:
-    """One all-reduce for all the uses of a replicated tensor: their number may depend on the rank."""
+    """One all-reduce for all uses of a replicated tensor, whose number may depend on the rank."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self.uses = ranks, 0

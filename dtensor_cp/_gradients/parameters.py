@@ -23,7 +23,7 @@ from dtensor_cp._gradients.wrappers import Ddp, Fsdp, Wrapper, fsdp_of
 
 
 class ParameterGradients:
-    """Serves one forward pass, and its recomputations."""
+    """Routes the parameters' gradients of one forward pass and its recomputations."""
 
     def __init__(self, ranks: Ranks, ddp: Ddp | None) -> None:
         self._ranks, self._ddp = ranks, ddp
@@ -53,7 +53,7 @@ class ParameterGradients:
         return _HandOver.apply(local_part(parameter), handover, self._ranks)
 
     def note_hidden_use(self) -> None:
-        """A parameter is being used by a custom function, as in a reentrant checkpoint."""
+        """Records that a custom function uses a parameter, as a reentrant checkpoint does."""
         if self._ddp is not None:
             self._ddp.has_hidden_uses = True
 
@@ -78,14 +78,17 @@ class ParameterGradients:
 
 
 class _HandoverChoice:
-    """Decides in backward, and alike on all ranks. Nodes hold it, so it must hold no node."""
+    """Decides in backward, alike on all ranks, whether DDP or FSDP2 sums a gradient for us.
+
+    Nodes hold it, so it must hold no node.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._hooked: dict[Hashable, bool] = {}
 
     def hand_over(self, wrapper: Wrapper, parameter_id: int, node: Any, grad: Tensor) -> Any:
-        """What to pass on for this rank's part ``grad``, or None if we must sum it."""
+        """What to pass on for the partial gradient ``grad``, or None if we must sum it."""
         if torch.is_grad_enabled() or not engine.will_accumulate(node):
             return None
         if wrapper.key not in self._hooked:

@@ -1,4 +1,4 @@
-"""The data-parallel wrappers that reduce gradients over our ranks anyway."""
+"""DDP and FSDP2, which may all-reduce gradients over the context group for us."""
 
 import weakref
 from collections.abc import Hashable
@@ -13,7 +13,7 @@ from dtensor_cp._core.collectives import Ranks
 
 
 class Wrapper(Protocol):
-    """See Note [Leaving the sum to a wrapper]."""
+    """A data-parallel wrapper. See Note [Leaving the sum to a wrapper]."""
 
     key: Hashable  # the same for all that share `watched`
     members: frozenset[int]  # the global ranks that it reduces over
@@ -100,7 +100,7 @@ def ddp_around(module: nn.Module, ranks: Ranks) -> Ddp | None:
 
 
 def fsdp_of(parameter: Tensor) -> Fsdp | None:
-    """The answer never changes, since FSDP2 makes its gathered parameters itself."""
+    """The FSDP2 group that gathered this parameter, or None. The answer never changes."""
     if id(parameter) not in _FSDPS:
         _note_fsdp([parameter], None)
         for group in data_parallel.FsdpGroup.all():

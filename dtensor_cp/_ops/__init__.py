@@ -6,7 +6,6 @@
 from dtensor_cp._compile import graphs  # noqa: F401
 from dtensor_cp._ops import (  # noqa: F401
     autograd,
-    counting,
     custom_functions,
     encoder,
     factories,

@@ -1,4 +1,4 @@
-"""`attention`: checks its inputs, lays them out for the executor, and wraps the result."""
+"""`attention`: checks its inputs, turns the mask into tiles, and runs the plan on the shards."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -101,7 +101,10 @@ def sharded_attention(
     sinks: Tensor | None = None,
     detach_lse: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Asking for a detached lse changes no kernel, and so no rounding and no dropout mask."""
+    """`attention`, with the further options of SDPA. Returns ``(out, lse or None)``.
+
+    Asking for a detached lse changes no kernel, and so no rounding and no dropout mask.
+    """
     q, k, v = adopt(q), adopt(k), adopt(v)
     if _compat.is_any_autocast_enabled():
         q, k, v = map(autocasted, (q, k, v))
@@ -204,7 +207,7 @@ def sharded_attention(
 
 
 def report_gather(op: str, tensor: Tensor, q_len: int, k_len: int) -> None:
-    """For a mask or a captured tensor. A mask with one value a token, as for padding, is free."""
+    """Warns that a mask or a captured tensor is gathered, unless it has one value a token."""
     if not isinstance(tensor, Sharded):
         return
     has_pairs = tensor.shape[-2:] == (q_len, k_len) and min(q_len, k_len) > 1
@@ -213,7 +216,7 @@ def report_gather(op: str, tensor: Tensor, q_len: int, k_len: int) -> None:
 
 
 def _key(q: Any, k: Any, v: Any, mask: Any, scale: Any, strategy: Any) -> tuple[Any, ...] | None:
-    """All that the checks and the plan depend on, or None if more does."""
+    """A cache key for all that the checks and the plan depend on, or None if there is none."""
     if not (isinstance(q, Sharded) and isinstance(k, Sharded) and isinstance(v, Sharded)):
         return None
     context = q._context
@@ -247,7 +250,7 @@ def _check_ranks_agree(
     settings: dict[str, Any],
     scopes: ExitStack,
 ) -> None:
-    """Once for tensors that were distributed by hand, as a style does once in a forward pass."""
+    """Compares the ranks' calls, once, for tensors that no style has checked."""
     facts = RankCheck({f"the {name}": value for name, value in settings.items()})
     for name, tensor in zip("qkv", tensors, strict=True):
         facts.add(name, tensor)

@@ -1,4 +1,4 @@
-"""What must follow a custom ``autograd.Function`` on sharded or local tensors."""
+"""Keeps gradients and views right around a custom ``autograd.Function`` on our tensors."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -56,14 +56,14 @@ def _around(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> A
 
 
 def _context_of(operands: Sequence[Any]) -> Context | None:
-    """That of the styled module which they lie inside."""
+    """The context of the styled module that the operands lie in, if any."""
     contexts = [t._context for t in operands if isinstance(t, (Sharded, LocalTensor))]
     return next((context for context in contexts if context.call is not None), None)
 
 
 @_compat.never_compiled
 def _sum_local_gradients(function: type, results: list[Tensor], args: Sequence[Any]) -> None:
-    """For a function that calls `to_local` itself: the class of a weight's gradient tells of it."""
+    """All-reduces the weights' gradients of a function that calls `to_local` itself."""
     weights = [
         i
         for i, arg in enumerate(args)
@@ -93,6 +93,7 @@ def _sum_local_gradients(function: type, results: list[Tensor], args: Sequence[A
 def _note_results(
     function: type, results: list[Tensor], operands: list[Tensor], ends_local: bool
 ) -> None:
+    """Marks each result as sharded, local or replicated, and follows changes in place."""
     inside = _context_of(operands)
     # A kernel's results are often new plain tensors. Those of a checkpoint have the right class.
     if inside is not None and ends_local and function is not CheckpointFunction:
@@ -122,7 +123,7 @@ def _is_view_of_any(tensor: Tensor, others: list[Tensor]) -> bool:
 def _stock_from_local(
     apply: Callable[..., Any], local: Tensor, mesh: Any, placements: Any, *rest: Any
 ) -> Any:
-    """torch's ``DTensor.from_local`` is an entry too, if it splits or sums over our ranks."""
+    """Runs torch's ``DTensor.from_local``, and treats it as ours if it spans our ranks."""
     inputs = [(x, given) for x, given in local_map_inputs() if isinstance(x, Sharded)]
     if inputs and mesh.ndim == 1 and _is_split(placements[0]):
         return _local_map_result(local, mesh, placements[0], inputs)
@@ -149,7 +150,7 @@ def _stock_from_local(
 
 
 def _local_map_result(local: Tensor, mesh: Any, placement: Any, inputs: list[Any]) -> Tensor:
-    """torch would refuse our placements, and take the shards to be of one size."""
+    """Wraps a result of ``local_map``. torch would refuse our placements and uneven shards."""
     for _, given in inputs:
         if isinstance(given, _OrderedShard) and placement.is_shard(given.dim):
             raise ValueError(

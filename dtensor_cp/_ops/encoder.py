@@ -62,7 +62,7 @@ def _is_split(encoder: nn.Module, src: Tensor) -> bool:
 def _dropped_tokens(
     stock: Callable[..., Tensor], encoder: Any, src: Tensor, padding: Tensor
 ) -> Tensor | None:
-    """Torch decides, by many conditions: it runs without layers, on a one for each token."""
+    """Finds the tokens that torch would drop, by running the encoder without its layers."""
     ones = torch.ones(*src.shape[:-1], 1, dtype=src.dtype, device=src.device)
     ones.requires_grad_(src.requires_grad and torch.is_grad_enabled())
     hollow = _Altered(encoder, layers=_Skipped(encoder.layers), norm=None)

@@ -50,7 +50,7 @@ def distribute_tensor(
     """As torch's ``distribute_tensor``, and it accepts our placements too.
 
     Args:
-        tensor: The replicated tensor. The result is a new leaf, which requires grad if this one does.
+        tensor: The full tensor. The result is a new leaf, which requires grad if this one does.
         device_mesh: A 1-D mesh.
         placements: One placement, in a sequence.
         src_data_rank: The rank of the mesh whose values count. With None each rank cuts its part
@@ -144,7 +144,7 @@ def redistribute(
     forward_dtype: torch.dtype | None = None,
     backward_dtype: torch.dtype | None = None,
 ) -> Any:
-    """``async_op`` only allows returning early; this returns when the move is done."""
+    """As ``DTensor.redistribute``, with our placements too. It waits, even with ``async_op``."""
     mesh = x.device_mesh
     if device_mesh is not None and device_mesh != mesh:
         raise NotImplementedError(
@@ -178,9 +178,10 @@ def gather_shapes(
     weights: Weights = NO_WEIGHTS,
     generators: Sequence[Generator] = (),
 ) -> list[list[tuple[int, ...]]]:
-    """For each tensor, its shape on each rank. The check of ``weights`` rides along.
+    """For each tensor, its shape on each rank.
 
-    So do ``generators``, to be put in step again after draws for unlike numbers of tokens.
+    The same message compares ``weights``, and puts ``generators`` in step again after draws for
+    unlike numbers of tokens.
     """
     width = 16  # the message has one size, whatever the ranks' tensors are
     if any(tensor.ndim > width for tensor in tensors):

@@ -169,7 +169,7 @@ def _masks_fit(x: Tensor, tensors: dict[int, Tensor]) -> bool:
 
 
 def _without_masks(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-    """Every rank needs the whole mask, to know where each selected token goes."""
+    """Replaces bool masks by their indices, for which every rank needs all of the mask."""
     indices: dict[int, Tensor] = {}
     for dim, tensor in tensors.items():
         is_mask = tensor.dtype == torch.bool
@@ -204,7 +204,7 @@ def masked_select(call: OpCall, input: Tensor, mask: Tensor) -> Route:
 
 @rule(ops("masked_scatter masked_scatter_"))
 def masked_scatter(call: OpCall, input: Tensor, mask: Tensor, source: Tensor) -> Route:
-    """How multimodal models put image features among their tokens."""
+    """Fills the masked places in order, as multimodal models do with image features."""
     if not isinstance(input, Sharded) or broadcast([input, mask]) != input.shape:
         return None
     if mask.dtype != torch.bool or source.dtype != input.dtype:

@@ -25,7 +25,7 @@ from dtensor_cp._tensor.sharded import Sharded, replicate
 
 
 def _along(call: OpCall, x: Tensor, dims: Any) -> LocalOp | None:
-    """LocalOp, unless the op works along the tokens."""
+    """A `LocalOp`, or None if the op works along the tokens."""
     mixed = axes(dims, x.ndim)
     if mixed is None or not isinstance(x, Sharded) or x._split.dim in mixed:
         return None

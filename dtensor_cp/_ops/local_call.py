@@ -35,8 +35,11 @@ from dtensor_cp._tensor.views import check_writable, note_write
 
 @dataclass
 class LocalCall:
-    """``layout`` deals out *units*: tokens, or groups of heads. A rank that gets none runs the
-    function on a made-up one and drops the result, since kernels seldom take empty tensors."""
+    """One call of a function on each rank's part of its arguments.
+
+    ``layout`` deals out *units*: tokens, or groups of heads. A rank that gets none runs the
+    function on a made-up one and drops the result, since kernels seldom take empty tensors.
+    """
 
     name: str
     context: Context
@@ -45,7 +48,7 @@ class LocalCall:
 
     @property
     def units(self) -> int:
-        """How many the function gets on this rank."""
+        """The number of units that the function gets on this rank."""
         return max(self.layout.sizes[self.context.ranks.rank], 1)
 
     @property
@@ -53,7 +56,7 @@ class LocalCall:
         return not self.layout.sizes[self.context.ranks.rank]
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
-        """The rank's own results. Each goes to `summed` or `joined` next."""
+        """Returns this rank's results, for `summed` or `joined` to combine."""
         operands = {id(tensor): tensor for tensor in tensors_in((args, kwargs))}
         slots = weight_slots([*args, *kwargs.values()])
         weights = {id(table[name]): table[name] for table, name in slots}
@@ -79,10 +82,11 @@ class LocalCall:
         return self._tied(result, list(parts.values()))
 
     def summed(self, result: Tensor) -> Tensor:
+        """The sum of a result over the ranks."""
         return all_reduce(result[None][:0].sum(0) if self._is_idle else result, self.context.ranks)
 
     def joined(self, result: Tensor, dim: int, like: Sequence[Sharded]) -> Sharded:
-        """It has its memory in the order of the first of ``like`` that has its shape."""
+        """A result as a sharded tensor, in the memory order of one of ``like`` with its shape."""
         split = self._split(dim, result.size(dim) // self.units)
         shape = split.resized(result.shape, split.layout.length)
         strides = next((x.stride() for x in like if x.shape == shape and 0 not in x.stride()), None)
@@ -145,7 +149,7 @@ class LocalCall:
 
     @contextmanager
     def _own_random_numbers(self, device: torch.device) -> Iterator[None]:
-        """A function that draws none leaves the generators as they were."""
+        """Seeds each rank differently for a block. If it draws nothing, no state changes."""
         ranks, cache = self.context.ranks, self.context.cache
         if is_capturing() and cache.has_drawn:
             raise NotImplementedError(

@@ -80,7 +80,7 @@ def pointwise(call: OpCall, *args: Any, **kwargs: Any) -> LocalOp | None:
 
 
 def _check_no_overlap(op: str, x: Sharded) -> None:
-    """torch makes this check only on ranks that hold tokens."""
+    """Raises torch's error for overlapping memory, which it skips on ranks without tokens."""
     expanded = any(n > 1 and not stride for n, stride in zip(x.shape, x._strides, strict=True))
     if expanded and x.numel() and op != "zero_":
         raise RuntimeError(
@@ -163,7 +163,7 @@ def type_(call: OpCall, x: Sharded, dtype: Any = None, *args: Any, **kwargs: Any
     [aten.new_empty_strided.default],
 )
 def new_with_size(call: OpCall, x: Sharded, *args: Any, **kwargs: Any) -> Route:
-    """A buffer of activations for the same tokens is sharded; masks and the like stay replicated."""
+    """Shards a new buffer of activations for the same tokens. Masks and the like stay plain."""
     if len(call.sharded) > 1:
         return None
     size = kwargs.pop("size", None)

@@ -55,7 +55,7 @@ def _count(x: Tensor, dims: Dims) -> int:
 
 
 def _twice(reduce: Callable[[Tensor, Dims], Tensor], x: Sharded, dims: Dims) -> Tensor:
-    """For a reduction that can be applied to the ranks' results again."""
+    """Reduces each shard, and then the ranks' results with the same op."""
     (own, layout), shard = x._split, shard_of(x)
     if shard.size(own):
         part = reduce(shard, dims)
@@ -112,7 +112,7 @@ def logical(call: OpCall, input: Tensor, dim: Any = None, keepdim: bool = False)
 
 @rule([_compat.is_any_true])
 def any_true(call: OpCall, input: Tensor) -> Route:
-    """How anomaly detection looks for NaN in a gradient."""
+    """The op with which anomaly detection looks for NaN in a gradient."""
     return input.any
 
 

@@ -1,4 +1,4 @@
-"""Ops that read or write at the indices that a tensor gives, along a named dimension."""
+"""Ops that read or write at the indices that a tensor gives, or count tokens in bins."""
 
 from functools import partial
 from typing import Any
@@ -10,10 +10,10 @@ from dtensor_cp._core.calls import ops
 from dtensor_cp._core.collectives import Split, all_reduce
 from dtensor_cp._core.layout import taken
 from dtensor_cp._core.uploads import sent_to
-from dtensor_cp._ops.counting import add_to_bins
 from dtensor_cp._ops.indexing import INDEX_DTYPES
 from dtensor_cp._ops.tokens import in_range, take_tokens
-from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
+from dtensor_cp._tensor import dispatch
+from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, axis, rule
 from dtensor_cp._tensor.sharded import Sharded, shard_as, shard_of
 from dtensor_cp._tensor.views import check_writable, note_write
 
@@ -52,7 +52,7 @@ def index_write(
 
 
 def _write_tokens(op: str, x: Any, index: Tensor, source: Tensor, options: Any) -> Tensor:
-    """A source that was picked by the same index, as an expert's tokens are, stays where it is."""
+    """Writes at indices along the tokens. A source picked by the same index does not move."""
     (dim, layout), context = x._split, x._context
     kept, offsets = taken(layout, in_range(index, layout.length, 0), context.ranks.rank)
     x = x if op.endswith("_") else x.clone()
@@ -65,7 +65,7 @@ def _write_tokens(op: str, x: Any, index: Tensor, source: Tensor, options: Any) 
 
 
 def _aligned_with_index(call: OpCall, input: Tensor, dim: Any, index: Tensor) -> Route:
-    """Gathers and scatters are local if they work along another dimension than the tokens."""
+    """A `LocalOp` for a gather or scatter along another dimension than the tokens."""
     along, target = axis(dim, input.ndim), call.target
     anchor = call.sharded[0] if target is None else target
     if along is None or not isinstance(anchor, Sharded) or along == anchor._split.dim:
@@ -77,7 +77,7 @@ def _aligned_with_index(call: OpCall, input: Tensor, dim: Any, index: Tensor) ->
 
 
 def _can_gather(input: Tensor, along: int | None, index: Tensor) -> bool:
-    """torch does not check this on an empty shard."""
+    """Whether the shapes are valid, which torch does not check on an empty shard."""
     if along is None or index.ndim != input.ndim or index.dtype not in INDEX_DTYPES:
         return False
     return all(index.size(dim) <= input.size(dim) for dim in range(input.ndim) if dim != along)
@@ -127,5 +127,44 @@ def scatter(
 def scatter_add(call: OpCall, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Route:
     if isinstance(index, Sharded) and not isinstance(input, Sharded) and input.ndim == 1:
         is_valid = index.ndim == 1 and index.dtype in INDEX_DTYPES and axis(dim, 1) == 0
-        return add_to_bins(call, input, index, src) if is_valid else None
+        return _add_to_bins(call, input, index, src) if is_valid else None
     return _aligned_with_index(call, input, dim, index)
+
+
+@rule(ops("histc"))
+def histc(call: OpCall, input: Sharded, bins: int = 100, min: Any = 0, max: Any = 0) -> Route:
+    if not min < max:  # the range is then that of the values
+        return None
+    return LocalOp(
+        torch.histc, (AlongTokens(input, input._split.dim), bins, min, max), {}, input, None
+    )
+
+
+@rule(ops("bincount"))
+def bincount(call: OpCall, input: Tensor, weights: Any = None, minlength: int = 0) -> Route:
+    is_integer = not (input.is_floating_point() or input.is_complex() or input.dtype == torch.bool)
+    if weights is not None or input.ndim != 1 or not (is_integer and len(input) and minlength >= 0):
+        return None
+
+    def counted() -> Tensor:
+        index = input.long()
+        bins = torch.zeros(
+            max(int(index.max()) + 1, minlength), dtype=torch.int64, device=index.device
+        )
+        return bins.scatter_add_(0, index, torch.ones_like(index))
+
+    return counted
+
+
+def _add_to_bins(call: OpCall, bins: Tensor, index: Sharded, src: Tensor) -> Route:
+    """``scatter_add`` into replicated ``bins``. All three have one dimension."""
+    if src.shape != index.shape or src.dtype != bins.dtype or bins.dtype == torch.bool:
+        return None
+
+    def added() -> Tensor:
+        args = torch.zeros_like(bins), 0, AlongTokens(index, 0), AlongTokens(src, 0)
+        route = LocalOp(torch.scatter_add, args, {}, index, None, checks_values=True)
+        sums = dispatch.run_local(call.name, route)
+        return bins.add_(sums) if call.target is bins else bins + sums
+
+    return added

@@ -1,4 +1,4 @@
-"""torch's attention functions, sent to ours."""
+"""Rules that send SDPA, multi-head attention and flex_attention to `attention`."""
 
 import math
 from collections.abc import Callable
@@ -118,7 +118,7 @@ def flex_attention(
     *,
     return_aux: Any = None,
 ) -> Any:
-    """Dynamo traces this too, for any call in a graph that has a sharded input."""
+    """flex_attention on sharded tensors, and for any call in a graph that has a sharded input."""
     if not enable_gqa and query.size(-3) != key.size(-3):
         raise ValueError(
             f"query has {query.size(-3)} heads and key has {key.size(-3)}. "

@@ -31,11 +31,13 @@ from dtensor_cp._tensor.views import copied_view, resplit
 
 
 def meta_like(x: Sharded) -> Tensor:
+    """A meta tensor with the global shape and strides."""
     with _compat.without_subclass_overrides():
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
 def on_meta(call: OpCall, x: Sharded, meta: Tensor | None = None) -> Any:
+    """The call's result on a meta tensor, which gives its global shape and strides."""
     meta = meta_like(x) if meta is None else meta
     args = (meta if arg is x else arg for arg in call.args)
     return call.func(*args, **{key: meta if v is x else v for key, v in call.kwargs.items()})
@@ -144,7 +146,7 @@ def _reshaped(x: Sharded, meta: Tensor, result: Tensor) -> Route:
 
 
 def _regrouped(x: Sharded, shape: Sequence[int], is_view: bool) -> Tensor:
-    """For a shape that cuts across the ranks' runs of tokens. Those that change owner travel."""
+    """Reshapes where the new shape cuts across the ranks' runs, by moving tokens first."""
     old, new = ([math.prod(sizes[:i]) for i in range(len(sizes) + 1)] for sizes in (x.shape, shape))
     # The fewest dimensions around the tokens that make up whole dimensions of the new shape.
     own = x._split.dim

@@ -60,7 +60,7 @@ class Aliases:
     def add_copy(
         self, result: Tensor, data: Tensor, own: Aliases | None, op: str, key: Any = None
     ) -> None:
-        """``result`` holds ``data``. It has aliases of its ``own`` if it is sharded."""
+        """Records a copy that stands for a view. ``own`` are its aliases, if it is sharded."""
         counter = data.detach()
         counter.data = data.new_empty(0)
         if own is not None:
@@ -75,7 +75,7 @@ class Aliases:
 
     @contextmanager
     def assigning(self, value: Any, key: Any) -> Iterator[None]:
-        """``x[i] += 1`` changes the copy, and then assigns it back: the two agree again."""
+        """Spans the assignment in ``x[i] += 1``, after which the copy and ``x`` agree again."""
         agreeing = [c for c in self._copies if c.result() is value and c.key == key]
         self._copies = [copy for copy in self._copies if copy not in agreeing]
         try:

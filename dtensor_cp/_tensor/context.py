@@ -1,4 +1,4 @@
-"""What travels with sharded tensors, so that a checkpoint's recomputation finds it again."""
+"""The mesh and the settings that sharded tensors carry, which a recomputation finds again."""
 
 import sys
 import threading
@@ -63,6 +63,8 @@ class _WeaklyHeld:
 
 @dataclass(eq=False, slots=True)
 class Context(_WeaklyHeld):
+    """What the sharded tensors of one forward pass share: the group, settings and caches."""
+
     mesh: DeviceMesh
     ranks: Ranks
     placement: _Split  # what the user asked for; derived tensors report it where it still holds
@@ -77,7 +79,10 @@ class Context(_WeaklyHeld):
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
 
     def all_reduce_grad(self, whole: Tensor) -> Tensor:
-        """For a parameter it goes through a bucket or a wrapper. A DTensor gives its local part."""
+        """A replicated tensor for this rank's own work. Backward sums its partial gradients.
+
+        Those of a parameter go through a bucket, DDP or FSDP2. A DTensor gives its local tensor.
+        """
         if not (whole.requires_grad and torch.is_grad_enabled()):
             if whole.requires_grad and self.gradients is not None and _compat.in_function_forward():
                 self.gradients.note_hidden_use()
@@ -88,13 +93,13 @@ class Context(_WeaklyHeld):
         return all_reduce_grad(local_part(whole), self.ranks) if shared is None else shared
 
     def warn_if_inside(self, op: str, split: Split) -> None:
-        """For a gather that the user asks for: only inside a styled module is it a loss."""
+        """Reports a gather that the user asked for, if a styled module is running."""
         outer = running_context(self.ranks)
         if outer and outer.call and outer.call.is_running() and split.layout.length > 1:
             outer.warn_of_gather(op)
 
     def warn_of_gather(self, op: str) -> None:
-        """Warns once for each op and line of the user's code."""
+        """Warns once for each op and line of the user's code, or raises under ``strict``."""
         if self.strict and self.ranks.size > 1:
             raise RuntimeError(
                 f"{op} needs tokens from other ranks, and the style has strict=True. Write that "
@@ -117,7 +122,7 @@ class Context(_WeaklyHeld):
 
 @contextmanager
 def running(context: Context) -> Iterator[None]:
-    """Spans the forward pass of a styled module."""
+    """Makes ``context`` this thread's running one, for the forward pass of a styled module."""
     before = getattr(_thread, "running", None)
     _thread.running = weakref.ref(context), engine.recomputation_id()
     try:
@@ -129,14 +134,14 @@ def running(context: Context) -> Iterator[None]:
 
 
 def note_use(context: Context) -> None:
-    """A checkpoint recomputes after the call has ended, so only its tensors can tell of it."""
+    """Makes ``context`` the running one in a checkpoint's recomputation, which has no call."""
     recomputation = context.call and engine.recomputation_id()
     if recomputation is not None and running_context(context.ranks) is None:
         _thread.running = weakref.ref(context), recomputation
 
 
 def running_context(ranks: Ranks | None = None) -> Context | None:
-    """That of the styled module which this thread is inside of, if it runs on ``ranks``."""
+    """The context of the styled module that this thread is in, if it runs on ``ranks``."""
     reference, recomputation = getattr(_thread, "running", None) or (lambda: None, None)
     context = reference()
     if context is None or recomputation != engine.recomputation_id():
@@ -146,7 +151,7 @@ def running_context(ranks: Ranks | None = None) -> Context | None:
 
 
 def inherited(split: Split, fresh: Context, outer: Context | None = None) -> Context:
-    """For a new sharded tensor: inside a styled module, it takes on the style's settings."""
+    """The context of a new sharded tensor: ``fresh``, or that of the styled module around it."""
     outer = outer or running_context(fresh.ranks)
     if outer is None or outer.call is None:
         return fresh
@@ -156,7 +161,7 @@ def inherited(split: Split, fresh: Context, outer: Context | None = None) -> Con
 
 
 class LastOpCache:
-    """Lets a forward pass use the answers of the one before, while the tokens lie as they did."""
+    """Hands a module's op cache on to its next forward pass, if the layout is the same."""
 
     def __init__(self) -> None:
         self._last: tuple[Any, OpCache] | None = None
@@ -180,6 +185,7 @@ def _package_of(frame: FrameType) -> str:
 
 
 def ranks_of(mesh: DeviceMesh) -> Ranks:
+    """The context group of a 1-D mesh."""
     if mesh.ndim != 1:
         names = mesh.mesh_dim_names
         cure = (

@@ -1,4 +1,4 @@
-"""Finds the route for an op on sharded tensors, and takes it."""
+"""Runs an op on sharded tensors: asks its rule for a route, and follows it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dtensor_cp import (
-    _compat,
-)
+from dtensor_cp import _compat
 from dtensor_cp._core.calls import map_arguments
 from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
 from dtensor_cp._core.seeds import draw_seed, seeded
@@ -36,6 +34,7 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def call_op(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs ``func`` by its cached route, else by its rule, else on the gathered sequence."""
     if (cached := run_cached(func, args, kwargs)) is not None:
         return cached
     if func not in RULES and getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__"):
@@ -54,6 +53,7 @@ HANDLERS[OTHER_OPS] = call_op
 
 
 def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
+    """An op's call as rules see it. Stock DTensors and local tensors are converted first."""
     tensors = tensors_in((args, kwargs))
     sharded = [tensor for tensor in tensors if isinstance(tensor, Sharded)]
     if not sharded:
@@ -73,6 +73,7 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
 
 
 def find_route(call: OpCall) -> Route:
+    """What the op's rule answers. None if it has none."""
     rule = RULES.get(call.func)
     if rule is None:
         return None
@@ -105,6 +106,7 @@ def substitute(route: LocalOp, operand: Callable[[Any], Any], length: Any) -> tu
 
 
 def local_operand(operand: AlongTokens | Tensor, anchor: Sharded, op: str) -> Tensor:
+    """What a `LocalOp` is given for an operand: this rank's tokens, or the replicated tensor."""
     context = anchor._context
     if isinstance(operand, AlongTokens):
         return shard_as(operand.tensor, Split(operand.dim, anchor._split.layout), context)
@@ -114,6 +116,7 @@ def local_operand(operand: AlongTokens | Tensor, anchor: Sharded, op: str) -> Te
 
 
 def run_local(op: str, route: LocalOp) -> Any:
+    """Runs a `LocalOp` on this rank's shards, and wraps or sums its results."""
     anchor, split, context = route.anchor, route.split, route.anchor._context
     if route.target is not None:
         check_writable(route.target)
@@ -146,7 +149,7 @@ def _compute(route: LocalOp, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _failing_together(op: str, route: LocalOp, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Only the rank that holds a bad value finds it. On a GPU that ends the process anyway."""
+    """Computes, and raises on every rank if one holds a bad value. On a GPU that ends the job."""
     ranks, device = route.anchor._context.ranks, route.anchor._shard.device
     try:
         result = _compute(route, args, kwargs)
@@ -163,6 +166,7 @@ def _failing_together(op: str, route: LocalOp, args: list[Any], kwargs: dict[str
 
 
 def wrap_results(result: Any, route: LocalOp) -> Any:
+    """The sharded tensors that a `LocalOp`'s results are the shards of."""
     split, anchor, meta_views = route.split, route.anchor, iter(route.meta_views)
     assert split is not None
 

@@ -1,4 +1,4 @@
-"""The way of every op without a rule: gather the sequence, compute, and shard the result again."""
+"""Runs an op that has no rule: gathers the sequence, computes, and shards the result again."""
 
 from typing import Any
 
@@ -68,7 +68,7 @@ def _write_back(op: str, x: Sharded, whole: Tensor) -> None:
 
 
 def _resharded(result: Tensor, anchor: Sharded) -> Tensor:
-    """Sharded like the operand if it still has that dimension; else it stays replicated."""
+    """``result``, sharded like ``anchor`` if it still has that dimension, and else replicated."""
     dim, layout = anchor._split
     fits = result.ndim == anchor.ndim and result.size(dim) == layout.length
     if fits and result.layout == torch.strided and result.device == anchor.device:

@@ -1,4 +1,4 @@
-"""The class of a rank's own tokens inside a styled module, and of what is computed from them.
+"""`LocalTensor`: what `to_local` gives inside a styled module, and what is computed from that.
 
 Inside a styled module all ranks draw the same random numbers (Note [Common randomness]), which is
 wrong for their own tokens. So `to_local` gives a tensor that is plain in all but its class. Ops
@@ -61,6 +61,8 @@ _KEPT = {
 
 
 class LocalTensor(Tensor):
+    """A plain tensor whose class records that it differs between ranks."""
+
     _context: Context
 
     @classmethod
@@ -83,7 +85,7 @@ class LocalTensor(Tensor):
 
 
 def leave(shard: Tensor, context: Context) -> Tensor:
-    """What `to_local` gives of a sharded tensor's shard."""
+    """The result of `to_local`, from the sharded tensor's shard."""
     if context.ranks.size == 1:
         return shard
     mark(shard, GradKind.LOCAL)
@@ -100,7 +102,7 @@ def enter(
     scale: local_outputs.InputScale | None = None,
     if_shared: Callable[[], None] | None = None,
 ) -> tuple[Tensor, Weights]:
-    """The shard to wrap for ``local``, and the weights behind it, for the caller to check.
+    """For `from_local`: the shard to wrap, and the weights behind it, which the caller checks.
 
     The last two arguments are those of `local_outputs.note_entry`.
     """
@@ -117,14 +119,14 @@ def enter(
 
 
 def context_around(local: Tensor, ranks: Ranks | None = None) -> Context | None:
-    """That of the styled module inside which ``local`` is used, if it runs on ``ranks``."""
+    """The context of the styled module that ``local`` is used in, if it runs on ``ranks``."""
     if isinstance(local, LocalTensor) and ranks in (None, local._context.ranks):
         return local._context
     return running_context(ranks)
 
 
 class _EntryNode(torch.autograd.Function):
-    """A node for hooks. That of a view would drop out of the graph at an in-place op."""
+    """An identity that hooks can be put on. A view's node would drop out at an in-place op."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor) -> Tensor:
@@ -153,7 +155,7 @@ def as_plain(tensor: Any) -> Any:
 
 
 def make_local(results: Sequence[Any], operands: Sequence[Any], context: Context) -> None:
-    """Changes the class of new results. A new view of them would forbid some in-place ops."""
+    """Makes new results `LocalTensor`s in place. A view would forbid some in-place ops."""
     for result in results:
         if type(result) is Tensor and not any(result is operand for operand in operands):
             result.__class__, result._context = LocalTensor, context  # type: ignore[attr-defined]
@@ -182,7 +184,10 @@ def sum_weights(
 
 
 def note_local_write(target: LocalTensor) -> None:
-    """Changing ``x.to_local()`` in place changes ``x``, with no `from_local` to follow."""
+    """Sums the gradients of the weights behind a change to ``x.to_local()`` in place.
+
+    That changes ``x``, and no `from_local` follows.
+    """
     with _compat.without_subclass_overrides():
         base = _compat.base_of(target)
         if torch.is_grad_enabled() and hasattr(base, "_dtensor_cp_is_shard"):
@@ -220,11 +225,12 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def own_seed(like: LocalTensor) -> AbstractContextManager[None]:
+    """A block in which this rank draws random numbers of its own."""
     return seeded(like.device, draw_seed(like._context.ranks.rank))
 
 
 def draws_random(func: Any, args: Any, kwargs: Any) -> bool:
-    """A seed costs one draw, which an op that is switched off must not take."""
+    """Whether the call draws random numbers. Dropout that is switched off does not."""
     if func is F.scaled_dot_product_attention:
         return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
     return func in _RANDOM and bool(kwargs.get("training", True) and kwargs.get("p", 1))
@@ -237,7 +243,7 @@ def _sum_weights_of(tensor: Tensor, context: Context, is_nested: bool = False) -
 
 
 def _kind_inside(edge: GraphEdge, ranks: Ranks, is_nested: bool) -> GradKind:
-    """Inside a styled module, a plain tensor that no op made is the same on every rank."""
+    """Classifies a tensor inside a styled module, where plain leaves are replicated."""
     if (leaf := leaf_of(edge)) is not None:
         is_replicated = type(leaf) is Tensor and not is_nested
         return GradKind.REPLICATED if is_replicated else parameters_are_replicated(edge, ranks)

@@ -1,4 +1,4 @@
-"""All that describes a sharded tensor, besides its values, its device and its history.
+"""The metadata of sharded tensors: split, shape, strides and dtype.
 
 Note [Strides]
 The wrapper's strides decide whether `reshape` and `contiguous` copy, so ranks must agree on them. A
@@ -22,7 +22,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True, eq=False, slots=True)
 class ShardMeta:
-    """Compares by identity, which makes it a cheap key. An `OpCache` makes equal ones the same."""
+    """A sharded tensor's metadata. An `OpCache` interns it, so identity is a cheap key."""
 
     split: Split
     shape: torch.Size
@@ -31,18 +31,18 @@ class ShardMeta:
 
 
 class OpCache:
-    """The metadata that a context has seen, and what was worked out for them."""
+    """The metadata that a context has seen, and the routes and attention calls prepared for it."""
 
     __slots__ = ("_metas", "attention", "has_drawn", "routes")
 
     def __init__(self) -> None:
         self._metas: dict[Any, ShardMeta] = {}
         self.routes: dict[Any, Any] = {}  # see op_cache.py
-        self.attention: dict[Any, Any] = {}  # see attention.py
-        self.has_drawn = False  # see local_call.py
+        self.attention: dict[Any, Any] = {}  # see _ops/attention.py
+        self.has_drawn = False  # see _ops/local_call.py
 
     def meta_of(self, shard: Tensor, split: Split, strides: Sequence[int] | None) -> ShardMeta:
-        """Without ``strides``, the memory order is that of the shard."""
+        """The interned metadata of a shard. Without ``strides``, it has the shard's order."""
         order: Sequence[int] = shard.stride() if strides is None else tuple(strides)
         given = split, shard.shape, shard.dtype, strides is None, order
         if (meta := self._metas.get(given)) is not None:

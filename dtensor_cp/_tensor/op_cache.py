@@ -33,6 +33,8 @@ _STRIDED = torch.strided
 
 @dataclass(slots=True)
 class CachedRoute:
+    """A `LocalOp` without its tensors, ready to run on others with the same metadata."""
+
     func: Callable[..., Any]
     in_list: bool  # whether the tensors come in one list, and not one by one
     rest: Sequence[Any]  # the arguments after the tensors
@@ -46,7 +48,7 @@ class CachedRoute:
 
 
 def run_cached(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Sharded | None:
-    """What `dispatch.run_local` would give, or None if no cached route is known."""
+    """The op's result by a cached route, or None if there is none."""
     tensors: list[Any] = []
     key = _key(func, args, kwargs, tensors)
     for tensor in tensors:
@@ -90,7 +92,7 @@ def _result(shard: Tensor, route: CachedRoute, anchor: Sharded) -> Sharded:
 
 
 def _key(func: Any, args: Any, kwargs: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
-    """None if an argument is one that no cached route could stand for. It fills ``tensors``."""
+    """The call's cache key, or None if it cannot be cached. Appends its tensors to ``tensors``."""
     key = [func, is_grad_enabled(), is_inference_mode_enabled(), is_any_autocast_enabled()]
     if kwargs:
         key += kwargs
@@ -124,6 +126,7 @@ def _describe(values: Any, key: list[Any], tensors: list[Any]) -> bool:
 
 
 def remember(func: Any, args: Any, kwargs: dict[str, Any], route: LocalOp, result: Any) -> None:
+    """Caches ``route``, if it is one of the plain kind."""
     anchor, split = route.anchor, route.split
     if split is None or route.target is not None or route.random or route.checks_values:
         return

@@ -1,4 +1,4 @@
-"""From a placement and a shape to the split and the context of a new sharded tensor."""
+"""Works out the split and the context of a new sharded tensor from its placement."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +32,7 @@ def placed(placement: Any, shape: Sequence[int], mesh: DeviceMesh) -> tuple[Spli
 def placed_as_given(
     placement: Any, shapes: Sequence[Sequence[int]], mesh: DeviceMesh
 ) -> tuple[Split, Context]:
-    """The same from the shapes of all ranks' shards. Under ``Shard`` they may have any sizes."""
+    """As `placed`, from the shapes of all ranks' shards. Under ``Shard`` they may be uneven."""
     dim = dim_of(placement, min(map(len, shapes)))
     sizes = [shape[dim] for shape in shapes]
     whole = (*shapes[0][:dim], sum(sizes), *shapes[0][dim + 1 :])

@@ -1,4 +1,4 @@
-"""What an op rule is given, and what it answers.
+"""The table of op rules, and what a rule is given and answers.
 
 A rule looks only at shapes and placements, and computes nothing. It answers with
 
@@ -37,6 +37,8 @@ class LocalLength:
 
 @dataclass(slots=True)
 class LocalOp:
+    """A rule's answer: run ``func`` on each rank's shards."""
+
     func: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -57,6 +59,8 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Route])
 
 @dataclass(slots=True)
 class OpCall:
+    """One call of an op that has a sharded argument."""
+
     func: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -116,7 +120,7 @@ def axis(dim: Any, ndim: int) -> int | None:
 
 
 def axes(dims: Any, ndim: int) -> tuple[int, ...] | None:
-    """The same for one dimension or several. None and an empty list stand for all."""
+    """As `axis`, for one dimension or several. None and an empty list stand for all."""
     listed = dims if isinstance(dims, (list, tuple)) else [] if dims is None else [dims]
     found = {axis(dim, ndim) for dim in listed}
     if None in found or len(found) != len(listed):
@@ -125,7 +129,7 @@ def axes(dims: Any, ndim: int) -> tuple[int, ...] | None:
 
 
 def broadcast(tensors: Iterable[Tensor]) -> tuple[int, ...] | None:
-    """The common shape, or None. Much cheaper than torch's function."""
+    """The shape that the tensors broadcast to, or None. Much cheaper than torch's function."""
     result: tuple[int, ...] = ()
     for tensor in tensors:
         shape = tensor.shape
@@ -144,7 +148,10 @@ def broadcast(tensors: Iterable[Tensor]) -> tuple[int, ...] | None:
 def spanning(
     candidates: Iterable[Tensor], shape: Sequence[int]
 ) -> tuple[Sharded, int, Callable[[Tensor], int | None]] | None:
-    """For operands that broadcast to ``shape``: an anchor, the token dimension, and a ``cut``."""
+    """The first operand whose tokens span the broadcast ``shape``, or None.
+
+    It comes with the token dimension of the result, and a ``cut`` for `OpCall.local`.
+    """
     for anchor in candidates:
         if not isinstance(anchor, Sharded):
             continue

@@ -46,7 +46,7 @@ def _field(path: str) -> Any:
 
 
 class Sharded(Tensor):
-    """Has the global shape, and the values that one device would have."""
+    """A wrapper around a rank's shard, with the global shape and the single-device values."""
 
     _shard: Tensor
     _meta: ShardMeta
@@ -170,6 +170,8 @@ class Sharded(Tensor):
 
 
 class ShardedDTensor(Sharded, DTensor):  # type: ignore[misc,override]
+    """The class that users see. See Note [Gradients are not DTensors]."""
+
     __slots__ = ("_aliases", "_context", "_meta", "_node", "_shard", "_viewed")  # a dict is slower
 
     @never_compiled
@@ -202,6 +204,7 @@ def wrap(
 
 
 def wrap_as(shard: Tensor, meta: ShardMeta, context: Context) -> Sharded:
+    """As `wrap`, with the metadata at hand."""
     if not is_grad_enabled():
         return _new(Sharded if _compat.in_backward() else ShardedDTensor, shard, meta, context)
     x = _new(ShardedDTensor, shard, meta, context)
@@ -241,7 +244,7 @@ def bypassing_shard(x: Sharded) -> Tensor | None:
 
 
 def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
-    """This rank's part under ``split`` of a tensor that is whole, or split in any way."""
+    """This rank's shard of any tensor under ``split``, or all of it for None. Differentiable."""
     tensor = adopt(tensor, context)
     if isinstance(tensor, Sharded):
         return reshard(shard_of(tensor), tensor._split, split, context.ranks)
@@ -249,6 +252,7 @@ def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
 
 
 def replicate(tensor: Tensor) -> Tensor:
+    """All of a tensor, as a plain one on every rank. Differentiable."""
     return shard_as(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
 
 
@@ -276,12 +280,14 @@ def adopt(x: Tensor, context: Context | None = None) -> Tensor:
 
 
 def link(x: Sharded, shard: Tensor, bypassed: bool) -> Sharded:
+    """Records that ``shard`` belongs to the wrapper's current history."""
     with _compat.without_subclass_overrides():
         x._shard, x._node, x._bypassed = shard, x.grad_fn, bypassed
     return x
 
 
 def grad_shard(place: tuple[Split, Context], grad: Tensor | None) -> Tensor | None:
+    """This rank's shard of a wrapper's gradient."""
     return None if grad is None else shard_as(grad, *place)
 
 

@@ -16,7 +16,7 @@ from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, shard_as, shar
 
 
 def resplit(tensor: Tensor, split: Split, context: Context) -> Sharded:
-    """``tensor`` under ``split``. It is a view if it was split that way already."""
+    """Any tensor as a sharded one under ``split``: a view, if it is split that way already."""
     part = shard_as(tensor, split, context)
     if not (isinstance(tensor, Sharded) and tensor._split == split):
         return wrap(part, split, context)
@@ -32,6 +32,7 @@ def aliases_of(x: Sharded) -> Aliases:
 
 
 def note_view(view: Sharded, base: Sharded, detached: bool = False) -> None:
+    """Records that ``view`` shares the memory of ``base``."""
     view._aliases = aliases = aliases_of(base)
     aliases.add(view)
     if detached:
@@ -49,7 +50,7 @@ def _base_of(x: Sharded) -> Sharded:
 
 
 def copied_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tensor:
-    """See Note [Views that are copies]."""
+    """Records that ``result`` is a copy in place of a view. See Note [Views that are copies]."""
     data = result._shard if isinstance(result, Sharded) else result
     if data.is_inference():  # it would keep no count of changes
         with torch.inference_mode(False):
@@ -62,6 +63,7 @@ def copied_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tens
 
 
 def check_writable(x: Sharded) -> None:
+    """Raises if ``x`` must not be changed in place."""
     if x._aliases is not None:
         x._aliases.check_before_write()
     if not is_grad_enabled():
@@ -80,14 +82,14 @@ def check_writable(x: Sharded) -> None:
 
 
 def note_write(x: Sharded) -> None:
-    """Hangs ``x`` and its aliases off their shards again, whose history has just changed."""
+    """After a change in place, attaches ``x`` and its aliases to their shards' new history."""
     if x._aliases is not None:
         x._aliases.note_write()
     _follow_shards([x] if x._aliases is None else x._aliases.members())
 
 
 def note_dirty(x: Sharded) -> None:
-    """``mark_dirty`` has given the wrapper a new history, which its base and views must follow."""
+    """After ``mark_dirty``, makes the base and the views of ``x`` follow its new history."""
     members = [] if x._aliases is None else x._aliases.members()
     others = [one for one in members if one is not x and _base_of(one) is _base_of(x)]
     with _compat.without_subclass_overrides():

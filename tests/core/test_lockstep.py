@@ -30,8 +30,8 @@ from dtensor_cp import (
 from dtensor_cp._core import failures
 from dtensor_cp._core.collectives import gather_integers
 from dtensor_cp._core.failures import collective, log_of
-from dtensor_cp._core.lockstep import log, watcher
-from dtensor_cp._core.lockstep.board import SharedChecksums
+from dtensor_cp._core.lockstep import log, watchdog
+from dtensor_cp._core.lockstep.log import SharedChecksums
 from dtensor_cp._tensor.context import ranks_of
 from tests.helpers.harness import (
     ProcessTest,
@@ -109,8 +109,8 @@ class TestOnProcesses(ProcessTest):
     world_size = 3
 
     def new_mesh(self):
-        watcher._TICK_S = TICK_S  # these processes serve this class alone
-        watcher.own_watchdog().look_now()
+        watchdog._TICK_S = TICK_S  # these processes serve this class alone
+        watchdog.own_watchdog().look_now()
         return fresh_mesh()
 
     def test_an_extra_collective_on_one_rank(self):
@@ -192,7 +192,7 @@ class TestOnProcesses(ProcessTest):
 
     def test_a_rank_that_comes_late_raises_too(self):
         x = distribute_tensor(X, self.new_mesh(), [Shard(1)])
-        with mock.patch.object(watcher, "_PATIENCE_S", 0.5), all_raise("No word came from .*2"):
+        with mock.patch.object(watchdog, "_PATIENCE_S", 0.5), all_raise("No word came from .*2"):
             while self.rank == 2 and not log_of(x.device_mesh.get_group()).store.check(["verdict"]):
                 time.sleep(0.01)
             x.sum() if self.rank else x.full_tensor()
@@ -245,8 +245,8 @@ class TestOnProcesses(ProcessTest):
     def test_a_step_that_goes_on_leaves_the_store_and_the_disk_alone(self):
         model = styled(initialized(Block()), mesh := self.new_mesh())
         own = log_of(mesh.get_group())
-        with mock.patch.object(watcher, "_TICK_S", 60):
-            watcher.own_watchdog().look_now()
+        with mock.patch.object(watchdog, "_TICK_S", 60):
+            watchdog.own_watchdog().look_now()
             time.sleep(TICK_S)  # it now sleeps for long
             with mock.patch.object(own, "store") as a, mock.patch.object(own.hosts, "store") as b:
                 model(X).sum().backward()
@@ -255,7 +255,7 @@ class TestOnProcesses(ProcessTest):
 
 
 def test_on_threads(monkeypatch):
-    monkeypatch.setattr(watcher, "_TICK_S", TICK_S)
+    monkeypatch.setattr(watchdog, "_TICK_S", TICK_S)
 
     def run(mesh):
         with all_raise(r"rank 0: summing a loss.*return \(out > 0\)"):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ShardedKVCache, all_reduce_state, tree_decode
 from dtensor_cp._checks import checksums
-from dtensor_cp._core.lockstep import watcher
+from dtensor_cp._core.lockstep import watchdog
 from dtensor_cp._decode import schedule
 from dtensor_cp._decode.agreement import Agreement, _faults
 from dtensor_cp._decode.reduce import reduced
@@ -156,7 +156,7 @@ LATE = [({"q": ONE_ROW}, "q differs"), ({"scale": 0.5}, "an option.*scale is 0.5
 @pytest.fixture
 def no_waiting(monkeypatch):
     monkeypatch.setattr(checksums, "is_compared_late", lambda tensor: True)
-    monkeypatch.setattr(watcher, "_TICK_S", 0.02)
+    monkeypatch.setattr(watchdog, "_TICK_S", 0.02)
 
 
 @pytest.mark.parametrize(("changes", "message"), LATE)

@@ -30,7 +30,6 @@ PRIVATE = {
         _is_alias_of _is_any_autocast_enabled _is_fwd_grad_enabled _is_torch_function_enabled
         _is_torch_function_mode_enabled _len_torch_dispatch_stack _storage_Use_Count
         _will_engine_execute_node""",
-    "torch._C._nn": "unflatten_dense_tensors",
     "torch._C._autograd": """_profiler_enabled _pop_saved_tensors_default_hooks
         _push_saved_tensors_default_hooks _top_saved_tensors_default_hooks""",
     "torch._C._distributed_c10d": "_set_thread_isolation_mode",

@@ -15,7 +15,9 @@ import torch.distributed as dist
 from dtensor_cp._compat.groups import store_of
 
 
-class Hosts:
+class HostChannel:
+    """A group's store, under a prefix that its ranks have agreed on."""
+
     def __init__(self, group: dist.ProcessGroup, name: int) -> None:
         self.rank, self.size, self.name = group.rank(), group.size(), name
         self.store = dist.PrefixStore(f"dtensor_cp/{name}", store_of(group))
@@ -28,9 +30,8 @@ class Hosts:
         everyone = list(map(json.loads, self.store.multi_get(self._keys(self._round))))
         if None in everyone:
             raise RuntimeError("Another rank has given up.")
-        self.store.delete_key(
-            f"{self._round - 1}/{self.rank}"
-        )  # all have come, so all have read it
+        # All have come, so all have read the round before.
+        self.store.delete_key(f"{self._round - 1}/{self.rank}")
         return everyone
 
     def release(self, store: dist.Store) -> None:
@@ -43,8 +44,8 @@ class Hosts:
 
 
 @contextmanager
-def meeting(group: dist.ProcessGroup, device: torch.device) -> Iterator[Hosts]:
-    """A collective that waits for the device. No rank goes on until all have run the block."""
+def meeting(group: dist.ProcessGroup, device: torch.device) -> Iterator[HostChannel]:
+    """Opens a group's channel. No rank leaves the block until all have run it."""
 
     def summed(own: int) -> int:
         value = torch.tensor([own], device=device)
@@ -52,5 +53,5 @@ def meeting(group: dist.ProcessGroup, device: torch.device) -> Iterator[Hosts]:
         return int(value)
 
     # A store outlives a restart of the job, and its keys must not be taken for ours.
-    yield Hosts(group, summed(secrets.randbits(63) // group.size()))
+    yield HostChannel(group, summed(secrets.randbits(63) // group.size()))
     summed(0)

@@ -1,4 +1,4 @@
-"""From the ranks' latest collectives to the text of an error."""
+"""Writes the error that shows which collective each rank was in."""
 
 import linecache
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +18,7 @@ _SHOWN_RANKS = 8
 
 
 def portable(entries: Iterable[Entry]) -> list[Step]:
+    """Log entries in a form that can be sent as JSON."""
     return [
         {
             "number": number,
@@ -30,7 +31,10 @@ def portable(entries: Iterable[Entry]) -> list[Step]:
 
 
 def verdict(fault: str, histories: Mapping[int, list[Step]], absent: list[int]) -> str:
-    """A rank's history ends with its last collective on any group, after those on this one."""
+    """The text of the error.
+
+    A rank's history ends with its last collective on any group, after those on this one.
+    """
     rows: dict[int, dict[int, Step]] = {}
     for rank, history in histories.items():
         for step in history[:-1]:

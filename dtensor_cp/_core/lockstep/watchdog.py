@@ -24,14 +24,15 @@ _thread = threading.local()
 
 
 def own_watchdog() -> "Watchdog":
-    watcher = getattr(_thread, "watcher", None)
-    if watcher is None or not watcher.thread.is_alive():  # a fork leaves it behind
-        watcher = _thread.watcher = Watchdog()
-    return watcher
+    """The calling thread's watchdog, which starts on the first call."""
+    watchdog = getattr(_thread, "watchdog", None)
+    if watchdog is None or not watchdog.thread.is_alive():  # a fork leaves it behind
+        watchdog = _thread.watchdog = Watchdog()
+    return watchdog
 
 
 class Watchdog:
-    """Serves the thread that makes it, for all its groups. It never calls the device."""
+    """A thread that watches all groups of the thread that made it. It never calls the device."""
 
     def __init__(self) -> None:
         self.owner = threading.current_thread()
@@ -39,12 +40,12 @@ class Watchdog:
         self.last = 0  # the name of the log that has the latest collective
         self._requests = queue.SimpleQueue[threading.Event | None]()
         self._published: object = None
-        self.thread = threading.Thread(target=self._run, name="dtensor_cp watcher", daemon=True)
+        self.thread = threading.Thread(target=self._run, name="dtensor_cp watchdog", daemon=True)
         self.thread.start()
         atexit.register(self._stop)
 
     def look_now(self) -> None:
-        """The wait has a limit, since the store's host may be the rank that has stopped."""
+        """Compares the ranks at once. The wait is limited: the store's host may have stopped."""
         if self.thread.is_alive():
             self._requests.put(done := threading.Event())
             done.wait(3 * _PATIENCE_S)
@@ -105,7 +106,7 @@ class Watchdog:
             log.store = None
 
     def _verdict(self, log: CollectiveLog, store: dist.Store) -> str:
-        """The first rank to find a fault writes it for all."""
+        """The error's text, which the first rank to find a fault writes for all."""
         last, keys = self.logs.get(self.last, log), [f"history/{rank}" for rank in log.members]
         own = report.portable([*log.entries.copy(), *list(last.entries.copy())[-1:]])
         store.set(keys[log.hosts.rank], json.dumps(own))
@@ -140,7 +141,10 @@ class Watchdog:
 
 
 def _crossed(ours: dict[str, int], theirs: dict[str, int]) -> int:
-    """If each of two ranks is ahead on some group, the one on which both will say so. Else 0."""
+    """The name of a group on which two ranks wait for each other, or 0.
+
+    That is so if each of them is ahead on some group. Both get the same name.
+    """
     uneven = [name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]]
     return int(min(uneven)) if len({ours[name] > theirs[name] for name in uneven}) > 1 else 0
 
@@ -153,7 +157,7 @@ def _wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
 
 
 def _raise_in(thread: threading.Thread, message: str) -> None:
-    """At its next line of Python, as Ctrl-C would. Python takes a class for that, not an error."""
+    """Raises in ``thread`` at its next line of Python, as Ctrl-C would."""
 
     class RanksDiffer(RuntimeError):
         def __init__(self, *_: object) -> None:
