@@ -90,7 +90,7 @@ MUTANTS = {
     ),
     "merge: partial results in half precision": (
         "_core/states.py",
-        "    dtype = wide(q.dtype)\n",
+        "    dtype = acc_dtype(q.dtype)\n",
         "    dtype = q.dtype\n",
         "attention/test_strategies.py -k bf16",
     ),
@@ -108,7 +108,7 @@ MUTANTS = {
     ),
     "gradient scale: a whole tensor's part": (
         "_core/collectives.py",
-        "return total(grad, ctx.ranks), None",
+        "return all_reduce(grad, ctx.ranks), None",
         "return grad * ctx.ranks.size, None",
         "ops/test_ops.py -k arithmetic",
     ),
