@@ -220,6 +220,11 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is dense, and of no class with ops of its own, as a quantized weight is."""
+    return type(tensor) in (Tensor, nn.Parameter, FakeTensor) and tensor.layout is _STRIDED
+
+
 def mark_size_dynamic(tensor: Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 

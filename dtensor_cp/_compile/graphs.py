@@ -18,7 +18,14 @@ from torch.utils.checkpoint import checkpoint
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import dynamo, patches
-from dtensor_cp._compile.segments import GraphSegment, SegmentBuilder, Values, evaluate, has_tokens
+from dtensor_cp._compile.segments import (
+    GraphSegment,
+    SegmentBuilder,
+    Values,
+    evaluate,
+    has_logits,
+    has_tokens,
+)
 from dtensor_cp._core.layout import Layout
 from dtensor_cp._tensor.local import LocalTensor, as_plain, draws_random, make_local, own_seed
 from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor
@@ -79,7 +86,8 @@ class _Runner:
         return fx.map_arg(node.args[0], values.__getitem__)
 
     def _segment_at(self, start: int, values: Values) -> GraphSegment | None:
-        if not has_tokens([values[node] for node in self._nodes[start].all_input_nodes]):
+        operands = [values[node] for node in self._nodes[start].all_input_nodes]
+        if not has_tokens(operands) or has_logits(operands):
             return None
         key = start, _signature(list(values.values()), {})
         if key not in self._segments:

@@ -28,6 +28,17 @@ def has_tokens(tree: Any) -> bool:
     return any(isinstance(tensor, Sharded) for tensor in tensors_in(tree))
 
 
+def has_logits(tree: Any) -> bool:
+    """Compiled code would hold deferred logits whole, so their ops run as in eager mode.
+
+    It goes by the shape, since ranks may differ in whether they have computed theirs.
+    """
+    sharded = (x for x in tensors_in(tree) if isinstance(x, Sharded))
+    return any(
+        x._context.cache.head_widths.intersection(x._split.resized(x.shape, 0)) for x in sharded
+    )
+
+
 def _arguments(node: fx.Node, values: Mapping[fx.Node, Any]) -> tuple[Any, Any]:
     def filled(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -138,7 +149,7 @@ class SegmentBuilder:
         elif func == "size":
             self._outer[node] = self._segment.constants[node] = args[0].size(*args[1:], **kwargs)
         else:
-            route = _route(node, args, kwargs)
+            route = None if has_logits((args, kwargs)) else _route(node, args, kwargs)
             return route is not None and self._add(node, route)
         return True
 

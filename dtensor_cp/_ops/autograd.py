@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._core.calls import op_name, ops
+from dtensor_cp._memory.deferred import Deferred, always_passed, gradient_holder
 from dtensor_cp._tensor.sharded import (
     HANDLERS,
     Sharded,
@@ -70,9 +71,9 @@ def _as_gradient_of(x: Sharded, grad: Tensor | None, is_shard: bool) -> Tensor |
     return ShardedDTensor(shard, x._split, x._context, None)
 
 
-def _retaining(x: Sharded) -> Tensor:
+def _retaining(x: Sharded, watch: bool = True) -> Tensor:
     shard = bypassing_shard(x)
-    return x if shard is None else shard
+    return x if shard is None else gradient_holder(shard, watch)
 
 
 def _retain_grad(func: Any, x: Sharded) -> None:
@@ -82,7 +83,7 @@ def _retain_grad(func: Any, x: Sharded) -> None:
 
 
 def _get_grad(func: Any, x: Sharded) -> Tensor | None:
-    holder = _retaining(x)
+    holder = _retaining(x, watch=False)
     return _as_gradient_of(x, _on_wrapper(func, holder), holder is not x)
 
 
@@ -97,6 +98,10 @@ def _set_grad(func: Any, x: Tensor, grad: Tensor | None) -> None:
 
 
 def _register_hook(func: Any, x: Sharded, hook: Callable[[Any], Any]) -> Any:
+    # FSDP2 wants to know when backward arrives, and not with what.
+    is_fsdp = getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
+    if is_fsdp and type(shard := bypassing_shard(x)) is Deferred:
+        return _on_wrapper(func, always_passed(shard), hook)
     holder = _retaining(x)
     is_shard = holder is not x
     # The hook must not keep the tensor alive, so it holds an empty one that is placed alike.

@@ -179,6 +179,7 @@ def embedding(
     # These three options depend on which ids the whole sequence holds.
     if max_norm is not None or scale_grad_by_freq or sparse or not isinstance(input, Sharded):
         return None
+    input._context.cache.vocabularies.update(weight.shape[:1])
     return call.local(input, checks_values=True)
 
 

@@ -1,6 +1,7 @@
 """Losses: each rank computes its tokens' terms, and a mean divides by the global count."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from dtensor_cp._core.calls import functional
 from dtensor_cp._core.states import acc_dtype
+from dtensor_cp._memory.deferred import Deferred
+from dtensor_cp._memory.deferred_ops import summed_loss
+from dtensor_cp._memory.recipes import autocast_dtype
 from dtensor_cp._ops.pointwise import pointwise
 from dtensor_cp._tensor.dispatch import run_local
 from dtensor_cp._tensor.rule_table import LocalOp, OpCall, Route, rule
@@ -57,7 +61,21 @@ def classification(
 
     if reduction == "none":
         return call.local(anchor, own, cut, checks_values=not soft)
-    return (lambda: _summed(call, count)) if reduction in ("mean", "sum") else None
+    if reduction not in ("mean", "sum"):
+        return None
+    if soft or anchor is not input or not input.numel() or type(anchor._shard) is not Deferred:
+        return lambda: _summed(call, count)
+
+    def of_deferred() -> Tensor:
+        # It sends what `_summed` does, since other ranks may have computed their logits.
+        terms = call.local(anchor, own, cut, checks_values=True)
+        summed = run_local(
+            call.name, replace(terms, func=partial(summed_loss, call.func), split=None)
+        )
+        dtype = summed.dtype if autocast_dtype(input.device) else input.dtype
+        return (summed.squeeze() / count(summed)).to(dtype)
+
+    return of_deferred
 
 
 @rule(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.collectives import Split
+from dtensor_cp._ops.head import deferred_if_head
 from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, axis, rule
 from dtensor_cp._tensor.sharded import Sharded
 
@@ -68,7 +69,8 @@ def matmul(call: OpCall, input: Tensor, other: Tensor) -> Route:
     if not isinstance(other, Tensor):
         return None
     *labels, result = _matmul_labels(input, other)
-    return _contraction(call.func, [input, other], labels, result, broadcasts=call.name != "bmm")
+    route = _contraction(call.func, [input, other], labels, result, broadcasts=call.name != "bmm")
+    return deferred_if_head(route, is_matmul=True) if "matmul" in call.name else route
 
 
 @rule([Tensor.__rmatmul__])
@@ -136,7 +138,7 @@ def linear(call: OpCall, input: Tensor, weight: Tensor, bias: Tensor | None = No
     labels: list[Labels] = [[*batch, "in"], ["out", "in"], ["out"]]
     route = _contraction(call.func, operands, labels[: len(operands)], [*batch, "out"])
     if route is None or route.split is not None or bias is None:
-        return route
+        return deferred_if_head(route)
     return lambda: (product := call.func(input, weight)) + bias.to(product.dtype)
 
 

@@ -42,7 +42,7 @@ def _reduction(call: OpCall, x: Tensor, dim: Any, keepdim: bool, across: Across 
 
 
 def _sum(x: Sharded, dims: Dims, dtype: torch.dtype | None = None, divisor: int = 1) -> Tensor:
-    shard = shard_of(x).to(dtype or x.dtype)
+    shard = shard_of(x, may_defer=True).to(dtype or x.dtype)
     result_dtype = shard.new_empty(0).sum(dtype=dtype).dtype  # integers and autocast widen it
     summed = all_reduce(
         shard.sum(dims, keepdim=True, dtype=acc_dtype(result_dtype)), x._context.ranks

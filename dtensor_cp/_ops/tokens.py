@@ -27,7 +27,7 @@ def slice_tokens(x: Sharded, span: range, op: str, key: Any = None) -> Tensor:
             take_tokens(x, torch.tensor(span, dtype=torch.int64, device=CPU)), x, op, key
         )
     kept, offsets = window(layout, span.start, span.start + len(span))
-    split, own, shard = Split(dim, kept), offsets[context.ranks.rank], shard_of(x)
+    split, own, shard = Split(dim, kept), offsets[context.ranks.rank], shard_of(x, may_defer=True)
     if not is_view(x, span):
         copy = shard.index_select(dim, as_index(own, shard.device))
         return copied_view(wrap(copy, split, context, CONTIGUOUS), x, op, key)
@@ -40,7 +40,7 @@ def take_tokens(x: Sharded, positions: Tensor) -> Sharded:
     """The tokens at ``positions``, which is 1-D and in range."""
     (dim, layout), context = x._split, x._context
     kept, offsets = taken(layout, positions.to(CPU, torch.int64), context.ranks.rank)
-    shard = shard_of(x)
+    shard = shard_of(x, may_defer=True)
     picked = shard.index_select(dim, sent_to(shard.device, offsets))
     return wrap(picked, Split(dim, kept), context, CONTIGUOUS)
 

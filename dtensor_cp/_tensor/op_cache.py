@@ -63,7 +63,7 @@ def run_cached(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) ->
     operands: list[Any] = []
     for tensor in tensors:
         if type(tensor) in _SHARDED:
-            operands.append(shard_of(tensor))
+            operands.append(shard_of(tensor, True))
         elif (cut := route.cuts[len(operands)]) is None:
             operands.append(context.all_reduce_grad(tensor))
         else:

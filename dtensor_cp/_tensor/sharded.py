@@ -28,6 +28,8 @@ from dtensor_cp import _compat
 from dtensor_cp._compat import never_compiled, patches
 from dtensor_cp._core.collectives import Split, reshard
 from dtensor_cp._gradients.attach import attach
+from dtensor_cp._memory.deferred import Deferred, computed
+from dtensor_cp._memory.deferred_views import values_to_send
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context, inherited, note_use, ranks_of
 from dtensor_cp._tensor.local import leave
@@ -109,7 +111,7 @@ class Sharded(Tensor):
 
     @property
     def _local_tensor(self) -> Tensor:
-        return self._shard.detach()
+        return computed(self._shard).detach()
 
     @property
     def _spec(self) -> Any:
@@ -220,8 +222,13 @@ def _new(cls: type, shard: Tensor, meta: ShardMeta, context: Context) -> Sharded
     return x
 
 
-def shard_of(x: Sharded) -> Tensor:
-    """The shard of ``x``, as part of the autograd graph."""
+def shard_of(x: Sharded, may_defer: bool = False) -> Tensor:
+    """The shard of ``x``, as part of the autograd graph.
+
+    ``may_defer`` is for a caller that only runs torch's ops on it: see Note [Deferred logits].
+    """
+    if type(x._shard) is Deferred and not may_defer:
+        return computed(shard_of(x, may_defer=True))
     if (aliases := x._aliases) is not None and aliases.may_be_stale:
         aliases.check_before_read()
     if not is_grad_enabled():
@@ -243,11 +250,16 @@ def bypassing_shard(x: Sharded) -> Tensor | None:
     return x._shard if is_linked and x._bypassed else None
 
 
-def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
+def shard_as(
+    tensor: Tensor, split: Split | None, context: Context, may_defer: bool = False
+) -> Tensor:
     """This rank's shard of any tensor under ``split``, or all of it for None. Differentiable."""
     tensor = adopt(tensor, context)
     if isinstance(tensor, Sharded):
-        return reshard(shard_of(tensor), tensor._split, split, context.ranks)
+        if tensor._split == split:
+            return shard_of(tensor, may_defer)
+        shard = values_to_send(shard_of(tensor, may_defer=True))
+        return reshard(shard, tensor._split, split, context.ranks)
     return reshard(tensor, None, split, context.ranks)
 
 
@@ -295,7 +307,7 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Sharded) -> Tensor:
         ctx.split, ctx.context = x._split, x._context
-        return x._shard.detach()
+        return computed(x._shard).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 
 from dtensor_cp import _compat
 from dtensor_cp._core.collectives import Split
+from dtensor_cp._memory.deferred import Deferred, computed, version_holder
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, shard_as, shard_of, wrap
@@ -17,7 +18,7 @@ from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, shard_as, shar
 
 def resplit(tensor: Tensor, split: Split, context: Context) -> Sharded:
     """Any tensor as a sharded one under ``split``: a view, if it is split that way already."""
-    part = shard_as(tensor, split, context)
+    part = shard_as(tensor, split, context, may_defer=True)
     if not (isinstance(tensor, Sharded) and tensor._split == split):
         return wrap(part, split, context)
     view = wrap(part, split, context, tensor._strides)
@@ -58,11 +59,14 @@ def copied_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tens
         result = wrap(data, result._split, result._context) if isinstance(result, Sharded) else data
     own = aliases_of(result) if isinstance(result, Sharded) else None
     with torch.inference_mode(False):
-        aliases_of(base).add_copy(result, data, own, op, key)
+        aliases_of(base).add_copy(result, version_holder(data), own, op, key)
     return result
 
 
 def check_writable(x: Sharded) -> None:
+    if type(x._shard) is Deferred:  # the write gives the values a new history
+        for member in [x] if x._aliases is None else x._aliases.members():
+            member._shard = computed(member._shard)
     """Raises if ``x`` must not be changed in place."""
     if x._aliases is not None:
         x._aliases.check_before_write()
