@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dtensor_cp._planning.plan import Plan, plan
     from dtensor_cp._planning.profile import Profile
     from dtensor_cp._style.batches import share_batches
+    from dtensor_cp._style.integration import ForwardCall, Integration, register_integration
     from dtensor_cp._style.style import ContextParallel
     from dtensor_cp._style.switch import no_context_parallel
     from dtensor_cp._tensor.context import GatherWarning
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ContextParallel",
+    "ForwardCall",
     "GatherWarning",
+    "Integration",
     "LoadBalancedShard",
     "Plan",
     "Profile",
@@ -44,6 +47,7 @@ __all__ = [
     "no_context_parallel",
     "parallelize_trainer",
     "plan",
+    "register_integration",
     "share_batches",
     "token_wise",
     "tree_decode",
@@ -53,7 +57,9 @@ __all__ = [
 # Names load on first use, so that the command line parses its flags without importing torch.
 _HOMES = {
     "ContextParallel": "_style.style",
+    "ForwardCall": "_style.integration",
     "GatherWarning": "_tensor.context",
+    "Integration": "_style.integration",
     "LoadBalancedShard": "placements",
     "Plan": "_planning.plan",
     "Profile": "_planning.profile",
@@ -69,6 +75,7 @@ _HOMES = {
     "no_context_parallel": "_style.switch",
     "parallelize_trainer": "_integrations.transformers.training.trainer",
     "plan": "_planning.plan",
+    "register_integration": "_style.integration",
     "share_batches": "_style.batches",
     "token_wise": "extension",
     "tree_decode": "_decode.tree",

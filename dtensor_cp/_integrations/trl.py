@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._style.batches import first_ranks_value
+from dtensor_cp._style.integration import Integration
 
 _ON_DATASETS = {"SFT", "DPO", "KTO", "Reward", "CPO", "ORPO", "GKD"}
 _ON_ROLLOUTS = {"GRPO", "RLOO", "GMPO", "Distillation"}
@@ -29,35 +30,61 @@ _REFUSED = {
 }
 
 
+class Trl(Integration):
+    model_class = ()
+
+    @staticmethod
+    def check_trainer(trainer: Any, mesh: DeviceMesh) -> None:
+        """Raises if a trainer of TRL's would not train as with one process for each group."""
+        kinds = _kinds(trainer)
+        for kind in kinds:
+            if kind not in _KNOWN:
+                known = ", ".join(f"{name}Trainer" for name in sorted(_ON_DATASETS | _ON_ROLLOUTS))
+                raise NotImplementedError(
+                    f"parallelize_trainer does not work with TRL's {kind}Trainer, which may "
+                    f"divide its data between the ranks of a group. Use one of {known}."
+                )
+        if _ON_ROLLOUTS.isdisjoint(kinds):
+            return
+        for field, (setting, reason) in _REFUSED.items():
+            if getattr(trainer, field, None):
+                raise NotImplementedError(
+                    f"parallelize_trainer does not work with {setting}, which {reason}."
+                )
+        if hasattr(trainer.args, "steps_per_generation"):
+            _check_generation_batch(trainer.args, dist.get_world_size() // mesh.size())
+
+    @staticmethod
+    def prepare_trainer(trainer: Any, mesh: DeviceMesh) -> None:
+        """Sizes and seeds the rollouts as the constructor would with one process for each group."""
+        if _ON_ROLLOUTS.isdisjoint(_kinds(trainer)):
+            return
+        from transformers import set_seed
+
+        # The generations of a prompt may lie in several groups, in evaluation too.
+        trainer.accelerator.splits_streams = True
+        groups, index = trainer._groups.size, trainer._groups.index
+        args, size = trainer.args, _generation_batch_size(trainer.args, groups)
+        if hasattr(args, "generation_batch_size"):
+            args.generation_batch_size = size
+        last_batch: Any = functools.partial(deque, maxlen=size)
+        for name, log in trainer._logs.items():
+            trainer._logs[name] = (
+                last_batch() if isinstance(log, deque) else defaultdict(last_batch)
+            )
+        # TRL seeds by rank. A seed that the user has set since then stays.
+        if torch.initial_seed() == args.seed + dist.get_rank() != args.seed + index:
+            set_seed(args.seed + index)
+        if getattr(trainer, "rollout_func", None) is not None:
+            trainer.rollout_func = functools.partial(
+                _first_ranks_rollout, trainer.rollout_func, mesh
+            )
+
+
 def _kinds(trainer: Any) -> list[str]:
     """TRL's classes among the trainer's, by name, since releases move them between modules."""
     theirs = (kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
     return [name.removesuffix("Trainer") for name in theirs if name.endswith("Trainer")]
-
-
-def trains_on_rollouts(trainer: Any) -> bool:
-    return not _ON_ROLLOUTS.isdisjoint(_kinds(trainer))
-
-
-def check(trainer: Any, groups: int) -> None:
-    """Raises if a trainer of TRL's would not train as with one process for each group."""
-    kinds = _kinds(trainer)
-    for kind in kinds:
-        if kind not in _KNOWN:
-            known = ", ".join(f"{name}Trainer" for name in sorted(_ON_DATASETS | _ON_ROLLOUTS))
-            raise NotImplementedError(
-                f"parallelize_trainer does not work with TRL's {kind}Trainer, which may divide "
-                f"its data between the ranks of a group. Use one of {known}."
-            )
-    if not trains_on_rollouts(trainer):
-        return
-    for field, (setting, reason) in _REFUSED.items():
-        if getattr(trainer, field, None):
-            raise NotImplementedError(
-                f"parallelize_trainer does not work with {setting}, which {reason}."
-            )
-    if hasattr(trainer.args, "steps_per_generation"):
-        _check_generation_batch(trainer.args, groups)
 
 
 def _generation_batch_size(args: Any, groups: int) -> int:
@@ -88,25 +115,6 @@ def _check_generation_batch(args: Any, groups: int) -> None:
                 f"multiple of the {each} generations of a prompt. The ranks of a group share "
                 f"their rows, so raise {cure}."
             )
-
-
-def count_groups(trainer: Any, mesh: DeviceMesh, groups: int, index: int) -> None:
-    """Sizes and seeds the rollouts as the constructor would for process ``index`` of ``groups``."""
-    if not trains_on_rollouts(trainer):
-        return
-    from transformers import set_seed
-
-    args, size = trainer.args, _generation_batch_size(trainer.args, groups)
-    if hasattr(args, "generation_batch_size"):
-        args.generation_batch_size = size
-    last_batch: Any = functools.partial(deque, maxlen=size)
-    for name, log in trainer._logs.items():
-        trainer._logs[name] = last_batch() if isinstance(log, deque) else defaultdict(last_batch)
-    # TRL seeds by rank. A seed that the user has set since then stays.
-    if torch.initial_seed() == args.seed + dist.get_rank() != args.seed + index:
-        set_seed(args.seed + index)
-    if getattr(trainer, "rollout_func", None) is not None:
-        trainer.rollout_func = functools.partial(_first_ranks_rollout, trainer.rollout_func, mesh)
 
 
 def _first_ranks_rollout(rollout: Callable[..., Any], mesh: DeviceMesh, *args: Any) -> Any:

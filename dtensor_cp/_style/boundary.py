@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,14 +18,18 @@ from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._gradients.local_outputs import InputScale
 from dtensor_cp._gradients.local_work import GradKind, mark
-from dtensor_cp._integrations.transformers.model import ModelFinder, TransformersModel
 from dtensor_cp._ops import encoder
 from dtensor_cp._style.agreement import check_call
 from dtensor_cp._style.calls import Call, Calls
 from dtensor_cp._style.inputs import Inputs, shard_inputs
+from dtensor_cp._style.integration import (
+    ForwardCall,
+    Integration,
+    integrations_for,
+    loaded_integrations,
+)
 from dtensor_cp._style.options import Options
 from dtensor_cp._style.outputs import Entry, lay_out, once_each
-from dtensor_cp._style.peft import keep_hooks_under_peft
 from dtensor_cp._style.replicas import LateState, buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._tensor.context import LastOpCache, ModuleCall, running
@@ -40,21 +44,27 @@ _MAX_TOKENS_IN_STEP = 32
 class Boundary:
     def __init__(self, options: Options, mesh: DeviceMesh, late_state: LateState | None) -> None:
         self._options, self._mesh, self._late_state = options, mesh, late_state
-        self._calls, self._finder, self._last = Calls(), ModelFinder(), LastOpCache()
+        self._calls, self._last = Calls(), LastOpCache()
+        self._prepared: set[type[Integration]] = set()
         self._warned: set[tuple[str, str, int]] = set()
         self._is_generating = False
         self.enabled = True
 
     @staticmethod
+    def on(module: nn.Module) -> list["Boundary"]:
+        owners = (getattr(hook, "__self__", None) for hook in _compat.forward_hooks(module))
+        return [owner for owner in owners if isinstance(owner, Boundary)]
+
+    @staticmethod
     def within(module: nn.Module) -> list["Boundary"]:
-        return list(dict.fromkeys(one for part in module.modules() for one in _hooked_to(part)))
+        return list(dict.fromkeys(one for part in module.modules() for one in Boundary.on(part)))
 
     @staticmethod
     def check_vacant(module: nn.Module) -> None:
         for name, part in module.named_modules():
             # Two styled modules may share a submodule, so below the top only a style counts.
             is_inside = part is module and getattr(part, "_inside_context_parallel", False)
-            if is_inside or _hooked_to(part):
+            if is_inside or Boundary.on(part):
                 where = f"its submodule {name!r}" if name else "it, or to a module around it"
                 raise ValueError(
                     f"{type(module).__name__} is context-parallel already: the style was applied "
@@ -64,26 +74,28 @@ class Boundary:
     def install(self, module: nn.Module) -> None:
         for part in module.modules():
             part._inside_context_parallel = True  # type: ignore[assignment]
-        for part in TransformersModel.generators_within(module):
-            if part is not module:  # a wrapper's `generate` calls it directly, past our hooks
-                part._enclosing_boundary = self  # type: ignore[assignment]
-        self._hook(module)
-        keep_hooks_under_peft(module, self)
-        TransformersModel.route_generate(module, _generation)
+        self.hook(module)
+        self._prepare(module)
         encoder.install()  # now, since an encoder packs its input before a styled layer sees it
+
+    def _prepare(self, module: nn.Module) -> None:
+        for integration in loaded_integrations():
+            if integration not in self._prepared:
+                integration.prepare(module)
+                self._prepared.add(integration)
 
     @property
     def is_idle(self) -> bool:
         return self.enabled and not self._calls
 
-    def _hook(self, module: nn.Module) -> list[Any]:
+    def hook(self, module: nn.Module) -> list[Any]:
         return [
             module.register_forward_pre_hook(self._enter, with_kwargs=True),
             module.register_forward_hook(self._leave, always_call=True),
         ]
 
     @contextmanager
-    def _generating(self) -> Iterator[None]:
+    def generating(self) -> Iterator[None]:
         """``generate`` passes whole inputs of many lengths, and reads whole outputs."""
         before = options, _ = self._options, self._is_generating
         placement = None if isinstance(options.placement, LoadBalancedShard) else options.placement
@@ -107,22 +119,20 @@ class Boundary:
         if not self.enabled or (alone and self._is_generating):
             return None
         refuse_jit_trace()
-        inputs, scale = Inputs(module, args, kwargs), InputScale()
-        model = self._finder.find(module)
-        if model is not None:
-            inputs.values = {key: model.adapted(value) for key, value in inputs.values.items()}
+        self._prepare(module)
+        integrations = integrations_for(module)
+        inputs, scale = Inputs(module, args, kwargs, integrations), InputScale()
         # Generation keeps its ranks in step by itself, once they have agreed on the prompt.
         if not self._is_generating:
             self._check(module, inputs, call)
-        if self._is_decoding_step(inputs, model):
+        if self._is_decoding_step(inputs):
             return map_tensors(replicate, inputs.as_call())
         if self._is_generating:
             self._check(module, inputs, call)
         if self._options.use_local_output and not alone:
             inputs.values = map_tensors(once_each(partial(_scaled, scale=scale)), inputs.values)
-        model = None if alone else model
         main, arrival, hints = shard_inputs(
-            inputs, self._options, self._mesh, model, self._last, scale, call.scopes
+            inputs, self._options, self._mesh, self._last, scale, call.scopes
         )
         context = main._context
         context.warned = self._warned
@@ -140,23 +150,22 @@ class Boundary:
                 if type(tensor) is Tensor:
                     mark(tensor, GradKind.REPLICATED)  # see Note [Local work]
         call.entry = Entry(context, main._split, arrival, scale)
-        if model is not None:
-            scope = model.forward(hints.named, context.length, hints.document_start())
-            call.scopes.enter_context(scope)
+        if integrations and not alone:
+            forward = ForwardCall(hints.named, self._mesh, context.length, hints.document_start())
+            for integration in integrations:
+                call.scopes.enter_context(integration.forward_context(forward))
         return inputs.as_call()
 
     def _check(self, module: nn.Module, inputs: Inputs, call: Call) -> None:
         unlike = check_call(module, inputs.by_name(), self._options, self._mesh, call.scopes)
         inputs.guard(unlike, call.scopes)
 
-    def _is_decoding_step(self, inputs: Inputs, model: TransformersModel | None) -> bool:
+    def _is_decoding_step(self, inputs: Inputs) -> bool:
         if self._options.input_layouts is not None:  # ranks' shards may differ in length
             return False
         named, dim = inputs.by_name(), self._options.seq_dim
-        if model is None:
-            continues = any(isinstance(x, ShardedKVCache) and x._is_begun for x in named.values())
-        else:
-            continues = model.continues_sharded_cache(named)
+        continues = any(isinstance(x, ShardedKVCache) and x._is_begun for x in named.values())
+        continues |= any(one.continues_cache(named) for one in inputs.integrations)
         return continues and inputs.main(dim)[1].size(dim) <= _MAX_TOKENS_IN_STEP
 
     @torch.compiler.disable
@@ -170,30 +179,6 @@ class Boundary:
         if entry.context.ranks.size == 1:
             output = map_tensors(lambda tensor: _as_on_more_ranks(tensor, entry), output)
         return lay_out(output, self._options, entry)
-
-
-@contextmanager
-def _generation(model: nn.Module) -> Iterator[tuple[DeviceMesh, bool] | None]:
-    """Gives the mesh that ``model`` generates on, and whether one style covers all its layers."""
-    with ExitStack() as scopes:
-        enclosing = vars(model).get("_enclosing_boundary")
-        if enclosing is not None and not Boundary.within(model):
-            for handle in enclosing._hook(model):
-                scopes.enter_context(handle)
-        boundaries = [boundary for boundary in Boundary.within(model) if boundary.enabled]
-        for boundary in boundaries:
-            scopes.enter_context(boundary._generating())
-        if not boundaries:
-            yield None
-            return
-        models = (part for part in model.modules() if hasattr(part, "base_model_prefix"))
-        covers_all = len(boundaries) == 1 and any(boundaries[0] in _hooked_to(m) for m in models)
-        yield boundaries[0]._mesh, covers_all
-
-
-def _hooked_to(module: nn.Module) -> list[Boundary]:
-    owners = (getattr(hook, "__self__", None) for hook in _compat.forward_hooks(module))
-    return [owner for owner in owners if isinstance(owner, Boundary)]
 
 
 def _scaled(tensor: Tensor, scale: InputScale) -> Tensor:

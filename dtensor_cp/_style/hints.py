@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._planning.plan import Plan, placement_for
+from dtensor_cp._style.integration import Integration
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
@@ -45,10 +45,10 @@ class Hints:
         arguments: Mapping[str, Any],
         shape: torch.Size,
         dim: int,
-        model: TransformersModel | None,
+        integrations: list[Integration],
     ) -> None:
         self._leaves = list(leaves("", arguments))
-        self._length, self._model = shape[dim], model
+        self._length, self._integrations = shape[dim], integrations
         self._batch = next((size for i, size in enumerate(shape) if i != dim), 1)
         self._on_host: dict[str, Tensor] = {}
         self.named = dict(reversed(self._leaves))
@@ -79,7 +79,7 @@ class Hints:
         given = [value for _, value in self._leaves if self._is_mask(value)]
         if given:
             return given
-        layers = [Causal()] if self._model is None else self._model.layer_masks()
+        layers = next(filter(None, (one.layer_masks() for one in self._integrations)), [Causal()])
         real = self._real_tokens
         shared = [self._documents(), None if real is None or real.all() else Padding.of(real)]
         parts = ([mask for mask in (layer, *shared) if mask is not None] for layer in layers)
@@ -93,7 +93,7 @@ class Hints:
     def _documents(self) -> Builtin | None:
         if not any(self.named.get(name) is not None for name in _POSITIONS + _CUMULATIVE_LENGTHS):
             return None
-        if self._model is not None and not self._model.keeps_documents_apart(self.named):
+        if not all(one.keeps_documents_apart(self.named) for one in self._integrations):
             return None
         if self._positions is not None and self.document_start() is not None:
             return documents_of(self._positions.diff() != 1, causal=False)

@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._gradients.local_outputs import InputScale
-from dtensor_cp._integrations.transformers.model import TransformersModel
 from dtensor_cp._ops.factories import gather_shapes
 from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._style.agreement import check_whole_inputs
 from dtensor_cp._style.callers import is_pipeline_stage, refuse_shared_loss
 from dtensor_cp._style.hints import Hints, leaves
+from dtensor_cp._style.integration import Integration
 from dtensor_cp._style.numbers import guarded
 from dtensor_cp._style.options import Options
 from dtensor_cp._tensor.context import Context, LastOpCache, ranks_of
@@ -36,13 +36,22 @@ _SIDE_INPUT_WORDS = ("mask", "label", "position")
 class Inputs:
     """The arguments of one call, keyed by position or keyword, in the order of the signature."""
 
-    def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        integrations: list[Integration],
+    ) -> None:
+        self.integrations = integrations
         self._module, self._positional = module, len(args)
         self._declared = _parameter_names(module)
         self._keywords = list(kwargs)
         order = {name: i for i, name in enumerate(self._declared)}
         named = sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order)))
         self.values: dict[int | str, Any] = {**dict(enumerate(args)), **dict(named)}
+        for one in integrations:
+            self.values = {key: one.convert_input(value) for key, value in self.values.items()}
 
     def as_call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args = tuple(self.values[i] for i in range(self._positional))
@@ -92,6 +101,7 @@ class Inputs:
 
     def main(self, seq_dim: int) -> tuple[int | str, Tensor]:
         """The argument that holds the sequence, and the tensor in it."""
+        named = next(filter(None, (one.main_input() for one in self.integrations)), None)
         preferred = (getattr(self._module, "main_input_name", None), *_USUAL_MAIN_INPUTS)
         found = [(key, t) for key, value in self.values.items() for t in tensors_in(value)]
         owner = type(self._module).__name__
@@ -101,11 +111,12 @@ class Inputs:
                 "sequence as a tensor, or apply ContextParallel to a submodule that gets it as one."
             )
 
-        def rank(entry: tuple[int | str, Tensor]) -> tuple[bool, bool]:
+        def rank(entry: tuple[int | str, Tensor]) -> tuple[bool, ...]:
             key, tensor = entry
             inside = leaves(self.name(key), self.values[key])
             name = next((name for name, leaf in inside if leaf is tensor), self.name(key))
-            return name not in preferred, any(word in name for word in _SIDE_INPUT_WORDS)
+            is_side_input = any(word in name for word in _SIDE_INPUT_WORDS)
+            return name != named, name not in preferred, is_side_input
 
         found.sort(key=rank)
         fitting = [entry for entry in found if -entry[1].ndim <= seq_dim < entry[1].ndim]
@@ -130,7 +141,6 @@ def shard_inputs(
     inputs: Inputs,
     options: Options,
     mesh: DeviceMesh,
-    model: TransformersModel | None,
     last: LastOpCache,
     scale: InputScale,
     scopes: ExitStack,
@@ -147,7 +157,7 @@ def shard_inputs(
 
     main = _adopted(as_plain(given), mesh)
     arrival = main._split if isinstance(main, Sharded) else None
-    hints = Hints(inputs.by_name(), main.shape, options.seq_dim % main.ndim, model)
+    hints = Hints(inputs.by_name(), main.shape, options.seq_dim % main.ndim, inputs.integrations)
     split, context = _choose_split(main, options, mesh, hints)
     planned = options.strategy == "auto" and hints.plan
     context.strategy = planned.strategy if planned else options.strategy

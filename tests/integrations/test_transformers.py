@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ContextParallel, GatherWarning, ZigZagShard
 from dtensor_cp._integrations.transformers.lazy import LazyMask
-from dtensor_cp._integrations.transformers.model import ModelFinder
+from dtensor_cp._style.integration import integrations_for
 from dtensor_cp.masks._dense import DenseMask
 from tests.helpers.harness import assert_matches, assert_same_gradients, on_threads, randint, randn
 
@@ -298,12 +298,15 @@ def test_local_logits():
 
 
 def test_the_model_inside_a_module_is_found_again_when_it_moves():
-    first, second, finder = build("llama"), build("gpt2"), ModelFinder()
+    def found(module):
+        return [integration.model for integration in integrations_for(module)]
+
+    first, second = build("llama"), build("gpt2")
     holder = torch.nn.ModuleDict({"a": torch.nn.Identity()})
-    assert finder.find(holder) is None
+    assert found(holder) == []
     holder["b"] = first
-    assert finder.find(holder)._model is finder.find(holder)._model is first
+    assert found(holder) == [first]
     holder["b"] = torch.nn.Sequential(second)
-    assert finder.find(holder)._model is second
+    assert found(holder) == [second]
     del holder["b"]
-    assert finder.find(holder) is None and finder.find(first)._model is first
+    assert found(holder) == [] and found(first) == [first]

@@ -332,8 +332,8 @@ def test_transformers_asks_for_a_mask_by_these_keywords(monkeypatch):
 
 
 @pytest.mark.parametrize("part", ["", "layers.0"])
-def test_an_old_transformers_gets_a_warning(monkeypatch, part):
+def test_an_old_transformers_is_refused(monkeypatch, part):
     module = llama().get_submodule(part)
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.3.0")
-    with pytest.warns(UserWarning, match=r"Before Transformers 5\.4"):
+    with pytest.raises(ImportError, match=r"needs Transformers 5\.4 or later, not 5\.3"):
         on_threads(1, lambda mesh: parallelize_module(module, mesh, ContextParallel()))

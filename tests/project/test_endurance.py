@@ -25,13 +25,13 @@ from tests.helpers.models import Block, initialized
 FEW_KEYS = {
     "_compat.body_of",
     "_attention.buffers._libc",
+    "_integrations.peft._watch_for_wrappers",
     "_integrations.transformers.generation.install",
     "_integrations.transformers.hooks.install",
     "_kernels.native.build.kernels",
     "_kernels.triton.launching._supports",
     "_kernels.triton.launching.kernel",
     "_kernels.triton.launching.processors",
-    "_style.peft._watch_for_wrappers",
 }
 
 

@@ -68,7 +68,19 @@ def test_names_and_signatures():
         "\n".join(python_surface()),
         """\
 dtensor_cp.ContextParallel(*, placement=None, strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False)
+dtensor_cp.ForwardCall(arguments, mesh, seq_len, document_start)
 dtensor_cp.GatherWarning
+dtensor_cp.Integration(model)
+  .check_trainer(trainer, mesh)
+  .continues_cache(arguments)
+  .convert_input(argument)
+  .forward_context(call)
+  .keeps_documents_apart(arguments)
+  .layer_masks()
+  .main_input()
+  .model_class(*args, **kwargs)
+  .prepare(module)
+  .prepare_trainer(trainer, mesh)
 dtensor_cp.LoadBalancedShard(dim, assignment, block_size=128)
   .assignment
   .block_size
@@ -107,6 +119,7 @@ dtensor_cp.merge_states(outs, lses, *, base=2.718281828459045)
 dtensor_cp.no_context_parallel(module)
 dtensor_cp.parallelize_trainer(trainer, mesh)
 dtensor_cp.plan(mask, seq_len, world_size, *, placement=None, strategy='auto', profile=None, batch=None, heads=32, kv_heads=None, head_dim=128, dtype=torch.bfloat16)
+dtensor_cp.register_integration(library, integration)
 dtensor_cp.share_batches(loader, mesh, *, data_mesh=None)
 dtensor_cp.token_wise(fn, *, reduce=None, in_dims=(), out_dims=None)
 dtensor_cp.tree_decode(q, k, v, mesh=None, *, scale=None, causal=True, window=None, softcap=None, sinks=None, lengths=None, positions=None, query_start=None, symmetric_memory=False)

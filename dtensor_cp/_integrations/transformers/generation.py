@@ -6,7 +6,7 @@ before for any other model.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from dtensor_cp._core.failures import collective
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._integrations.transformers import cache as caches
+from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.sharded import replicate
 
@@ -33,21 +34,19 @@ class Parallelism(NamedTuple):
     is_whole_model: bool  # and not just some of its layers
 
 
-Scope = Callable[[nn.Module], AbstractContextManager[tuple[DeviceMesh, bool] | None]]
 _current: ContextVar[Parallelism | None] = ContextVar("dtensor_cp_generation", default=None)
 
 
 @functools.cache
-def install(scope: Scope) -> None:
-    """``scope(model)`` is entered for each call, and gives None if the model is not parallel."""
+def install() -> None:
     wrappers: dict[str, Callable[..., Any]] = {
-        "generate": functools.partial(_generate, scope),
+        "generate": _generate,
         "_prepare_cache_for_generation": _prepare_cache,
         "_get_logits_processor": _logits_processors,
         "_get_stopping_criteria": _stopping_criteria,
     }
     if not all(hasattr(GenerationMixin, name) for name in wrappers):
-        wrappers = {"generate": functools.partial(_refuse, scope)}
+        wrappers = {"generate": _refuse}
     for name, wrapper in wrappers.items():
         setattr(GenerationMixin, name, _method(getattr(GenerationMixin, name), wrapper))
 
@@ -60,8 +59,27 @@ def _method(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callab
     return method
 
 
-def _refuse(scope: Scope, generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with scope(model) as parallel:
+@contextmanager
+def _generating(model: nn.Module) -> Iterator[Parallelism | None]:
+    """Sets the model's styles up for generation. Gives None if none of them is switched on."""
+    with ExitStack() as scopes:
+        enclosing = vars(model).get("_enclosing_boundary")
+        if enclosing is not None and not Boundary.within(model):
+            for handle in enclosing.hook(model):
+                scopes.enter_context(handle)
+        boundaries = [boundary for boundary in Boundary.within(model) if boundary.enabled]
+        for boundary in boundaries:
+            scopes.enter_context(boundary.generating())
+        if not boundaries:
+            yield None
+            return
+        models = (part for part in model.modules() if hasattr(part, "base_model_prefix"))
+        covers_all = len(boundaries) == 1 and any(boundaries[0] in Boundary.on(m) for m in models)
+        yield Parallelism(boundaries[0]._mesh, covers_all)
+
+
+def _refuse(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _generating(model) as parallel:
         if parallel is None:
             return generate(*args, **kwargs)
     raise NotImplementedError(
@@ -70,12 +88,12 @@ def _refuse(scope: Scope, generate: Any, model: Any, /, *args: Any, **kwargs: An
     )
 
 
-def _generate(scope: Scope, generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with scope(model) as parallel:
+def _generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _generating(model) as parallel:
         for name, value in kwargs.items():
             if isinstance(value, ShardedKVCache):
                 kwargs[name] = caches.adapted(value, model.config)
-        shared = Parallelism(*parallel) if parallel and parallel[0].size() > 1 else None
+        shared = parallel if parallel and parallel.mesh.size() > 1 else None
         token = _current.set(shared)  # None too: an assistant model may not be split
         try:
             if shared is None:

@@ -7,7 +7,6 @@ import functools
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,19 +19,11 @@ from dtensor_cp._integrations.transformers.attention import attend
 from dtensor_cp._integrations.transformers.decoding import CachedTensor, decode
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 from dtensor_cp._integrations.transformers.translation import is_plain, translate
+from dtensor_cp._style.integration import ForwardCall
 from dtensor_cp._tensor.sharded import replicate
 
-
-@dataclass
-class Forward:
-    """A context-parallel forward pass in progress."""
-
-    length: int
-    document_start: tuple[int, int] | None  # a batch row and index at which position_ids restart
-    wants_weights: bool
-
-
-current: ContextVar[Forward | None] = ContextVar("dtensor_cp_forward", default=None)
+# The split forward pass in progress, and whether it asks for the attention weights.
+current: ContextVar[tuple[ForwardCall, bool] | None] = ContextVar("dtensor_cp_call", default=None)
 
 
 @functools.cache
@@ -68,14 +59,18 @@ def _mask_function(original: Callable[..., Any], name: str) -> Callable[..., Any
     @functools.wraps(original)
     def make_mask(*args: Any, **request: Any) -> Any:
         forward = None if args or torch.compiler.is_compiling() else current.get()
-        lazy = None if forward is None else _lazy_mask(original, name, forward, request)
+        lazy = None if forward is None else _lazy_mask(original, name, request, *forward)
         return original(*args, **request) if lazy is None else lazy
 
     return make_mask
 
 
 def _lazy_mask(
-    original: Callable[..., Any], name: str, forward: Forward, request: dict[str, Any]
+    original: Callable[..., Any],
+    name: str,
+    request: dict[str, Any],
+    call: ForwardCall,
+    wants_weights: bool,
 ) -> LazyMask | None:
     """None leaves the mask to Transformers."""
     if not {"batch_size", "q_length", "kv_length", "mask_function", "device"} <= set(request):
@@ -90,13 +85,13 @@ def _lazy_mask(
             return None
         padding = F.pad(replicate(padding), (0, k_len - padding.size(1))).bool()
         padding = None if padding.all() else padding
-    if forward.document_start is not None and (q_len, offset) == (forward.length, 0):
-        _warn_if_documents_meet(function, *forward.document_start, device)
+    if call.document_start is not None and (q_len, offset) == (call.seq_len, 0):
+        _warn_if_documents_meet(function, *call.document_start, device)
 
     # For these, Transformers builds no mask, and SDPA comes to us by itself.
     skips = [(True, "allow_is_causal_skip"), (False, "allow_is_bidirectional_skip")]
     is_skipped = any(request.get(flag) and is_plain(function, causal) for causal, flag in skips)
-    if forward.wants_weights or (name == "sdpa" and padding is None and not offset and is_skipped):
+    if wants_weights or (name == "sdpa" and padding is None and not offset and is_skipped):
         return None
     dtype = torch.bool if name == "sdpa" else request.get("dtype", torch.float32)
     build = functools.partial(original, **{**request, **{flag: False for _, flag in skips}})

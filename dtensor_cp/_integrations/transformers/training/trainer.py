@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp._core.trees import map_tensors
-from dtensor_cp._integrations import trl
 from dtensor_cp._style.batches import check_sampler, first_ranks_batches, first_ranks_value
 from dtensor_cp._style.boundary import Boundary
+from dtensor_cp._style.integration import loaded_integrations
 from dtensor_cp._style.style import ContextParallel
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.sharded import replicate
@@ -45,18 +45,20 @@ def parallelize_trainer(trainer: _Trainer, mesh: DeviceMesh) -> _Trainer:
     """
     ranks_of(mesh)
     _check_trainer(trainer)
-    trl.check(trainer, dist.get_world_size() // mesh.size())
+    for integration in loaded_integrations():
+        integration.check_trainer(trainer, mesh)
     from dtensor_cp._integrations.transformers.training.processes import DataDimension
     from dtensor_cp._integrations.transformers.training.speed import EvaluationSpeed
 
     changed: Any = trainer
     _parallelize_model(changed.model, mesh)
     data = DataDimension(mesh)
-    trl.count_groups(trainer, mesh, data.size, data.index)
     changed._context_mesh, changed._groups, changed._speed = mesh, data, EvaluationSpeed()
     changed.callback_handler.callbacks.insert(0, changed._speed)
     changed.__class__ = type(type(trainer).__name__, (_InGroups, type(trainer)), {})
-    changed._wrap_accelerator()
+    changed._wrap_accelerator(splits_streams=False)
+    for integration in loaded_integrations():
+        integration.prepare_trainer(trainer, mesh)
     return trainer
 
 
@@ -145,11 +147,9 @@ class _InGroups:
     _load_optimizer_and_scheduler = _counting_ranks("_load_optimizer_and_scheduler")
     _save_optimizer_and_scheduler = _counting_ranks("_save_optimizer_and_scheduler")
 
-    def _wrap_accelerator(self) -> None:
+    def _wrap_accelerator(self, splits_streams: bool) -> None:
         from dtensor_cp._integrations.transformers.training.accelerator import GroupAccelerator
 
-        # The generations of a prompt may lie in several groups, in evaluation too.
-        splits_streams = trl.trains_on_rollouts(self)
         self.accelerator = GroupAccelerator(self.accelerator, self._groups, splits_streams)
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
@@ -157,8 +157,9 @@ class _InGroups:
 
     def create_accelerator_and_postprocess(self) -> None:
         """Each trial of a hyperparameter search gets a new accelerator."""
+        splits_streams = self.accelerator.splits_streams
         self._stock.create_accelerator_and_postprocess()
-        self._wrap_accelerator()
+        self._wrap_accelerator(splits_streams)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = self._stock.call_model_init(*args, **kwargs)

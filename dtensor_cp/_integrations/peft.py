@@ -4,7 +4,6 @@ Releases before 0.22 always do, and later ones for some methods, such as AdaLoRA
 """
 
 import inspect
-import threading
 from functools import cache
 from typing import Any
 
@@ -12,16 +11,17 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from dtensor_cp import _compat
+from dtensor_cp._style.boundary import Boundary
+from dtensor_cp._style.integration import Integration
 
-_install_lock = threading.Lock()
 
+class Peft(Integration):
+    model_class = ()
 
-def keep_hooks_under_peft(module: nn.Module, boundary: Any) -> None:
-    """For a ``module`` that has just got the hooks of ``boundary``."""
-    if "peft_config" in vars(module) and not _is_of_peft(module):  # a wrapper has left that
-        _ThroughHooks.install(module, boundary)
-    with _install_lock:
+    @staticmethod
+    def prepare(module: nn.Module) -> None:
+        if "peft_config" in vars(module) and not _is_of_peft(module):  # a wrapper has left that
+            _ThroughHooks.install(module)
         _watch_for_wrappers()
 
 
@@ -31,13 +31,10 @@ def _watch_for_wrappers() -> None:
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None or not _compat.has_forward_hooks(child) or not _is_of_peft(parent):
-        return
-    code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
-    if code is not None and "forward" in code.co_names:
-        for hook in _compat.forward_hooks(child):
-            if hasattr(owner := getattr(hook, "__self__", None), "is_idle"):
-                _ThroughHooks.install(child, owner)
+    if child is not None and _is_of_peft(parent) and Boundary.on(child):
+        code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
+        if code is not None and "forward" in code.co_names:
+            _ThroughHooks.install(child)
 
 
 def _is_of_peft(module: nn.Module) -> bool:
@@ -47,17 +44,17 @@ def _is_of_peft(module: nn.Module) -> bool:
 class _ThroughHooks:
     """Stands in for ``forward``. If the hooks have not run, it calls the module instead."""
 
-    def __init__(self, module: nn.Module, boundary: Any) -> None:
-        self._module, self._boundary, self.__wrapped__ = module, boundary, module.forward
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self.__wrapped__ = module, module.forward
 
     @staticmethod
-    def install(module: nn.Module, boundary: Any) -> None:
+    def install(module: nn.Module) -> None:
         if not isinstance(module.forward, _ThroughHooks):
-            module.forward = _ThroughHooks(module, boundary)
+            module.forward = _ThroughHooks(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._module if self._is_bypassed() else self.__wrapped__)(*args, **kwargs)
 
     @torch.compiler.disable
     def _is_bypassed(self) -> bool:
-        return self._boundary.is_idle
+        return Boundary.on(self._module)[0].is_idle
