@@ -19,7 +19,7 @@ from dtensor_cp import _compat
 from dtensor_cp._core.collectives import Ranks
 from dtensor_cp._core.failures import collective
 from dtensor_cp._core.uploads import is_capturing
-from dtensor_cp.masks._grid import without_repeats
+from dtensor_cp.masks._dense import without_repeats
 
 _CHUNK, _DEVICE_CHUNK = 2**18, 2**21  # words
 _PIECE = 2**26  # bytes that are copied at once: an expanded mask may not fit in memory

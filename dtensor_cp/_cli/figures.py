@@ -4,16 +4,16 @@ from typing import Any
 
 from dtensor_cp._cli import outputs
 from dtensor_cp._cli.errors import UserError
-from dtensor_cp.replay import _figures
+from dtensor_cp.replay._exports import check_plot, save_figure
 
 
 def check(path: str) -> None:
     try:
-        _figures.check(path)
+        check_plot(path)
     except (ValueError, ImportError) as error:
         raise UserError(str(error)) from None
 
 
 def save(figure: Any, path: str) -> None:
     with outputs.writing(path):
-        _figures.save(figure, path)
+        save_figure(figure, path)

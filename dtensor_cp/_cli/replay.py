@@ -11,9 +11,8 @@ from dtensor_cp._cli.errors import RankError, UserError
 from dtensor_cp._cli.launcher import DEFAULT_NPROC, launch, torchrun_job
 from dtensor_cp._cli.progress import Progress, is_terminal
 from dtensor_cp.replay import Result, Workload
-from dtensor_cp.replay._calibration.usable import check_usable
-from dtensor_cp.replay._plan import Plan, default_sizes
-from dtensor_cp.replay._steps import COMPUTE_MODES, Options
+from dtensor_cp.replay._plan import ReplayPlan, check_usable, default_sizes
+from dtensor_cp.replay._steps import COMPUTE_MODES, ReplayOptions
 from dtensor_cp.replay._topology import Topology
 
 if TYPE_CHECKING:
@@ -114,8 +113,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _plan(args: argparse.Namespace, job_size: int | None) -> Plan:
-    options = Options(args.scale, args.iterations, args.compute, args.overlap_backward, args.check)
+def _plan(args: argparse.Namespace, job_size: int | None) -> ReplayPlan:
+    options = ReplayOptions(
+        args.scale, args.iterations, args.compute, args.overlap_backward, args.check
+    )
     workload = Workload.load(*args.files)
     tp, ep, (cp, pp) = args.tp or 1, args.ep or 1, default_sizes(workload, args.cp, args.pp)
     ranks = args.nproc or job_size
@@ -126,7 +127,7 @@ def _plan(args: argparse.Namespace, job_size: int | None) -> Plan:
                 f"these sizes need {ranks:,} ranks. Run under torchrun, or pass --nproc {ranks} "
                 "to start them all here."
             )
-    return Plan(workload, Topology(ranks, tp, cp, ep, pp), options)
+    return ReplayPlan(workload, Topology(ranks, tp, cp, ep, pp), options)
 
 
 def _check_outputs(paths: dict[str, str], args: argparse.Namespace) -> None:
@@ -141,12 +142,12 @@ def _check_outputs(paths: dict[str, str], args: argparse.Namespace) -> None:
     outputs.check(by_flag, args.files)
 
 
-def _on_rank(plan: Plan, fits: bool, job: "Job") -> tuple[Result, "Profile | None"]:
+def _on_rank(plan: ReplayPlan, fits: bool, job: "Job") -> tuple[Result, "Profile | None"]:
     result = _replay(plan, job)
     return result, calibrate.on_rank(job, result) if fits else None
 
 
-def _replay(plan: Plan, job: "Job") -> Result:
+def _replay(plan: ReplayPlan, job: "Job") -> Result:
     from dtensor_cp.replay import _runner
 
     job.phase = "replaying"

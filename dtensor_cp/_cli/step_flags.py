@@ -110,7 +110,7 @@ def setup_of(args: argparse.Namespace) -> tuple["Setup", list[ParsedMask]]:
     """Also returns the shortest list of masks that the layers repeat."""
     import torch
 
-    from dtensor_cp._planning.limits import checked_sizes
+    from dtensor_cp._planning.layers import checked_sizes
     from dtensor_cp._planning.profile import Profile
     from dtensor_cp._planning.schedules import check_strategy
     from dtensor_cp.replay._tracing.setup import Setup

@@ -47,7 +47,7 @@ def described(setup: Setup) -> str:
 
 
 def prediction(setup: Setup) -> dict[str, Any]:
-    from dtensor_cp.replay._tracing.prediction import step_bytes, step_seconds
+    from dtensor_cp.replay._tracing.setup import step_bytes, step_seconds
 
     plan, strategies = setup.plan, {}
     for name, attention in plan.estimates.items():

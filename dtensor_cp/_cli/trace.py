@@ -11,8 +11,7 @@ from dtensor_cp._cli.errors import UserError
 from dtensor_cp._cli.plan_report import table
 from dtensor_cp._core.files import shown
 from dtensor_cp.replay._plan import in_units
-from dtensor_cp.replay._row import COLLECTIVES, MAX_SECONDS, FieldError, Row
-from dtensor_cp.replay._splits import MAX_MEMBERS
+from dtensor_cp.replay._row import COLLECTIVES, MAX_MEMBERS, MAX_SECONDS, FieldError, Row
 
 SUMMARY = "write the workload of a model's training or decoding step, for any number of ranks"
 EXAMPLES = [

@@ -6,7 +6,7 @@ from html import escape
 from itertools import pairwise
 
 from dtensor_cp._core.layout import Layout
-from dtensor_cp._core.runs import Run, joined, union
+from dtensor_cp._core.runs import Run, union
 
 MARGIN = 16
 _MOST_LANES, _MOST_COLUMNS = 64, 256
@@ -104,10 +104,6 @@ class Lanes:
             length = width * max(values[ranks]) / (max(values) or 1)
             self._canvas.box(x, y, length, self._thickness, colour(ranks.start))
         self._canvas.text(x, self._bottom + _FONT, note)
-
-
-def runs_of_flags(flags: Iterable[bool]) -> tuple[Run, ...]:
-    return joined((i, i + 1) for i, flag in enumerate(flags) if flag)
 
 
 def draw_placement(title: str, layout: Layout, unit: str) -> str:

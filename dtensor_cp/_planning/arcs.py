@@ -8,19 +8,32 @@ and the one that moves the fewest keys wins. For a causal mask it is the middle,
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 from operator import or_
 from typing import NamedTuple
 
-from dtensor_cp._planning.demand import Demand
+from dtensor_cp._planning.traffic import keys_seen
+from dtensor_cp.masks._base import Tile
+
+TiledLayers = list[tuple[tuple[Tile, ...], int]]  # each mask's tiles, and how many layers use it
 
 # The price of a block of remote keys, and of one more run, which makes tiles smaller and slower.
 _KEYS, _RUN = 4, 16
 # That of a block beyond a group's even share, for each percent that it is over. The fullest rank
 # sets the pace of every layer that is not attention, and no overlap hides that.
 _EXTRA = 4
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Sets of blocks are bits of Python integers, whose union and size are fast and exact."""
+
+    work: list[int]  # for each block
+    reads: list[list[int]]  # for each mask and block: the blocks that it reads
+    layers: list[int]  # for each mask: how many layers use it
 
 
 class Quota(NamedTuple):
@@ -156,3 +169,19 @@ class _Unions:
                 list(accumulate(right, or_, initial=0)),
             )
         return self._around[pivot]
+
+
+def demand_of(work: list[int], tiled: TiledLayers, block_size: int) -> Demand:
+    reads = [_blocks_read(tiles, len(work), block_size) for tiles, _ in tiled]
+    return Demand(work, reads, [times for _, times in tiled])
+
+
+def _blocks_read(tiles: Iterable[Tile], blocks: int, size: int) -> list[int]:
+    reads = [0] * blocks
+    for tile in tiles:
+        top, bottom = tile.rows
+        for block in range(top // size, -(-bottom // size)):
+            start, stop = keys_seen(tile, min(bottom, (block + 1) * size))
+            if start < stop:
+                reads[block] |= (1 << -(-stop // size)) - (1 << start // size)
+    return reads

@@ -12,18 +12,18 @@ from operator import or_
 from typing import Any
 
 from dtensor_cp._core.runs import Ascending, joined
-from dtensor_cp._planning.arcs import Cost, Parts, Quota, cost_of, divide
-from dtensor_cp._planning.clipping import clip
-from dtensor_cp._planning.demand import (
+from dtensor_cp._planning.arcs import (
+    Cost,
     Demand,
-    Layers,
+    Parts,
+    Quota,
     TiledLayers,
-    as_values,
+    cost_of,
     demand_of,
-    layers_of,
-    work_of_blocks,
+    divide,
 )
-from dtensor_cp._planning.limits import checked_sizes
+from dtensor_cp._planning.clipping import clip
+from dtensor_cp._planning.layers import Layers, as_values, checked_sizes, layers_of, work_of_blocks
 
 Table = tuple[tuple[int, ...], ...]
 

@@ -68,7 +68,7 @@ def _cut(tile: Tile, share: float) -> tuple[list[Tile], list[Tile]]:
 
 
 @dataclass
-class _Step:
+class _Stair:
     """Rows whose visible keys end at ``end`` in the first row, and ``slope`` later in each next."""
 
     top: int
@@ -76,7 +76,7 @@ class _Step:
     end: int
     slope: int
 
-    def absorb(self, below: "_Step") -> bool:
+    def absorb(self, below: "_Stair") -> bool:
         height = self.bottom - self.top
         for slope in (0, 1):
             fits = all(s.slope == slope or s.bottom - s.top == 1 for s in (self, below))
@@ -96,21 +96,21 @@ class _Step:
         return [Tile(rows, (left, corner), Kind.FULL, batch=batch), square]
 
 
-def _staircase(tile: Tile, rows: Ascending, keys: Ascending) -> list[_Step]:
-    steps: list[_Step] = []
+def _staircase(tile: Tile, rows: Ascending, keys: Ascending) -> list[_Stair]:
+    steps: list[_Stair] = []
     for step in _unjoined_steps(tile, rows, keys):
         if not steps or not steps[-1].absorb(step):
             steps.append(step)
     return steps
 
 
-def _unjoined_steps(tile: Tile, rows: Ascending, keys: Ascending) -> Iterator[_Step]:
+def _unjoined_steps(tile: Tile, rows: Ascending, keys: Ascending) -> Iterator[_Stair]:
     (left, right), diagonal = tile.keys, tile.diagonal
 
-    def step(first: int, stop: int, slope: int) -> Iterator[_Step]:
+    def step(first: int, stop: int, slope: int) -> Iterator[_Stair]:
         if first < stop:
             top, end = rows.below(first), keys.below(min(max(first + diagonal + 1, left), right))
-            yield _Step(top, top + stop - first, end, slope)
+            yield _Stair(top, top + stop - first, end, slope)
 
     for row, end_row in rows.within(*tile.rows):
         # A row sees one key more than the row above exactly when its diagonal key is at hand.

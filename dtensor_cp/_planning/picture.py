@@ -1,40 +1,39 @@
 """A plan as SVG: its mask, coloured by the rank that owns each query, and each rank's load."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import Placement
 from torch.nn.attention.flex_attention import BlockMask
 
-from dtensor_cp._core.drawing import MARGIN, Canvas, Lanes, colour, runs_of_flags
+from dtensor_cp._core.drawing import MARGIN, Canvas, Lanes, colour
 from dtensor_cp._core.layout import Layout
-from dtensor_cp._core.runs import CPU
-from dtensor_cp._planning.demand import Layers, batch_size_of, layers_of
+from dtensor_cp._core.runs import CPU, joined
+from dtensor_cp._planning.layers import Layers, batch_size_of, layers_of
 from dtensor_cp.masks._base import Everything, Mask
-from dtensor_cp.placements import _layout_of
-
-if TYPE_CHECKING:
-    from dtensor_cp._planning.plan import Plan
 
 _TOP, _SIDE = 76, 224
 _MOST_CELLS = 112
 
 
-def draw_plan(plan: "Plan") -> str:
-    placement: Any = plan.placement
-    layout = _layout_of(placement, plan.seq_len, plan.world_size)
+def draw_plan(
+    mask: Any, placement: Placement, layout: Layout, work: Sequence[int], received: Sequence[int]
+) -> str:
+    """The SVG text for the fields of a `Plan`. ``received`` is each rank's count of remote keys."""
+    length, ranks = layout.length, layout.world_size
     canvas = Canvas(824, _TOP + _SIDE + 26)
-    canvas.text(MARGIN, 22, _name(plan.mask), bold=True)
-    sizes = f"{plan.seq_len:,} tokens on {plan.world_size:,} rank{'s' * (plan.world_size > 1)}"
+    canvas.text(MARGIN, 22, _name(mask), bold=True)
+    sizes = f"{length:,} tokens on {ranks:,} rank{'s' * (ranks > 1)}"
     canvas.text(MARGIN, 40, f"{sizes}, placed by {type(placement).__name__.lstrip('_')}")
-    _draw_mask(canvas, layers_of(plan.mask, plan.seq_len), layout)
-    lanes = Lanes(canvas, plan.world_size, _TOP, min(_SIDE, 32 * plan.world_size))
+    _draw_mask(canvas, layers_of(mask, length), layout)
+    lanes = Lanes(canvas, ranks, _TOP, min(_SIDE, 32 * ranks))
     lanes.numbers(284)
-    lanes.positions(292, 160, layout, "positions held", f"{plan.seq_len:,}")
-    lanes.bars(468, 100, plan.work, "work", _imbalance(plan.work))
-    lanes.bars(584, 100, plan.tokens, "tokens", _imbalance(plan.tokens))
-    lanes.bars(700, 100, plan.keys_received, "keys received", f"max {max(plan.keys_received):,}")
+    lanes.positions(292, 160, layout, "positions held", f"{length:,}")
+    lanes.bars(468, 100, work, "work", _imbalance(work))
+    lanes.bars(584, 100, layout.sizes, "tokens", _imbalance(layout.sizes))
+    lanes.bars(700, 100, received, "keys received", f"max {max(received):,}")
     return canvas.svg()
 
 
@@ -54,7 +53,8 @@ def _draw_mask(canvas: Canvas, layers: Layers, layout: Layout) -> None:
     at = [(2 * i + 1) * layout.length // (2 * cells) for i in range(cells)]
     owners, size = layout.locate(torch.tensor(at, device=CPU))[0].tolist(), _SIDE / cells
     for i, row in enumerate(_seen(layers, at).tolist()):
-        canvas.cells(MARGIN, _TOP + i * size, (size, size), runs_of_flags(row), colour(owners[i]))
+        seen = joined((j, j + 1) for j, is_seen in enumerate(row) if is_seen)
+        canvas.cells(MARGIN, _TOP + i * size, (size, size), seen, colour(owners[i]))
 
 
 def _seen(layers: Layers, at: Sequence[int]) -> Tensor:

@@ -10,10 +10,16 @@ from torch.distributed.tensor import Placement
 
 from dtensor_cp._core.layout import Layout
 from dtensor_cp._planning.balance import WORK_SLACK
+from dtensor_cp._planning.choice import Forecast
 from dtensor_cp._planning.cost import Estimate, Shape
-from dtensor_cp._planning.demand import Layers, as_values, batch_size_of, layers_of, work_above
-from dtensor_cp._planning.forecast import Forecast
-from dtensor_cp._planning.limits import checked_sizes
+from dtensor_cp._planning.layers import (
+    Layers,
+    as_values,
+    batch_size_of,
+    checked_sizes,
+    layers_of,
+    work_above,
+)
 from dtensor_cp._planning.picture import draw_plan
 from dtensor_cp._planning.profile import GivenProfile, Profile, as_profile
 from dtensor_cp._planning.schedules import SPARSE, STRATEGIES, Schedule, check_strategy
@@ -127,7 +133,8 @@ class Plan:
         return tuple(n * size // own for n in self._forecast.estimate(self.strategy).bytes_received)
 
     def _repr_svg_(self) -> str:
-        return draw_plan(self)
+        layout = self._forecast.layout
+        return draw_plan(self.mask, self.placement, layout, self.work, self.keys_received)
 
     def __repr__(self) -> str:
         # A table, a tensor or a long list of documents would bury the figures.

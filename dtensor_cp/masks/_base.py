@@ -61,7 +61,7 @@ class Tiles(tuple[Tile, ...]):
         return self._hash
 
 
-class Piece(NamedTuple):
+class MaskPiece(NamedTuple):
     """The inside of a partial tile, broadcastable to ``[batch, heads, rows, keys]``."""
 
     bias: Tensor  # bool (True is visible) or additive (-inf is hidden)
@@ -84,7 +84,7 @@ class Mask(ABC):
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
-    ) -> Piece:
+    ) -> MaskPiece:
         """The inside of a partial tile at these positions; ``batch`` is the tile's."""
         raise NotImplementedError
 

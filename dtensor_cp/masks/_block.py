@@ -12,14 +12,14 @@ from torch.nn.attention.flex_attention import BlockMask
 from dtensor_cp import _compat
 from dtensor_cp._core.runs import Runs, as_index
 from dtensor_cp._core.seeds import derive_seed
-from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_slice
+from dtensor_cp.masks._base import Mask, MaskPiece, Mod, Tiles, batch_slice
+from dtensor_cp.masks._dense import Lookup
 from dtensor_cp.masks._function import FunctionMask
-from dtensor_cp.masks._grid import Lookup, tiles_of_grid
-from dtensor_cp.masks._intervals import simplified
+from dtensor_cp.masks._tiling import simplified, tiles_of_grid
 
 
 @dataclass(frozen=True, eq=False)
-class _Blocks:
+class _BlockGrid:
     partial: Tensor  # [batch, heads, row blocks, key blocks]
     full: Tensor
     tiles: Tiles
@@ -30,7 +30,9 @@ class _Blocks:
 
 
 # Read once for all layers, for as long as the BlockMask lives and its lists stay the same.
-_read: weakref.WeakKeyDictionary[BlockMask, tuple[list[int], _Blocks]] = weakref.WeakKeyDictionary()
+_read: weakref.WeakKeyDictionary[BlockMask, tuple[list[int], _BlockGrid]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class FlexMask(Mask):
@@ -61,14 +63,14 @@ class FlexMask(Mask):
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
-    ) -> Piece:
+    ) -> MaskPiece:
         seen = self._mask_mod.piece(rows, keys, device, batch).bias
         row_blocks = as_index(rows, seen.device)[:, None] // self._size[0]
         key_blocks = as_index(keys, seen.device) // self._size[1]
         batches = batch_slice(batch)
         grids = self._blocks.partial, self._blocks.full
         partial, full = (grid[batches, :, row_blocks, key_blocks] for grid in grids)
-        return Piece(full | (partial & seen))
+        return MaskPiece(full | (partial & seen))
 
     def as_mask_mod(self, device: torch.device) -> Mod:
         function, captured = self._mask_mod.as_mask_mod(device)
@@ -94,7 +96,7 @@ def digest_of_blocks(mask: BlockMask) -> int:
     return _remembered_blocks(mask).digest
 
 
-def _remembered_blocks(mask: BlockMask) -> _Blocks:
+def _remembered_blocks(mask: BlockMask) -> _BlockGrid:
     lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
     state = [n for t in lists if t is not None for n in (id(t), _compat.version(t))]
     known, blocks = _read.get(mask, (None, None))
@@ -105,7 +107,7 @@ def _remembered_blocks(mask: BlockMask) -> _Blocks:
 
 
 @_compat.outside_modes
-def _blocks_of(mask: BlockMask) -> _Blocks:
+def _blocks_of(mask: BlockMask) -> _BlockGrid:
     q_len, k_len = mask.seq_lengths
     grid = -(-q_len // mask.BLOCK_SIZE[0]), -(-k_len // mask.BLOCK_SIZE[1])
     partial = _listed(mask.kv_num_blocks, mask.kv_indices, *grid)
@@ -113,7 +115,7 @@ def _blocks_of(mask: BlockMask) -> _Blocks:
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         full = _listed(mask.full_kv_num_blocks, mask.full_kv_indices, *grid)
     tiles = tiles_of_grid((partial | full).any(1), full.all(1), mask.BLOCK_SIZE, q_len, k_len)
-    return _Blocks(partial, full, tiles)
+    return _BlockGrid(partial, full, tiles)
 
 
 def _listed(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the built-in masks share, and their combinations."""
+"""The base class of the built-in masks, their ``&`` and ``|``, and what several of them need."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._core.runs import Runs, as_index
+from dtensor_cp._core.runs import CPU, Runs, as_index
+from dtensor_cp._core.uploads import Uploaded
 from dtensor_cp.masks._bands import Shape, columns, combine
-from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
+from dtensor_cp.masks._base import Mask, MaskPiece, Mod, Tiles, batch_run
 from dtensor_cp.masks._recorded import record
 from dtensor_cp.masks._tiling import tiles_of_shapes
 
 MAX_TOKENS = 2**27  # of a mask of documents, and of a plan
+Lengths = tuple[tuple[int, ...], ...]
 
 
 class Builtin(Mask):
@@ -46,12 +48,12 @@ class Builtin(Mask):
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
-    ) -> Piece:
+    ) -> MaskPiece:
         batches = batch_run(batch, self.batch_size or 1)
         b, q_idx, kv_idx = (as_index(runs, device) for runs in ((batches,), rows, keys))
         # No built-in mask reads the head.
         seen = self(b.view(-1, 1, 1, 1), b, q_idx.view(1, 1, -1, 1), kv_idx.view(1, 1, 1, -1))
-        return Piece(seen.expand(-1, 1, len(q_idx), len(kv_idx)))
+        return MaskPiece(seen.expand(-1, 1, len(q_idx), len(kv_idx)))
 
     def as_mask_mod(self, device: torch.device) -> Mod:
         return _mask_mod(self, device)
@@ -155,3 +157,46 @@ def checked_int(value: Any, name: str, least: int) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, but is {number}.")
     return number
+
+
+class Partition:
+    """A value. It is no dataclass, whose fields torch.compile would guard on, batch after batch."""
+
+    def __init__(self, lengths: Lengths) -> None:
+        self.lengths = lengths
+        self._hash = hash(lengths)
+        self._numbers = {CPU: _numbered(lengths)}
+        self._uploads: dict[torch.device, Uploaded] = {}
+        # A compiled flex kernel cannot copy between devices, so the copy has to be there before.
+        if torch.cuda.is_initialized():
+            self.numbers(torch.device("cuda", torch.cuda.current_device()))
+
+    def numbers(self, device: torch.device) -> Tensor:
+        """``[rows, length]``: for each position, which of its row's parts holds it."""
+        if torch.compiler.is_compiling():
+            return (
+                self._numbers[device] if device in self._numbers else self._numbers[CPU].to(device)
+            )
+        if device == CPU:
+            return self._numbers[CPU]
+        if device not in self._uploads:
+            self._uploads[device] = _compat.outside_modes(Uploaded)(self._numbers[CPU], device)
+        return self._numbers.setdefault(device, self._uploads[device].tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Partition) and self.lengths == other.lengths
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Partition, (self.lengths,)
+
+    def __repr__(self) -> str:
+        return f"Partition({self.lengths})"
+
+
+@_compat.outside_modes
+def _numbered(lengths: Lengths) -> Tensor:
+    rows = [torch.tensor(row, dtype=torch.int32, device=CPU) for row in lengths]
+    return torch.stack([torch.repeat_interleave(row) for row in rows])

@@ -10,9 +10,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from dtensor_cp._core.runs import CPU
 from dtensor_cp.masks._base import Everything, Mask
 from dtensor_cp.masks._block import FlexMask
-from dtensor_cp.masks._dense import DenseMask
+from dtensor_cp.masks._dense import DenseMask, without_repeats
 from dtensor_cp.masks._function import FunctionMask
-from dtensor_cp.masks._grid import without_repeats
 from dtensor_cp.masks._recorded import record
 
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from dtensor_cp._core.runs import Runs, select
-from dtensor_cp.masks._base import Mask, Mod, Piece, Tile
-from dtensor_cp.masks._grid import BLOCK, Lookup, any_in_blocks, tiles_of_grid
+from dtensor_cp.masks._base import Mask, MaskPiece, Mod, Tile
+from dtensor_cp.masks._tiling import BLOCK, any_in_blocks, tiles_of_grid
 
 _SWAMPED_BELOW = -1e3
 _HIDDEN_BELOW = -1e9
@@ -68,16 +68,16 @@ class DenseMask(Mask):
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
-    ) -> Piece:
+    ) -> MaskPiece:
         def of_rows(tensor: Tensor) -> Tensor:
             return _unless_broadcast(tensor if batch is None else tensor[batch, None], 2, rows)
 
         bias = _unless_broadcast(of_rows(self._values), 3, keys)
         if bias.dtype == torch.bool:
-            return Piece(bias)
+            return MaskPiece(bias)
         hidden = self._hidden(bias, of_rows(self._row_max))
         shift = None if self._shift is None else of_rows(self._shift)
-        return Piece(bias.masked_fill(hidden, -math.inf), shift)
+        return MaskPiece(bias.masked_fill(hidden, -math.inf), shift)
 
     def as_mask_mod(self, device: torch.device) -> Mod | None:
         values, lookup = Lookup.of(self._values)
@@ -95,6 +95,25 @@ class DenseMask(Mask):
         gap = max(_HIDDEN_BELOW, torch.finfo(values.dtype).min / 2)
         # Adding the gap to a huge maximum changes nothing, hence the second condition.
         return values.isneginf() | ((values <= row_max + gap) & (values < row_max))
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """Undoes `expand`."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Reads one entry of a tensor that broadcasts to ``[batch, heads, rows, keys]``."""
+
+    dims: tuple[int, ...]  # those that it has
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> tuple[Tensor, "Lookup"]:
+        return tensor.squeeze(), cls(tuple(i for i, n in enumerate(tensor.shape) if n != 1))
+
+    def __call__(self, b: Tensor, h: Tensor, i: Tensor, j: Tensor, tensor: Tensor) -> Tensor:
+        return tensor[tuple((b, h, i, j)[dim] for dim in self.dims)] if self.dims else tensor
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from dtensor_cp.masks._bands import Band, Edge, Shape, Span
-from dtensor_cp.masks._builtin import MAX_TOKENS, Builtin, checked_int
-from dtensor_cp.masks._partition import Partition
+from dtensor_cp.masks._builtin import MAX_TOKENS, Builtin, Partition, checked_int
 
 
 @dataclass(frozen=True)

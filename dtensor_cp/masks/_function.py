@@ -13,10 +13,10 @@ from dtensor_cp import _compat
 from dtensor_cp._core import caching
 from dtensor_cp._core.runs import Runs, as_index
 from dtensor_cp._core.uploads import keep_if_capturing
-from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
-from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
-from dtensor_cp.masks._intervals import simplified
+from dtensor_cp.masks._base import Mask, MaskPiece, Mod, Tiles, batch_run
+from dtensor_cp.masks._dense import without_repeats
 from dtensor_cp.masks._recorded import RecordedMod
+from dtensor_cp.masks._tiling import BLOCK, any_in_blocks, simplified, tiles_of_grid
 
 _STRIP_PAIRS = 2**22
 _CHANGED = (
@@ -95,11 +95,11 @@ class FunctionMask(Mask):
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
-    ) -> Piece:
+    ) -> MaskPiece:
         batches = batch_run(batch, self._batch)
         positions = (batches,), ((0, self._heads),), rows, keys
         indices = [as_index(runs, self._device) for runs in positions]
-        return Piece(
+        return MaskPiece(
             without_repeats(self._mod.program.evaluate(indices, self._mod.captured)).bool()
         )
 

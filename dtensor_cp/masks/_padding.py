@@ -14,8 +14,7 @@ from torch import Tensor
 
 from dtensor_cp._core.runs import runs_of
 from dtensor_cp.masks._bands import SOME, Edge, Shape, Span, uniform
-from dtensor_cp.masks._builtin import Builtin
-from dtensor_cp.masks._partition import Partition
+from dtensor_cp.masks._builtin import Builtin, Partition
 
 # With more, tiles for each run would be too narrow, and partial ones over all of them are faster.
 _MAX_RUNS = 32

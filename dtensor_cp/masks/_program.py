@@ -19,7 +19,7 @@ class Value:
     number: int
 
 
-class Step(NamedTuple):
+class RecordedCall(NamedTuple):
     func: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 class Program:
     text: str  # says all that the other fields do, and unlike them can be hashed
     inputs: int = field(compare=False, repr=False)
-    steps: tuple[Step, ...] = field(compare=False, repr=False)
+    steps: tuple[RecordedCall, ...] = field(compare=False, repr=False)
     result: Any = field(compare=False, repr=False)  # a `Value`, or a tuple of them and None
 
     @property

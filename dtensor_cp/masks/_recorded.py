@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from dtensor_cp._compat import functions
 from dtensor_cp._core.trees import map_tensors, tensors_in
-from dtensor_cp.masks._program import CustomFunction, Program, Step, Value
+from dtensor_cp.masks._program import CustomFunction, Program, RecordedCall, Value
 
 _TO_PYTHON = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 _OUTSIDE_TORCH = (
@@ -42,7 +42,7 @@ def record(
     inputs = [t.detach() for t in torch.zeros(4, dtype=torch.int64, device=device).unbind()]
     if score_dtype is not None:
         inputs.insert(0, torch.zeros((), dtype=score_dtype, device=device))
-    recorder = _Recorder(inputs, inputs, resolve)
+    recorder = _ModRecorder(inputs, inputs, resolve)
     recorder.is_differentiable = score_dtype is not None and torch.is_grad_enabled()
     # The trial run belongs to no graph: what it would save must not count in a checkpoint.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach), recorder.active():
@@ -56,7 +56,7 @@ def record(
     return RecordedMod(recorder.program(inputs, recorder.calls, result), recorder.captured)
 
 
-class _Recorder(TorchFunctionMode):
+class _ModRecorder(TorchFunctionMode):
     def __init__(
         self, inputs: list[Tensor], varying: list[Tensor], resolve: Callable[[Tensor], Tensor]
     ) -> None:
@@ -94,7 +94,7 @@ class _Recorder(TorchFunctionMode):
             numbers.update((id(tensor), made + i) for i, tensor in enumerate(results))
             made += len(results)
             count = None if isinstance(returned, Tensor) else len(results)
-            steps.append(Step(func, args, kwargs, count))
+            steps.append(RecordedCall(func, args, kwargs, count))
         parts = len(given), tuple(steps), numbered(result)
         return Program(repr(parts), *parts)
 
@@ -168,7 +168,7 @@ class _Recorder(TorchFunctionMode):
             varying = [
                 new for new, old in zip(inputs, operands, strict=True) if self._varies([old])
             ]
-            inner = _Recorder(inputs, varying, self.known)
+            inner = _ModRecorder(inputs, varying, self.known)
             with torch.no_grad():
                 step, result = inner._both_passes(function, ctx, inputs, args, kwargs)
             outputs = tensors_in(result)

@@ -12,17 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dtensor_cp.replay._plan import Plan
+from dtensor_cp.replay._plan import ReplayPlan
 from dtensor_cp.replay._row import COLLECTIVES, TRANSFERS
-from dtensor_cp.replay._schedule import aligned
-from dtensor_cp.replay._steps import Step, peer_stage, product_shape
+from dtensor_cp.replay._steps import ResolvedRow, aligned, peer_stage, product_shape
 from dtensor_cp.replay._world import Groups
 
 _SPIN_S = 2e-4  # a sleep overshoots by about this much, so its end is spent awake
 
 
 @dataclass(frozen=True)
-class Message:
+class MessageViews:
     """What a call works on. ``sent`` and ``received`` have a part for each member."""
 
     members: tuple[int, ...]  # for a transfer: the sender, then the receiver
@@ -33,10 +32,10 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
-    step: Step
+class BoundRow:
+    step: ResolvedRow
     start: Callable[[], Any]  # returns something to `wait` for, unless the step blocks
-    message: Message | None = None
+    message: MessageViews | None = None
 
 
 class _Batch:
@@ -56,7 +55,7 @@ class _Batch:
 
 
 class Binder:
-    def __init__(self, plan: Plan, rank: int, device: torch.device) -> None:
+    def __init__(self, plan: ReplayPlan, rank: int, device: torch.device) -> None:
         self._plan, self._rank, self._device = plan, rank, device
         self._schedule = schedule = plan.schedule_of(rank)
         self._offsets = [0, *accumulate(schedule.lane_sizes)]
@@ -70,25 +69,27 @@ class Binder:
         ]
         self._batch = _Batch()
 
-    def calls(self, groups: Groups) -> list[Call]:
+    def calls(self, groups: Groups) -> list[BoundRow]:
         order = list(zip(self._schedule.steps, self._schedule.lanes, strict=True))
         bound = {key: self._bind(*key, groups) for key in dict.fromkeys(order)}
         return [bound[key] for key in order]
 
-    def _bind(self, step: Step, lane: int, groups: Groups) -> Call:
+    def _bind(self, step: ResolvedRow, lane: int, groups: Groups) -> BoundRow:
         row = step.row
         if row.operation in COLLECTIVES:
             message = self._message(step, lane)
             start = _collective(step, message, groups[row.group, row.subgroup])
-            return Call(step, partial(start, async_op=True) if row.overlap else start, message)
+            return BoundRow(step, partial(start, async_op=True) if row.overlap else start, message)
         if row.operation in TRANSFERS:
             return self._transfer(step, lane, groups["pp", None])
-        return Call(step, self._computation(step) if row.operation == "computation" else _nothing)
+        return BoundRow(
+            step, self._computation(step) if row.operation == "computation" else _nothing
+        )
 
     def _view(self, start: int, elements: int) -> Tensor:
         return self._buffer[start : start + elements]
 
-    def _message(self, step: Step, lane: int) -> Message:
+    def _message(self, step: ResolvedRow, lane: int) -> MessageViews:
         row, topology = step.row, self._plan.topology
         assert row.group is not None
         members = topology.members(self._rank, row.group, row.subgroup)
@@ -102,9 +103,9 @@ class Binder:
             inputs, outputs = sum(sent), sum(received)
         start = self._offsets[lane]
         views = self._view(start, inputs), self._view(start + aligned(step.inputs), outputs)
-        return Message(members, *views, sent, received)
+        return MessageViews(members, *views, sent, received)
 
-    def _transfer(self, step: Step, lane: int, group: dist.ProcessGroup) -> Call:
+    def _transfer(self, step: ResolvedRow, lane: int, group: dist.ProcessGroup) -> BoundRow:
         topology = self._plan.topology
         stage = peer_stage(step.row, topology.stage_of(self._rank))
         peer = topology.members(self._rank, "pp")[stage]
@@ -112,9 +113,11 @@ class Binder:
         sends = step.row.operation == "isend"
         transfer = dist.P2POp(dist.isend if sends else dist.irecv, tensor, peer, group)
         ends = (self._rank, peer) if sends else (peer, self._rank)
-        return Call(step, partial(self._batch.add, transfer), Message(ends, tensor, tensor))
+        return BoundRow(
+            step, partial(self._batch.add, transfer), MessageViews(ends, tensor, tensor)
+        )
 
-    def _computation(self, step: Step) -> Callable[[], Any]:
+    def _computation(self, step: ResolvedRow) -> Callable[[], Any]:
         row = step.row
         if step.gemm:
             assert row.shapes is not None
@@ -145,7 +148,9 @@ def _sleep(seconds: float, device: torch.device) -> None:
         pass
 
 
-def _collective(step: Step, message: Message, group: dist.ProcessGroup) -> Callable[..., Any]:
+def _collective(
+    step: ResolvedRow, message: MessageViews, group: dist.ProcessGroup
+) -> Callable[..., Any]:
     input, output, root = message.input, message.output, message.members[step.root]
     match step.row.operation:
         case "barrier":

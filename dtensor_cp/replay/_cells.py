@@ -5,8 +5,15 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from dtensor_cp.replay._row import COLLECTIVES, OPERATIONS, TRANSFERS, FieldError, Row
-from dtensor_cp.replay._splits import Decoder
+from dtensor_cp.replay._row import (
+    COLLECTIVES,
+    MAX_MEMBERS,
+    OPERATIONS,
+    TRANSFERS,
+    FieldError,
+    Row,
+    Splits,
+)
 
 FORMAT_VERSION = 1
 AICB_COLUMNS = (
@@ -27,6 +34,8 @@ _COLUMN_OF = {
     "direction": "additional",
     "overlap": "additional",
 }
+MAX_ENTRIES = 2**25  # of one file's lists and matrices, as they are held in memory
+_RUN = re.compile(r"([0-9]{1,18})(?:\.0*)?(?:\*([0-9]{1,9}))?")
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})(e[+-]?[0-9]{1,3})?")
 _SHAPES = re.compile(r"[(\[]\s*[(\[]([0-9\s,;]*)[)\]][\s,;]*[(\[]([0-9\s,;]*)[)\]]\s*[)\]]")
 
@@ -47,7 +56,7 @@ class RowParser:
     """Raises `FieldError` with a column's name for the field."""
 
     def __init__(self, delimiter: str, is_log: bool) -> None:
-        self.lists = Decoder()
+        self.lists = ListDecoder()
         self._decimal_comma = delimiter != ","
         self._time_unit = 1e3 if is_log else 1e9
 
@@ -142,3 +151,43 @@ def _shapes(word: str) -> list[list[int]]:
     if not (found := _SHAPES.fullmatch(word)):
         raise ValueError("needs two shapes, as in ((16 1 128) (128 64))")
     return [[int(size) for size in re.findall("[0-9]+", shape)] for shape in found.groups()]
+
+
+class ListDecoder:
+    def __init__(self) -> None:
+        self._named: dict[str, Splits] = {}
+        self._lines: dict[str, tuple[int, ...]] = {}
+        self._entries = 0
+
+    def forget_names(self) -> None:
+        """Names last for one section, so that files can be joined end to end."""
+        self._named.clear()
+
+    def matrix(self, text: str) -> Splits:
+        name, colon, body = (part.strip() for part in text.lower().rpartition(":"))
+        if not colon and body[:1].isalpha():
+            if body not in self._named:
+                raise ValueError("no earlier row of this section defines a matrix of this name")
+            return self._named[body]
+        if body.count("/") >= MAX_MEMBERS:
+            raise ValueError(f"the limit is {MAX_MEMBERS:,} members")
+        splits = Splits([self.line(line.strip()) for line in body.split("/")])
+        if colon and self._named.setdefault(name, splits) != splits:
+            raise ValueError("an earlier row gives this name to another matrix")
+        return splits
+
+    def line(self, text: str) -> tuple[int, ...]:
+        if text not in self._lines:
+            values: list[int] = []
+            for word in text.split():
+                if not (run := _RUN.fullmatch(word)):
+                    raise ValueError("needs whole numbers, as in '0*3 4096' for 0 0 0 4096")
+                count = int(run[2] or 1)
+                if len(values) + count > MAX_MEMBERS:
+                    raise ValueError(f"the limit is {MAX_MEMBERS:,} members")
+                values += [int(run[1])] * count
+            self._entries += len(values)
+            if self._entries > MAX_ENTRIES:
+                raise ValueError(f"a file's lists may hold {MAX_ENTRIES:,} numbers in all")
+            self._lines[text] = tuple(values)
+        return self._lines[text]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dtensor_cp.replay._calls import Call, Message
+from dtensor_cp.replay._calls import BoundRow, MessageViews
 from dtensor_cp.replay._row import GATHERS, SCATTERS
 
 _PERIOD = 1021  # a prime, so that no usual chunk size lines up with it
@@ -31,7 +31,7 @@ class Checker:
         self._serials: dict[int, int] = {}
         self.wrong: list[int] = []  # steps
 
-    def fill(self, i: int, call: Call) -> None:
+    def fill(self, i: int, call: BoundRow) -> None:
         if (message := call.message) is None:
             return
         row, me = call.step.row, self._rank
@@ -48,14 +48,14 @@ class Checker:
         elif row.operation != "irecv":
             _repeat(message.input, self._values(serial, me, 0, terms))
 
-    def verify(self, i: int, call: Call) -> None:
+    def verify(self, i: int, call: BoundRow) -> None:
         if call.message is not None:
             expected = self._expected(call, call.message, self._serials.pop(i))
             if not all(_holds(tensor, values) for tensor, values in expected):
                 self.wrong.append(i)
 
     def _expected(
-        self, call: Call, message: Message, serial: int
+        self, call: BoundRow, message: MessageViews, serial: int
     ) -> Iterator[tuple[Tensor, Tensor]]:
         operation, me, members = call.step.row.operation, self._rank, message.members
         root = members[call.step.root]

@@ -1,22 +1,24 @@
-"""A run as AICB's result log, as a Chrome trace, and as a plot."""
+"""Writes a replay as AICB's result log, as a Chrome trace, or as a plot."""
 
 import dataclasses
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from dtensor_cp.replay import _figures, _files, _writer
-from dtensor_cp.replay._plan import Plan
-from dtensor_cp.replay._row import COLLECTIVES, Row
-from dtensor_cp.replay._splits import Splits
-from dtensor_cp.replay._steps import ELEMENT_BYTES, Step
-from dtensor_cp.replay._text import group_label
+from dtensor_cp._core.files import FilePath, replacing, shown
+from dtensor_cp.replay import _writer
+from dtensor_cp.replay._plan import ReplayPlan
+from dtensor_cp.replay._report import group_label
+from dtensor_cp.replay._row import COLLECTIVES, Row, Splits
+from dtensor_cp.replay._steps import ELEMENT_BYTES, ResolvedRow
 from dtensor_cp.replay._timeline import Run, Timeline, measurements
 
 TRACE_VERSION = 1
+_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def write_log(path: _files.FilePath, plan: Plan, run: Run) -> None:
+def write_log(path: FilePath, plan: ReplayPlan, run: Run) -> None:
     """A section for each stage, with the times of its first rank."""
     stages, measured = [], []
     for stage, schedule in enumerate(plan.schedules):
@@ -32,7 +34,7 @@ def write_log(path: _files.FilePath, plan: Plan, run: Run) -> None:
     _writer.write(path, stages, measured)
 
 
-def _as_run(plan: Plan, step: Step, rank: int) -> Row:
+def _as_run(plan: ReplayPlan, step: ResolvedRow, rank: int) -> Row:
     row, splits = step.row, step.row.splits
     if row.operation not in COLLECTIVES:
         return dataclasses.replace(row, size=step.size)
@@ -57,8 +59,8 @@ def _aicb_figures(timeline: Timeline) -> Iterator[_writer.Measured]:
         yield seconds * 1e3, algbw, algbw * (passes * (n - 1) / n if passes else 1)
 
 
-def write_trace(path: _files.FilePath, plan: Plan, run: Run) -> None:
-    with _files.writing_text(path) as file:
+def write_trace(path: FilePath, plan: ReplayPlan, run: Run) -> None:
+    with _writer.writing_text(path) as file:
         file.write(
             f'{{"format_version": {TRACE_VERSION}, "displayTimeUnit": "ms", "traceEvents": ['
         )
@@ -67,7 +69,7 @@ def write_trace(path: _files.FilePath, plan: Plan, run: Run) -> None:
         file.write("\n]}\n")
 
 
-def _events(plan: Plan, run: Run) -> Iterator[dict[str, Any]]:
+def _events(plan: ReplayPlan, run: Run) -> Iterator[dict[str, Any]]:
     for rank, timeline in enumerate(run.timelines):
         lane = {"pid": rank, "tid": rank}
         name = f"rank {rank} on {run.hosts[rank]}"
@@ -86,9 +88,9 @@ def _events(plan: Plan, run: Run) -> Iterator[dict[str, Any]]:
                 yield {"ph": "X", **event, "ts": start, "dur": length, "args": args}
 
 
-def write_plot(path: _files.FilePath, report: dict[str, Any]) -> None:
-    _figures.check(path)
-    from matplotlib.figure import Figure
+def write_plot(path: FilePath, report: dict[str, Any]) -> None:
+    check_plot(path)
+    from matplotlib.figure import Figure  # pyplot would look for a display
 
     curves: dict[str, list[dict[str, Any]]] = {}
     for line in report["table"]:
@@ -108,4 +110,21 @@ def write_plot(path: _files.FilePath, report: dict[str, Any]) -> None:
             axes.set_yscale("log")
     if curves:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
-    _figures.save(figure, path)
+    save_figure(figure, path)
+
+
+def check_plot(path: FilePath) -> None:
+    """Fails before any work, if it can tell that drawing would."""
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise ValueError(
+            f"cannot draw {shown(path)}. End the name with one of {', '.join(_SUFFIXES)}."
+        )
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise ImportError("a plot needs matplotlib. Run `pip install matplotlib`.") from None
+
+
+def save_figure(figure: Any, path: FilePath) -> None:
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=110)

@@ -8,15 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from dtensor_cp.replay._row import COLLECTIVES, TRANSFERS
-from dtensor_cp.replay._schedule import Schedule
-from dtensor_cp.replay._steps import peer_stage
+from dtensor_cp.replay._steps import StageSchedule, peer_stage
 from dtensor_cp.replay._topology import Topology
 
 Place = tuple[int, int]  # a stage, and a step of it
 
 
 def check_matching(
-    schedules: Sequence[Schedule], topology: Topology, where: Callable[[int, int, str], str]
+    schedules: Sequence[StageSchedule], topology: Topology, where: Callable[[int, int, str], str]
 ) -> None:
     if topology.pp > 1:
         _Walk(schedules, topology, where).run()
@@ -25,7 +24,7 @@ def check_matching(
 class _Walk:
     def __init__(
         self,
-        schedules: Sequence[Schedule],
+        schedules: Sequence[StageSchedule],
         topology: Topology,
         where: Callable[[int, int, str], str],
     ) -> None:

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from itertools import islice
 
 from dtensor_cp.replay._matching import check_matching
-from dtensor_cp.replay._row import COLLECTIVES, FieldError, Row
-from dtensor_cp.replay._schedule import Schedule
-from dtensor_cp.replay._steps import Options, Resolver, Step
+from dtensor_cp.replay._row import COLLECTIVES, GATHERS, SCATTERS, FieldError, Row
+from dtensor_cp.replay._steps import ReplayOptions, ResolvedRow, Resolver, StageSchedule
 from dtensor_cp.replay._topology import Topology
 from dtensor_cp.replay._workload import Workload
 
 MAX_BUFFER_BYTES = 64 * 2**30  # of one rank
+# How often the other ranks' parts of a message pass over a rank's link.
+PASSES = {"all_reduce": 2, "all_to_all": 1, **dict.fromkeys((*GATHERS, *SCATTERS), 1)}
+LARGE_ENOUGH = 2**18
 
 
 def default_sizes(workload: Workload, cp: int | None, pp: int | None) -> tuple[int, int]:
@@ -32,8 +34,8 @@ def in_units(size: float) -> str:
     return f"{size:.4g} PiB"
 
 
-class Plan:
-    def __init__(self, workload: Workload, topology: Topology, options: Options) -> None:
+class ReplayPlan:
+    def __init__(self, workload: Workload, topology: Topology, options: ReplayOptions) -> None:
         if len(workload.stages) not in (1, topology.pp):
             raise ValueError(
                 f"the workload has {len(workload.stages)} pipeline stages, but pp is "
@@ -57,8 +59,8 @@ class Plan:
                 self.too_large(self.buffer_bytes, MAX_BUFFER_BYTES, "a rank's buffers", limit)
             )
 
-    def _schedule(self, rows: Sequence[Row], stage: int) -> Schedule:
-        known: dict[int, Step | None] = {}
+    def _schedule(self, rows: Sequence[Row], stage: int) -> StageSchedule:
+        known: dict[int, ResolvedRow | None] = {}
         for i, row in enumerate(rows):
             if id(row) not in known:
                 try:
@@ -68,9 +70,9 @@ class Plan:
                     raise ValueError(f"{where}: {error.problem}.") from None
                 if step is not None and row.operation in COLLECTIVES:
                     self._note_differences(step, self._resolver.group_size(row, stage))
-        return Schedule(rows, [known[id(row)] for row in rows])
+        return StageSchedule(rows, [known[id(row)] for row in rows])
 
-    def _note_differences(self, step: Step, size: int) -> None:
+    def _note_differences(self, step: ResolvedRow, size: int) -> None:
         row, notes = step.row, self._differences
         if row.group == "embedding" and size == 1 and self.topology.pp > 1:
             if not self.topology.shares_embedding:
@@ -88,7 +90,7 @@ class Plan:
             f"group sizes differ from the workload's: {'; '.join(islice(self._differences, 12))}."
         )
 
-    def schedule_of(self, rank: int) -> Schedule:
+    def schedule_of(self, rank: int) -> StageSchedule:
         return self.schedules[self.topology.stage_of(rank)]
 
     def where(self, stage: int, step: int, field: str) -> str:
@@ -122,7 +124,7 @@ class Plan:
         return digest
 
 
-def _essence(step: Step) -> bytes:
+def _essence(step: ResolvedRow) -> bytes:
     row = step.row
     what = row.operation, row.group, row.subgroup, row.direction, row.overlap, row.wait_after
     return repr((what, step.root, step.inputs, step.gemm, hash(row.splits or ()))).encode()
@@ -133,3 +135,27 @@ def _first_iterations(rows: Sequence[Row], iterations: int | None) -> Sequence[R
         return rows
     ends = [i + 1 for i, row in enumerate(rows) if row.operation == "epoch_end"]
     return rows[: ends[iterations]] if iterations < len(ends) else rows
+
+
+def is_usable(step: ResolvedRow) -> bool:
+    return step.row.operation in PASSES and step.members > 1 and not step.row.overlap
+
+
+def check_usable(plan: ReplayPlan) -> None:
+    if plan.options.check:
+        raise ValueError("the check distorts times, so no profile fits them. Leave it out.")
+    steps = (step for schedule in plan.schedules for step in set(schedule.steps))
+    if not any(is_usable(step) and _travelling(step) >= LARGE_ENOUGH for step in steps):
+        raise ValueError(
+            "a profile needs a blocking all-to-all, all-reduce, all-gather or reduce-scatter of "
+            f"{LARGE_ENOUGH // 2**10} KiB or more between ranks, and this replay has none. Raise "
+            "--scale, or run `dtensor-cp calibrate`, which has a workload of its own."
+        )
+
+
+def _travelling(step: ResolvedRow) -> int:
+    """The step's size, less the share that uneven splits keep at home."""
+    splits = step.row.splits
+    if splits is None or not step.size:
+        return step.size
+    return step.size * max(sum(line) - line[i] for i, line in enumerate(splits)) // step.row.size

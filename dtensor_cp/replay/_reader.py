@@ -1,17 +1,23 @@
-"""Finds the sections, headers and rows of a workload file."""
+"""Reads a workload file, within its limits: finds its sections, headers and rows."""
 
+import codecs
 import csv
 import difflib
+import gzip
+import io
 import re
 import sys
+import zlib
 from array import array
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
 
-from dtensor_cp.replay import _files
+from dtensor_cp._core.files import FilePath, shown
 from dtensor_cp.replay._cells import (
     AICB_COLUMNS,
     FORMAT_VERSION,
@@ -28,6 +34,9 @@ _MEASURED = ("_elapsed_time", "algbw", "busbw")
 _MAY_BE_CUT = ("algbw", "busbw", "count", *OUR_COLUMNS)
 _END = "\x1a"  # DOS's end of file, which counts as blank
 _CACHED_ROWS = 2**14  # equal rows share one object, which keeps long files small
+MAX_BYTES = 512 * 2**20
+MAX_LINES = 5_000_000
+_PICKLES = (*(b"\x80" + bytes([protocol]) for protocol in range(2, 6)), b"ccopy_reg\n", b"(lp0\n")
 
 
 @dataclass
@@ -43,16 +52,16 @@ class _IsLog(Exception):
     """The file turns out to be a result log, whose times are in another unit."""
 
 
-def read(path: _files.FilePath) -> list[Section]:
-    name = _files.shown(path)
-    limit = csv.field_size_limit(_files.MAX_BYTES)  # a matrix is one cell
+def read(path: FilePath) -> list[Section]:
+    name = shown(path)
+    limit = csv.field_size_limit(MAX_BYTES)  # a matrix is one cell
     try:
-        with _files.reading(path) as text:
+        with _reading(path) as text:
             delimiter = _delimiter(text, name)
             try:
-                sections = _Reader(name, delimiter, is_log=False).read(text)
+                sections = _SectionReader(name, delimiter, is_log=False).read(text)
             except _IsLog:
-                sections = _Reader(name, delimiter, is_log=True).read(text)
+                sections = _SectionReader(name, delimiter, is_log=True).read(text)
     finally:
         csv.field_size_limit(limit)
     for section in sections:
@@ -126,7 +135,7 @@ class _Header:
         return cells + [""] * (self.width - len(cells))
 
 
-class _Reader:
+class _SectionReader:
     def __init__(self, name: str, delimiter: str, is_log: bool) -> None:
         self._name, self._delimiter, self._is_log = name, delimiter, is_log
         self._parser = RowParser(delimiter, is_log)
@@ -245,3 +254,52 @@ class _Reader:
         return ValueError(
             f"{self._name}, line {line}, column {error.field}: {error.problem}.{found}"
         )
+
+
+@contextmanager
+def _reading(path: FilePath) -> Iterator[IO[str]]:
+    """The file as text that can be rewound. Bytes that do not decode become lone surrogates."""
+    with open(path, "rb") as file:
+        data: Any = file if file.seekable() else io.BytesIO(file.read(MAX_BYTES + 1))
+        if _start_of(data).startswith(b"\x1f\x8b"):
+            data = gzip.GzipFile(fileobj=data, mode="rb")
+        try:
+            start = _start_of(data)
+            _check_kind(start, path)
+            _check_size(data, shown(path))
+            wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            encoding = "utf-16" if wide else "utf-8-sig"
+            with io.TextIOWrapper(data, encoding, "surrogateescape", newline="") as text:
+                yield text
+        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+            raise ValueError(f"{shown(path)} is damaged or cut short: {error}.") from None
+
+
+def _start_of(data: IO[bytes]) -> bytes:
+    start = data.read(16)
+    data.seek(0)
+    return start
+
+
+def _check_kind(start: bytes, path: FilePath) -> None:
+    if start.startswith(_PICKLES) or Path(path).suffix.lower() in (".pkl", ".pickle"):
+        raise ValueError(
+            f"{shown(path)} is a pickle, which could run any code if it were loaded. "
+            "Use the CSV file that AICB writes beside it."
+        )
+    if start.startswith(b"PK\x03\x04"):
+        raise ValueError(f"{shown(path)} is a spreadsheet or a zip archive. Save it as CSV.")
+
+
+def _check_size(data: IO[bytes], name: str) -> None:
+    """Counting is far quicker than parsing, so a file that is too large costs little."""
+    size = feeds = returns = 0
+    while chunk := data.read(2**20):
+        size += len(chunk)
+        feeds, returns = feeds + chunk.count(b"\n"), returns + chunk.count(b"\r")
+        if size > MAX_BYTES or max(feeds, returns) > MAX_LINES:
+            raise ValueError(
+                f"{name} is past the limit of {MAX_BYTES // 2**20} MiB of text or "
+                f"{MAX_LINES:,} lines. Keep fewer iterations in it."
+            )
+    data.seek(0)

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from dtensor_cp import _compat
-from dtensor_cp.replay._clock import clock_for
-from dtensor_cp.replay._merge import Event
 from dtensor_cp.replay._topology import divided
+from dtensor_cp.replay._world import clock_for
+
+Event = dict[str, Any]
 
 # For each of torch's operators: our operation, and the argument whose bytes are the row's size.
 _OPERATIONS = {
@@ -33,7 +34,7 @@ _OPERATIONS = {
 }
 
 
-class Recorder:
+class CollectiveRecorder:
     def __init__(self, ranks: list[int], device: torch.device) -> None:
         self._index = {rank: i for i, rank in enumerate(ranks)}
         self._events: list[Event] = []

@@ -2,9 +2,9 @@
 
 import warnings
 
-from dtensor_cp.replay._plan import Plan, default_sizes
+from dtensor_cp.replay._plan import ReplayPlan, default_sizes
 from dtensor_cp.replay._result import Result
-from dtensor_cp.replay._steps import Options
+from dtensor_cp.replay._steps import ReplayOptions
 from dtensor_cp.replay._topology import Topology
 from dtensor_cp.replay._workload import Workload
 
@@ -55,9 +55,9 @@ def replay(
         raise TypeError("replay takes a Workload. For a file, pass Workload.load(path).")
     cp, pp = default_sizes(workload, cp, pp)
 
-    def make_plan(ranks: int) -> Plan:
-        options = Options(float(scale), iterations, compute, overlap_backward, check)
-        return Plan(workload, Topology(ranks, tp, cp, ep, pp), options)
+    def make_plan(ranks: int) -> ReplayPlan:
+        options = ReplayOptions(float(scale), iterations, compute, overlap_backward, check)
+        return ReplayPlan(workload, Topology(ranks, tp, cp, ep, pp), options)
 
     if dry_run:
         plan = make_plan(tp * cp * ep * pp if world_size is None else world_size)

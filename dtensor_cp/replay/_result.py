@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from dtensor_cp.replay import _exports, _files, _summary, _timeline
-from dtensor_cp.replay._plan import Plan
-from dtensor_cp.replay._text import as_text
+from dtensor_cp._core.files import FilePath
+from dtensor_cp.replay import _exports, _report, _timeline, _writer
+from dtensor_cp.replay._plan import ReplayPlan
 from dtensor_cp.replay._timeline import Measurement, Run
 
 
@@ -22,7 +22,7 @@ class Result:
     [(3, 2048)]
     """
 
-    def __init__(self, plan: Plan, run: Run | None) -> None:
+    def __init__(self, plan: ReplayPlan, run: Run | None) -> None:
         self._plan, self._maybe_run = plan, run
 
     @property
@@ -39,12 +39,12 @@ class Result:
     @property
     def iteration_seconds(self) -> list[float]:
         """Each iteration's time, on the rank where it took longest."""
-        return _summary.iteration_seconds(self._run)
+        return _report.iteration_seconds(self._run)
 
     @property
     def slowest_rank(self) -> int:
         """The rank that computed longest or, with no computation, that communicated longest."""
-        return _summary.slowest(_summary.rank_seconds(self._run))
+        return _report.slowest(_report.rank_seconds(self._run))
 
     def measurements(self, rank: int | None = None) -> Iterator[Measurement]:
         """Each row that ``rank`` ran, in order. By default, those of one rank after another."""
@@ -55,24 +55,24 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The report, as ``dtensor-cp replay --json`` prints it."""
-        return _summary.document(self._plan, self._maybe_run)
+        return _report.document(self._plan, self._maybe_run)
 
-    def save_json(self, path: _files.FilePath) -> None:
+    def save_json(self, path: FilePath) -> None:
         """Writes `to_dict`."""
-        with _files.writing_text(path) as file:
+        with _writer.writing_text(path) as file:
             file.write(json.dumps(self.to_dict(), indent=2) + "\n")
 
-    def save_csv(self, path: _files.FilePath) -> None:
+    def save_csv(self, path: FilePath) -> None:
         """Writes AICB's result log, in its units, for the first rank of each stage."""
         _exports.write_log(path, self._plan, self._run)
 
-    def save_trace(self, path: _files.FilePath) -> None:
+    def save_trace(self, path: FilePath) -> None:
         """Writes a Chrome trace with a lane for each rank."""
         _exports.write_trace(path, self._plan, self._run)
 
-    def save_plot(self, path: _files.FilePath) -> None:
+    def save_plot(self, path: FilePath) -> None:
         """Draws bandwidth against size, as ``.png``, ``.svg`` or ``.pdf``. Needs matplotlib."""
-        _exports.write_plot(path, _summary.document(self._plan, self._run))
+        _exports.write_plot(path, _report.document(self._plan, self._run))
 
     def __str__(self) -> str:
-        return as_text(self.to_dict())
+        return _report.as_text(self.to_dict())

@@ -2,11 +2,10 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any, NoReturn
-
-from dtensor_cp.replay._splits import Splits
 
 GATHERS = ("all_gather", "all_gather_into_tensor")
 SCATTERS = ("reduce_scatter", "reduce_scatter_tensor")
@@ -16,6 +15,7 @@ OPERATIONS = (*COLLECTIVES, *TRANSFERS, "computation", "epoch_end")
 GROUPS = ("tp", "cp", "dp", "pp", "ep", "ep_tp", "ep_dp", "embedding", "all")
 MAX_SECONDS = 3600
 _SUBGROUP = re.compile(r"(block|stride):[1-9][0-9]{0,8}")
+MAX_MEMBERS = 4096
 
 
 class FieldError(ValueError):
@@ -25,6 +25,55 @@ class FieldError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}."
+
+
+class Splits(tuple[tuple[int, ...], ...]):
+    """A square matrix that has been validated. Many rows may share one, so its hash is kept."""
+
+    _hash: int
+
+    def __new__(cls, lines: Any) -> "Splits":
+        if isinstance(lines, cls):
+            return lines
+        lines = lines.tolist() if hasattr(lines, "tolist") else lines
+        self = super().__new__(cls, map(_integers, lines))
+        if not self or any(len(line) != len(self) for line in self):
+            raise ValueError("needs a square matrix, with a line and a column for each member")
+        if min(map(min, self)) < 0:
+            raise ValueError("a size is negative")
+        self._hash = tuple.__hash__(self)
+        return self
+
+    @classmethod
+    def of(cls, sizes: Mapping[tuple[int, int], int], members: int) -> "Splits":
+        """From our own sizes for each (sender, receiver). A ring's many matrices share lines.
+
+        >>> Splits.of({(0, 1): 8}, 2)
+        ((0, 8), (0, 0))
+        """
+        entries: list[list[tuple[int, int]]] = [[] for _ in range(members)]
+        for (sender, receiver), size in sizes.items():
+            entries[sender].append((receiver, size))
+        self = tuple.__new__(cls, (_line(tuple(own), members) for own in entries))
+        self._hash = tuple.__hash__(self)
+        return self
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@lru_cache(maxsize=2 * MAX_MEMBERS)
+def _line(entries: tuple[tuple[int, int], ...], members: int) -> tuple[int, ...]:
+    line = [0] * members
+    for receiver, size in entries:
+        line[receiver] = size
+    return tuple(line)
+
+
+def _integers(line: Iterable[int]) -> tuple[int, ...]:
+    if isinstance(line, tuple) and set(map(type, line)) <= {int}:
+        return line  # equal lines stay shared
+    return tuple(map(operator.index, line))
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from dtensor_cp.replay import _world
-from dtensor_cp.replay._calls import Binder, Call
+from dtensor_cp.replay._calls import Binder, BoundRow
 from dtensor_cp.replay._check import Checker
-from dtensor_cp.replay._clock import clock_for
-from dtensor_cp.replay._plan import Plan, in_units
+from dtensor_cp.replay._plan import ReplayPlan, in_units
 from dtensor_cp.replay._result import Result
 from dtensor_cp.replay._timeline import Run, Timeline
+from dtensor_cp.replay._world import clock_for
 
 # Of free memory. gloo makes copies of a message as it works.
 _USABLE = {"cpu": 0.5, "cuda": 0.9}
@@ -30,7 +30,7 @@ class DeliveryError(RuntimeError):
 
 
 def run(
-    plan: Plan | ValueError,
+    plan: ReplayPlan | ValueError,
     device: torch.device,
     progress: Callable[[int, int], None] | None = None,
     updates: int = 1,
@@ -57,7 +57,7 @@ def run(
 
 
 def _walk(
-    calls: list[Call],
+    calls: list[BoundRow],
     waits: dict[int, list[int]],
     checker: Checker | None,
     device: torch.device,
@@ -90,10 +90,10 @@ def _walk(
     return clock.read()
 
 
-def _agree(plan: Plan | ValueError, device: torch.device) -> tuple[Plan, list[str]]:
+def _agree(plan: ReplayPlan | ValueError, device: torch.device) -> tuple[ReplayPlan, list[str]]:
     """Sees that all ranks have the same plan, and room for it. Also returns each rank's host."""
     mine: dict[str, Any] = {"host": socket.gethostname(), "free": _world.free_memory(device)}
-    mine |= {"digest": plan.digest()} if isinstance(plan, Plan) else {"error": str(plan)}
+    mine |= {"digest": plan.digest()} if isinstance(plan, ReplayPlan) else {"error": str(plan)}
     ranks = _world.gather(mine, device)
     if isinstance(plan, ValueError):
         raise plan
@@ -120,7 +120,7 @@ def _agree(plan: Plan | ValueError, device: torch.device) -> tuple[Plan, list[st
     return plan, [theirs["host"] for theirs in ranks]
 
 
-def _raise_if_wrong(plan: Plan, reports: list[Any]) -> None:
+def _raise_if_wrong(plan: ReplayPlan, reports: list[Any]) -> None:
     firsts = [(first[0], rank) for rank, (count, first) in enumerate(reports) if count]
     if firsts:
         i, rank = min(firsts)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from dtensor_cp.replay._plan import Plan
+from dtensor_cp.replay._plan import ReplayPlan
 from dtensor_cp.replay._row import TRANSFERS, Row
-from dtensor_cp.replay._schedule import Schedule
-from dtensor_cp.replay._steps import ELEMENT_BYTES, Step
+from dtensor_cp.replay._steps import ELEMENT_BYTES, ResolvedRow, StageSchedule
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +43,7 @@ class Measurement:
     blocked: float
 
 
-class _Times(NamedTuple):
+class _StepTimes(NamedTuple):
     start: "array[float]"
     seconds: "array[float]"
     blocked: "array[float]"
@@ -53,12 +52,12 @@ class _Times(NamedTuple):
 class Timeline:
     """One rank's marks, read on first use: most ranks never look at their result."""
 
-    def __init__(self, schedule: Schedule, marks: Sequence[float]) -> None:
+    def __init__(self, schedule: StageSchedule, marks: Sequence[float]) -> None:
         self.schedule, self._marks = schedule, marks
 
     @cached_property
-    def times(self) -> _Times:
-        start, seconds, blocked = times = _Times(array("d"), array("d"), array("d"))
+    def times(self) -> _StepTimes:
+        start, seconds, blocked = times = _StepTimes(array("d"), array("d"), array("d"))
         marks, steps = iter(self._marks), self.schedule.steps
         for i in range(len(steps)):
             start.append(next(marks))
@@ -91,7 +90,7 @@ class Run:
             object.__setattr__(self, name, "".join(getattr(self, name)))
 
 
-def measurements(plan: Plan, timeline: Timeline, rank: int) -> Iterator[Measurement]:
+def measurements(plan: ReplayPlan, timeline: Timeline, rank: int) -> Iterator[Measurement]:
     schedule, (start, seconds, blocked) = timeline.schedule, timeline.times
     sizes = {step: _size_on(plan, step, rank) for step in set(schedule.steps)}
     for iteration, steps in ((None, schedule.initialisation), *enumerate(schedule.iterations)):
@@ -101,7 +100,7 @@ def measurements(plan: Plan, timeline: Timeline, rank: int) -> Iterator[Measurem
             yield Measurement(rank, step.row, iteration, *what, start[i], seconds[i], blocked[i])
 
 
-def _size_on(plan: Plan, step: Step, rank: int) -> int:
+def _size_on(plan: ReplayPlan, step: ResolvedRow, rank: int) -> int:
     if step.row.splits is None:
         return step.size
     sent = step.row.splits[plan.topology.members(rank, step.row.group or "cp").index(rank)]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from dtensor_cp._core.files import FilePath
 from dtensor_cp.replay import _reader, _writer
 from dtensor_cp.replay._cells import column_of
-from dtensor_cp.replay._files import FilePath
 from dtensor_cp.replay._row import Row
 
 

@@ -1,9 +1,12 @@
-"""The job's process groups, and what its ranks tell each other before and after a run.
+"""What a replay needs of the live job: its device, clock, free memory and process groups.
 
 Only tensors travel, because torch's object collectives need numpy and unpickle what arrives.
 """
 
 import json
+import time
+from array import array
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,10 +16,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from dtensor_cp.replay._plan import Plan
+from dtensor_cp.replay._plan import ReplayPlan
 from dtensor_cp.replay._topology import Parts
 
 Groups = dict[tuple[str | None, str | None], dist.ProcessGroup]
+_PENDING_EVENTS = 4096
 
 
 def device_of(group: dist.ProcessGroup | None = None) -> torch.device:
@@ -62,7 +66,7 @@ def free_memory(device: torch.device) -> int | None:
 
 
 @contextmanager
-def process_groups(plan: Plan, device: torch.device) -> Iterator[Groups]:
+def process_groups(plan: ReplayPlan, device: torch.device) -> Iterator[Groups]:
     """This rank's group for each kind that any stage uses. Kinds with the same ranks share one."""
     rows = {
         step.row for schedule in plan.schedules for step in set(schedule.steps) if step.row.group
@@ -97,3 +101,50 @@ def _build(
     mesh = DeviceMesh(device.type, list(map(list, parts)), mesh_dim_names=("groups", "members"))
     created += mesh.get_all_groups()
     return mesh.get_group("members")
+
+
+class HostClock:
+    def __init__(self) -> None:
+        self._times = array("d")
+
+    def mark(self) -> None:
+        self._times.append(time.perf_counter())
+
+    def read(self) -> "array[float]":
+        """Each mark's seconds since the first."""
+        return array("d", (mark - self._times[0] for mark in self._times))
+
+
+class CudaClock(HostClock):
+    """Reads events long after they were recorded, so that the host does not wait for the GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._pending: deque[Any] = deque()
+        self._last: Any = None
+
+    def mark(self) -> None:
+        spare = self._settle() if len(self._pending) >= _PENDING_EVENTS else None
+        event = torch.cuda.Event(enable_timing=True) if spare is None else spare
+        event.record(torch.cuda.current_stream(self._device))
+        self._pending.append(event)
+
+    def _settle(self) -> Any:
+        """Reads the oldest event. Returns the one before it, which is then free."""
+        previous, self._last = self._last, self._pending.popleft()
+        self._last.synchronize()
+        if previous is None:
+            self._times.append(0.0)
+        else:  # from neighbour to neighbour, as the result is a float32
+            self._times.append(self._times[-1] + previous.elapsed_time(self._last) / 1e3)
+        return previous
+
+    def read(self) -> "array[float]":
+        while self._pending:
+            self._settle()
+        return self._times
+
+
+def clock_for(device: torch.device) -> HostClock:
+    return CudaClock(device) if device.type == "cuda" else HostClock()

@@ -1,24 +1,28 @@
 """Writes rows as AICB's CSV, with our columns only where a row needs them."""
 
 import csv
-from collections.abc import Sequence
-from typing import Any
+import gzip
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Any
 
-from dtensor_cp.replay import _files
+from dtensor_cp._core.files import FilePath, replacing
 from dtensor_cp.replay._cells import AICB_COLUMNS, FORMAT_VERSION, FORMULA, OUR_COLUMNS
 from dtensor_cp.replay._row import Row
-from dtensor_cp.replay._splits import Encoder
 
 Measured = tuple[float, float, float]  # a log's milliseconds, algbw and busbw
 
 
 def write(
-    path: _files.FilePath,
+    path: FilePath,
     stages: Sequence[Sequence[Row]],
     measured: Sequence[Sequence[Measured]] | None = None,
 ) -> None:
     extended = any(_needs_our_columns(row) for rows in stages for row in rows)
-    with _files.writing_text(path) as file:
+    with writing_text(path) as file:
         writer = csv.writer(file, lineterminator="\n")
         if extended:
             file.write(f"[dtensor_cp workload version {FORMAT_VERSION}]\n")
@@ -26,7 +30,7 @@ def write(
             if len(stages) > 1:
                 file.write(f"[pp_stage{stage}]\n")
             writer.writerow(AICB_COLUMNS + OUR_COLUMNS if extended else AICB_COLUMNS)
-            encoder = Encoder()
+            encoder = _ListEncoder()
             for i, row in enumerate(rows):
                 cells = _aicb_cells(row, measured[stage][i] if measured else None)
                 writer.writerow(cells + _our_cells(row, encoder) if extended else cells)
@@ -67,7 +71,39 @@ def _as_text(label: str) -> str:
     return f"'{label}" if FORMULA.match(label) else label
 
 
-def _our_cells(row: Row, encoder: Encoder) -> list[str]:
+def _runs_text(values: Iterable[int]) -> str:
+    """
+    >>> _runs_text([0, 0, 0, 4096, 0])
+    '0*3 4096 0'
+    """
+    runs = ((value, len(list(run))) for value, run in groupby(values))
+    return " ".join(f"{value}*{count}" if count > 1 else f"{value}" for value, count in runs)
+
+
+class _ListEncoder:
+    """Spells a matrix out the first time, and gives only its name from then on."""
+
+    def __init__(self) -> None:
+        self._names: dict[Sequence[Sequence[int]], str] = {}
+        # By identity, which is far quicker than by value. The rows keep their lists alive.
+        self._texts: dict[int, str] = {}
+
+    def matrix(self, splits: Sequence[Sequence[int]]) -> str:
+        if splits in self._names:
+            return self._names[splits]
+        name = self._names[splits] = f"m{len(self._names) + 1}"
+        return f"{name}: {' / '.join(self._text(line, line) for line in splits)}"
+
+    def nanoseconds(self, seconds: Sequence[float]) -> str:
+        return self._text(seconds, (round(one * 1e9) for one in seconds))
+
+    def _text(self, source: object, values: Iterable[int]) -> str:
+        if id(source) not in self._texts:
+            self._texts[id(source)] = _runs_text(values)
+        return self._texts[id(source)]
+
+
+def _our_cells(row: Row, encoder: _ListEncoder) -> list[str]:
     times = row.seconds if isinstance(row.seconds, Sequence) else ()
     return [
         row.subgroup or "",
@@ -75,3 +111,13 @@ def _our_cells(row: Row, encoder: Encoder) -> list[str]:
         "" if row.wait_after is None else str(row.wait_after),
         encoder.nanoseconds(times),
     ]
+
+
+@contextmanager
+def writing_text(path: FilePath) -> Iterator[IO[str]]:
+    """Atomically, in UTF-8, and compressed if the name ends in ``.gz``."""
+    with replacing(path) as temporary, open(temporary, "wb") as file:
+        zipped = Path(path).suffix.lower() == ".gz"
+        data: Any = gzip.GzipFile("", "wb", fileobj=file, mtime=0) if zipped else file
+        with io.TextIOWrapper(data, "utf-8", "backslashreplace", newline="") as text:
+            yield text

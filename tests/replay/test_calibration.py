@@ -11,7 +11,7 @@ from dtensor_cp import Profile
 from dtensor_cp._cli.main import main
 from dtensor_cp.replay import Result, Row, Workload, calibrate, replay
 from dtensor_cp.replay._calibration import kernel
-from dtensor_cp.replay._calibration.links import fit_links
+from dtensor_cp.replay._calibration.fitting import fit_links
 from dtensor_cp.replay._timeline import Run, Timeline
 
 CPU, GPU = Profile.typical("cpu"), Profile.typical("cuda")
@@ -75,7 +75,7 @@ def test_the_kernels_cases_set_its_costs_apart():
     truth = replace(GPU, **costs, latency=1e-30, bandwidth=1e30)
     times = [(case, case.predicted(truth, 4)) for case in kernel.cases(2048)]
     fitted = kernel.fit_kernel(times, 4, GPU)
-    unseen = kernel.Case(times[0][0].mask, 900, 9, 3, 80)
+    unseen = kernel.KernelCase(times[0][0].mask, 900, 9, 3, 80)
     free = replace(fitted, latency=1e-30, bandwidth=1e30)
     assert unseen.predicted(free, 4) == pytest.approx(unseen.predicted(truth, 4), rel=0.02)
     assert {name: getattr(fitted, name) for name in costs} == pytest.approx(costs, rel=0.15)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from dtensor_cp.replay import Row, Workload, _files
+from dtensor_cp.replay import Row, Workload, _reader, _writer
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 HEADER = "comm_type,comm_group,comm_group_size,msg_size,stage,dst,src,additional,_elapsed_time,algbw,busbw,count"
@@ -149,7 +149,7 @@ def test_other_files_are_refused(load, content, message):
 
 
 def test_the_limit_counts_unpacked_bytes(load, monkeypatch):
-    monkeypatch.setattr(_files, "MAX_BYTES", len(SAVED_AS["gzip"]) + 1)
+    monkeypatch.setattr(_reader, "MAX_BYTES", len(SAVED_AS["gzip"]) + 1)
     with pytest.raises(ValueError, match="past the limit"):
         load(SAVED_AS["gzip"])
 
@@ -219,7 +219,7 @@ def test_a_label_stays_text(tmp_path, label):
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     (path := tmp_path / "w.csv").write_text("old")
-    with pytest.raises(KeyError), _files.writing_text(path) as file:
+    with pytest.raises(KeyError), _writer.writing_text(path) as file:
         file.write("new")
         raise KeyError
     assert path.read_text() == "old" and os.listdir(tmp_path) == ["w.csv"]

@@ -32,7 +32,7 @@ _RATES = ("attention_flops", "memory_bandwidth")
 _TIMES = ("score_time", "call_time", "setup_time", "message_time")
 
 
-class Case(NamedTuple):
+class KernelCase(NamedTuple):
     mask: Mask
     length: int
     heads: int
@@ -47,24 +47,26 @@ class Case(NamedTuple):
         return estimate(tiles, layout, layout, shape, schedule, profile).seconds
 
 
-def cases(long: int) -> list[Case]:
+def cases(long: int) -> list[KernelCase]:
     """They set the six costs apart. Most lengths are ragged, since kernels favour round ones."""
     causal = masks.causal()
     return [
-        Case(causal, long, 4, 4, 64),
-        Case(causal, long // 2 - 29, 8, 2, 128),
-        Case(Everything(), long // 2, 8, 8, 32),
-        Case(causal, long // 4 + 90, 8, 8, 64, "ulysses"),
-        Case(causal, long // 8 + 45, 4, 4, 64),
-        Case(causal, 50, 2, 2, 64),
-        Case(masks.documents([12] * 4), 48, 2, 2, 64),
-        Case(masks.documents([411, 53, 227, 139, 610, 98, 285] * 2), 3646, 8, 4, 64),
-        Case(masks.documents([110] * 24), 2640, 1, 1, 32),
-        Case(masks.sliding_window(long // 7), long, 4, 2, 64),
+        KernelCase(causal, long, 4, 4, 64),
+        KernelCase(causal, long // 2 - 29, 8, 2, 128),
+        KernelCase(Everything(), long // 2, 8, 8, 32),
+        KernelCase(causal, long // 4 + 90, 8, 8, 64, "ulysses"),
+        KernelCase(causal, long // 8 + 45, 4, 4, 64),
+        KernelCase(causal, 50, 2, 2, 64),
+        KernelCase(masks.documents([12] * 4), 48, 2, 2, 64),
+        KernelCase(masks.documents([411, 53, 227, 139, 610, 98, 285] * 2), 3646, 8, 4, 64),
+        KernelCase(masks.documents([110] * 24), 2640, 1, 1, 32),
+        KernelCase(masks.sliding_window(long // 7), long, 4, 2, 64),
     ]
 
 
-def time_cases(device: torch.device, dtype: torch.dtype, rounds: int) -> list[tuple[Case, float]]:
+def time_cases(
+    device: torch.device, dtype: torch.dtype, rounds: int
+) -> list[tuple[KernelCase, float]]:
     """Forward plus backward: the median of the slowest rank's time."""
     long = 512
     while long < _LONGEST and timed(cases(long)[:1], device, dtype, 1)[0] < _LONG_S:
@@ -72,7 +74,7 @@ def time_cases(device: torch.device, dtype: torch.dtype, rounds: int) -> list[tu
     return list(zip(cases(long), timed(cases(long), device, dtype, rounds), strict=True))
 
 
-def fit_kernel(times: Sequence[tuple[Case, float]], itemsize: int, base: Profile) -> Profile:
+def fit_kernel(times: Sequence[tuple[KernelCase, float]], itemsize: int, base: Profile) -> Profile:
     """A cost that the times do not show stays as in ``base``."""
     rates = dict.fromkeys((*_RATES, "bandwidth", "cross_bandwidth"), 1e60)
     delays = dict.fromkeys((*_TIMES, "latency", "cross_latency", "transport_time"), 1e-60)
@@ -92,9 +94,9 @@ def _with(profile: Profile, changes: dict[str, Any]) -> Profile:
 
 
 def timed(
-    cases: Sequence[Case], device: torch.device, dtype: torch.dtype, rounds: int
+    cases: Sequence[KernelCase], device: torch.device, dtype: torch.dtype, rounds: int
 ) -> list[float]:
-    calls = [_Call(case, device, dtype) for case in cases]
+    calls = [_TimedAttention(case, device, dtype) for case in cases]
     own: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for times, call in zip(own, calls, strict=True):
@@ -103,8 +105,8 @@ def timed(
     return [median(times) for times in slowest.tolist()]
 
 
-class _Call:
-    def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
+class _TimedAttention:
+    def __init__(self, case: KernelCase, device: torch.device, dtype: torch.dtype) -> None:
         layout, rank = zigzag(case.length, _RANKS), dist.get_rank() % _RANKS
         generator = torch.Generator(device).manual_seed(0)
         options: dict[str, Any] = {"dtype": dtype, "device": device, "generator": generator}

@@ -8,16 +8,15 @@ from dataclasses import replace
 import torch
 
 from dtensor_cp._core.nodes import neighbours_per_host
-from dtensor_cp._planning.links import Traffic
+from dtensor_cp._planning.cost import Traffic
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.replay import _world
+from dtensor_cp.replay._calibration.fitting import fit_links, median_times
 from dtensor_cp.replay._calibration.kernel import fit_kernel, time_cases
-from dtensor_cp.replay._calibration.links import fit_links, median_times
-from dtensor_cp.replay._calibration.usable import LARGE_ENOUGH
+from dtensor_cp.replay._plan import LARGE_ENOUGH
 from dtensor_cp.replay._replay import replay
 from dtensor_cp.replay._result import Result
-from dtensor_cp.replay._row import Row
-from dtensor_cp.replay._splits import Splits
+from dtensor_cp.replay._row import Row, Splits
 from dtensor_cp.replay._workload import Workload
 
 PARTS = ("timing the links", "timing matrix products", "timing attention")

@@ -1,4 +1,4 @@
-"""A model's step and the ranks that take it, with the choices that the style would make."""
+"""A model's step on some ranks: the choices that the style would make, its time and its memory."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Shard
 
+from dtensor_cp._gradients import buckets
+from dtensor_cp._planning.cost import Estimate, all_reduce_seconds
 from dtensor_cp._planning.plan import Plan, plan
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.masks._builtin import Builtin
@@ -72,3 +74,49 @@ class Setup:
             + copied / profile.memory_bandwidth
             + _OPS_IN_PART * profile.call_time
         )
+
+
+def step_seconds(setup: Setup, attention: Estimate) -> dict[str, float]:
+    """Forward and backward, in parts that add up. ``attention`` is that of all layers."""
+    tokens = max(setup.plan.tokens)
+    parts = [setup.forward_seconds(part, tokens) for part in setup.parts]
+    backward = BACKWARD * sum(parts)
+    seconds = {"attention": attention.seconds, "other_layers": sum(parts) + backward}
+    seconds["recomputation"] = setup.checkpointing * (attention.forward_seconds + sum(parts[1:-1]))
+    # Attention's messages need the link, so only the other work hides the gradients' sums.
+    seconds["gradients"] = _exposed_sums(setup, backward)
+    return seconds
+
+
+def _exposed_sums(setup: Setup, hiding: float) -> float:
+    if setup.ranks == 1:
+        return 0.0
+    model, profile, itemsize = setup.model, setup.profile, setup.dtype.itemsize
+    wide, bucket = max(itemsize, 4), buckets._BUCKET_BYTES // itemsize
+    last = min(model.parameters, model.vocab * model.hidden + bucket // 2)
+    early = model.parameters - last
+    number = -(-early // bucket)
+    on_wire = number and number * all_reduce_seconds(wide * early // number, setup.ranks, profile)
+    handled = 4 * wide * early * (setup.ranks - 1) / setup.ranks
+    return (
+        wide * model.parameters / profile.memory_bandwidth
+        + max(on_wire - hiding, handled * profile.transport_time)
+        + all_reduce_seconds(wide * last, setup.ranks, profile)
+    )
+
+
+def step_bytes(setup: Setup, attention: Estimate) -> dict[str, int]:
+    """On the fullest rank. Their sum bounds the peak, since not all are held at once."""
+    model, itemsize = setup.model, setup.dtype.itemsize
+    tokens, weights = setup.batch * max(setup.plan.tokens), model.parameters * itemsize
+    saved = [part.saved_bytes for part in setup.parts]
+    if setup.checkpointing:
+        saved = [model.layers * model.hidden * itemsize, *saved[-3:]]
+    return {
+        "weights": weights,
+        "gradients": weights,
+        "optimizer": 2 * weights,  # AdamW's two moments
+        "activations": tokens * sum(saved),
+        "logits": tokens * model.vocab * (itemsize + 8),  # and two gradients in fp32
+        "messages": attention.memory,
+    }

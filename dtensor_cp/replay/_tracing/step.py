@@ -4,15 +4,12 @@ from functools import cache
 
 from dtensor_cp._decode.schedule import decoding_collectives
 from dtensor_cp._planning.cost import forward_seconds
-from dtensor_cp._planning.demand import work_above
-from dtensor_cp._planning.loads import Load
-from dtensor_cp._planning.outline import Shape
+from dtensor_cp._planning.layers import work_above
+from dtensor_cp._planning.outline import Load, Shape
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.replay._row import Row
-from dtensor_cp.replay._tracing.attention import attention_rows
-from dtensor_cp.replay._tracing.gradients import Gradients
 from dtensor_cp.replay._tracing.model import Part
-from dtensor_cp.replay._tracing.rows import Rows
+from dtensor_cp.replay._tracing.rows import GradientRows, TraceRows, attention_rows
 from dtensor_cp.replay._tracing.setup import BACKWARD, Setup
 from dtensor_cp.replay._workload import Workload
 
@@ -20,19 +17,19 @@ from dtensor_cp.replay._workload import Workload
 _CALL_CHECK_INTEGERS = 5  # a digest of the call, and one of each global generator
 
 
-def _before_forward(rows: Rows, setup: Setup) -> None:
+def _before_forward(rows: TraceRows, setup: Setup) -> None:
     rows.gather_integers("forward.check_ranks", _CALL_CHECK_INTEGERS)
     if setup.profile.device_type == "cpu":
         rows.gather_integers("forward.check_tokens", 1)
 
 
-def _after_forward(rows: Rows, setup: Setup) -> None:
+def _after_forward(rows: TraceRows, setup: Setup) -> None:
     if setup.profile.device_type == "cpu":
         rows.gather_integers("forward.check_labels", 1)
     rows.collective("all_reduce", "forward.loss", 4)
 
 
-def _after_decoding(rows: Rows, setup: Setup) -> None:
+def _after_decoding(rows: TraceRows, setup: Setup) -> None:
     rows.collective("broadcast", "forward.scores", 4 * setup.batch * setup.model.vocab)
     rows.collective("all_reduce", "forward.stopping", 4 * setup.batch)
 
@@ -44,7 +41,7 @@ def workload_of(step: list[Row], iterations: int) -> Workload:
 
 def training_step(setup: Setup) -> list[Row]:
     """Forward with the model's own loss, and backward."""
-    rows, parts, tokens = Rows(setup.ranks), setup.parts, setup.plan.tokens
+    rows, parts, tokens = TraceRows(setup.ranks), setup.parts, setup.plan.tokens
     by_mask = {mask: attention_rows(setup, mask) for mask in set(setup.masks)}
     attention = {1 + 2 * layer: by_mask[mask] for layer, mask in enumerate(setup.masks)}
 
@@ -57,7 +54,7 @@ def training_step(setup: Setup) -> list[Row]:
     for index in range(len(parts)):
         forward(index, "forward")
     _after_forward(rows, setup)
-    gradients = Gradients(parts, setup.dtype.itemsize, rows)
+    gradients = GradientRows(parts, setup.dtype.itemsize, rows)
     for index in reversed(range(len(parts))):
         if setup.checkpointing and index - 1 in attention:
             forward(index - 1, "backward.recompute")
@@ -71,11 +68,11 @@ def training_step(setup: Setup) -> list[Row]:
 
 def decoding_step(setup: Setup) -> list[Row]:
     """One more token from ``generate``, with ``seq_len`` in the cache."""
-    rows, model, ranks = Rows(setup.ranks), setup.model, setup.ranks
+    rows, model, ranks = TraceRows(setup.ranks), setup.model, setup.ranks
     node = setup.profile.ranks_per_node
     node = node if ranks >= 4 and ranks % node == 0 else ranks
     state = setup.batch, model.heads, 1, model.head_dim, setup.dtype
-    merging = Rows(ranks)
+    merging = TraceRows(ranks)
     for one in decoding_collectives(*state, node, ranks // node):
         sizes = {
             (rank, peer): one.block.nbytes
@@ -104,7 +101,7 @@ def decoding_step(setup: Setup) -> list[Row]:
 
 
 def _compute(
-    rows: Rows, setup: Setup, part: Part, label: str, tokens: tuple[int, ...], scale: int = 1
+    rows: TraceRows, setup: Setup, part: Part, label: str, tokens: tuple[int, ...], scale: int = 1
 ) -> None:
     """The row also holds one GEMM with as many FLOPs as the part has on the fullest rank."""
     hidden, shapes = setup.model.hidden, None
