@@ -23,8 +23,9 @@ shape=(--dtype bfloat16 --heads 32/8 --head-dim 128)
 part demo 50 -m dtensor_cp demo
 # Most of the tests' time goes into compiling, which workers do side by side.
 TORCHINDUCTOR_COMPILE_THREADS=1 part tests 240 -m pytest -q -n auto --maxprocesses 12 --tb=short \
-    tests/test_{cuda,cuda_checks,gpu_backends,flex_kernel,decode_triton,kernels}.py \
-    tests/test_{gpu_counts,gpu_choice,attention_functions}.py
+    tests/attention/test_cuda.py tests/decode/test_{cuda_checks,decode_triton}.py \
+    tests/kernels/test_{gpu_backends,gpu_counts,flex_kernel,kernels}.py \
+    tests/cli/test_gpu_choice.py tests/integrations/test_attention_functions.py
 part attention 180 -m dtensor_cp bench --emulate 8 --seq-len 131072 --repeats 6 "${shape[@]}" \
     --mask causal packed window:4096 window:1024
 part decode 40 -m dtensor_cp bench decode --nproc 1 --seq-len 16384 131072 1048576 --repeats 9 "${shape[@]}"

@@ -65,7 +65,7 @@ MUTANTS = {
         "kernels/test_gpu_backends.py",
     ),
     "GPU: a window's upper edge is not reversed": (
-        "_kernels/sequences.py",
+        "_kernels/spans.py",
         "window, step == (1, 0))",
         "window, False)",
         "kernels/test_stage_forms.py",
@@ -131,7 +131,7 @@ MUTANTS = {
         "attention/test_attention.py",
     ),
     "tile kind: causal and full documents join": (
-        "_kernels/tiled/joining.py",
+        "_kernels/tiled/backend.py",
         "if tile.kind is not first.kind and tile.area > 1 and not is_any_kind:",
         "if False:",
         "attention/test_properties_attention.py -k joining",
@@ -155,7 +155,7 @@ MUTANTS = {
         "kernels/test_native.py -k out_of_order",
     ),
     "CPU kernel: a row with two runs of keys": (
-        "_kernels/native/table.py",
+        "_kernels/native/backend.py",
         "run_counts.max() > 1",
         "False",
         "kernels/test_native.py -k masks",

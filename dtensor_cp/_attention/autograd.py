@@ -10,8 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from dtensor_cp import _compat
 from dtensor_cp._attention import stages
+from dtensor_cp._attention.buffers import new_state, result_of
 from dtensor_cp._attention.exchange import Transport
-from dtensor_cp._attention.sums import new_state, result_of
 from dtensor_cp._attention.work import work_for
 from dtensor_cp._compat.selective import kept_or_computed
 from dtensor_cp._kernels.interface import Operands, Problem, Upstream
@@ -29,8 +29,8 @@ def attend(
     return _attention(problem, plan, transport, q, k, v, sinks, *problem.learned)
 
 
-class _Attention(torch.autograd.Function):
-    """Backward fetches remote tokens again, so that only local tensors are kept."""
+class _PlannedAttention(torch.autograd.Function):
+    """Attention that saves only local tensors: backward fetches the remote tokens again."""
 
     @staticmethod
     def forward(
@@ -43,8 +43,8 @@ class _Attention(torch.autograd.Function):
             state = new_state(q, v.size(-1), work.has_lazy_sums)
             if sinks is not None:
                 state.lse.copy_(sinks.detach()[:, None])
-            own = Operands(problem, problem.heads.query[0], q, k, v)
-            stages.forward(work, own, transport, state, saved)
+            own = Operands(problem, saved, problem.heads.query[0], q, k, v)
+            stages.forward(work, own, transport, state)
             out = result_of(state.out)
             return out if out.dtype is q.dtype else out.to(q.dtype), state.lse, (work, saved)
 
@@ -60,7 +60,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
-            return once_differentiable(_Attention.backward)(ctx, grad_out, grad_lse)
+            return once_differentiable(_PlannedAttention.backward)(ctx, grad_out, grad_lse)
         *saved, sinks = ctx.saved_tensors[:6]
         q, k, v, out, lse = map(Tensor.detach, saved)
         problem, transport, work, kept = ctx.call
@@ -72,14 +72,14 @@ class _Attention(torch.autograd.Function):
             finite = new_rows(lse, lse.dtype) if work.has_lazy_sums else torch.empty_like(lse)
             torch.nan_to_num(lse, math.nan, math.inf, 0.0, out=finite)
             upstream = Upstream(out, finite, grad_out, grad_lse)
-            own = Operands(problem, problem.heads.query[0], q, k, v)
-            grads, d_learned = stages.backward(work, own, transport, upstream, kept)
+            own = Operands(problem, kept, problem.heads.query[0], q, k, v)
+            grads, d_learned = stages.backward(work, own, transport, upstream)
             d_sinks = _sink_gradient(sinks, upstream) if ctx.needs_input_grad[6] else None
         # Autograd rounds each gradient to its input's dtype, once.
         return None, None, None, *grads, d_sinks, *d_learned
 
 
-_attention = _compat.quick_apply(_Attention)
+_attention = _compat.quick_apply(_PlannedAttention)
 
 
 def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:

@@ -1,10 +1,14 @@
-"""Large tensors. On a CPU, faulting in a fresh one costs several times more than filling it."""
+"""Memory for a pass: its messages, and its running sums (see Note [Lazy sums]).
+
+On a CPU, faulting in a large fresh tensor costs several times more than filling it.
+"""
 
 import ctypes
+import math
 import mmap
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -14,7 +18,9 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._core.states import acc_dtype
+from dtensor_cp._core.states import acc_dtype, empty_state
+from dtensor_cp._kernels.interface import RunningState, Sum
+from dtensor_cp._kernels.triton import glue
 
 _WORTH_KEEPING = range(2**18, 2**25 + 1)  # bytes
 _WORTH_HUGE_PAGES = 2**22  # bytes; a smaller tensor may hold no whole one
@@ -63,12 +69,12 @@ def zeros_to_accumulate(like: Tensor) -> Tensor:
 
 
 def _is_in_plain_memory(tensor: Tensor) -> bool:
-    """A dispatch mode may be counting allocations, or faking them."""
+    """Whether it is a CPU tensor, and no dispatch mode counts or fakes allocations."""
     return type(tensor) is Tensor and tensor.is_cpu and not _compat.has_dispatch_modes()
 
 
 def _in_huge_pages(fresh: Tensor) -> Tensor:
-    """It is only a hint to Linux."""
+    """Asks Linux to back a large tensor with huge pages."""
     is_large = type(fresh) is Tensor and fresh.nbytes >= _WORTH_HUGE_PAGES
     if is_large and _is_in_plain_memory(fresh) and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -fresh.data_ptr() % mmap.PAGESIZE
@@ -80,3 +86,43 @@ def _in_huge_pages(fresh: Tensor) -> Tensor:
 @cache
 def _libc() -> Any:
     return ctypes.CDLL(None)
+
+
+def new_state(q: Tensor, value_size: int, is_lazy: bool) -> RunningState:
+    if not is_lazy:
+        out, lse = empty_state(q, value_size)
+        return RunningState(Sum(out), lse)
+    out = _in_order_of(q, value_size)
+    return RunningState(_lazy([out])[0], glue.new_rows(q, torch.float32).fill_(-math.inf))
+
+
+def new_gradients(tensors: Sequence[Tensor], is_lazy: bool) -> list[Sum]:
+    if not is_lazy:
+        return [Sum(zeros_to_accumulate(tensor)) for tensor in tensors]
+    return _lazy([_in_order_of(tensor, tensor.size(3)) for tensor in tensors])
+
+
+def result_of(total: Sum) -> Tensor:
+    if total.counts is not None:
+        glue.zero_the_rest(total)
+    return total.value
+
+
+def _in_order_of(like: Tensor, size: int) -> Tensor:
+    """An empty tensor in the memory order of ``like``, so the usual transpose back is free."""
+    order = [*sorted(range(3), key=like.stride, reverse=True), 3]
+    return torch.empty_permuted(
+        (*like.shape[:3], size), order, dtype=like.dtype, device=like.device
+    )
+
+
+def _lazy(values: list[Tensor]) -> list[Sum]:
+    shapes = [(*value.shape[:2], glue.aligned(value.size(2))) for value in values]
+    sizes = list(map(math.prod, shapes))
+    all_counts = values[0].new_zeros(sum(sizes), dtype=torch.int8).split(sizes)
+    sums = []
+    for value, counts, shape in zip(values, all_counts, shapes, strict=True):
+        dtype = acc_dtype(value.dtype)
+        wide = value if dtype == value.dtype else torch.empty_like(value, dtype=dtype)
+        sums.append(Sum(value, wide, counts.view(shape)))
+    return sums

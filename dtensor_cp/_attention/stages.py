@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from dtensor_cp._attention.buffers import one_pass, zeros_to_accumulate
+from dtensor_cp._attention.buffers import new_gradients, one_pass, result_of, zeros_to_accumulate
 from dtensor_cp._attention.exchange import Fetcher, Returner, Transport
 from dtensor_cp._attention.routes import Fields, Route
-from dtensor_cp._attention.sums import new_gradients, result_of
 from dtensor_cp._attention.work import RankWork
 from dtensor_cp._core.runs import put_at, select
 from dtensor_cp._core.states import acc_dtype, merge_into
@@ -17,35 +15,33 @@ from dtensor_cp._kernels.interface import Operands, RunningState, Sum, Totals, U
 
 
 @one_pass()
-def forward(
-    work: RankWork, own: Operands, transport: Transport, state: RunningState, saved: dict[Any, Any]
-) -> None:
+def forward(work: RankWork, own: Operands, transport: Transport, state: RunningState) -> None:
     """Merges into ``state`` the states of all keys that the rank's rows see."""
     work.upload.use()
     if not work.moves_queries:
         remote = Fetcher([own.k, own.v], own.q.dtype, work.routes, transport)
-        work.early.forward(own, state, saved)
-        work.late.forward(own, state, saved)
-        for i, steps in enumerate(work.remote):
-            steps.forward(Operands(*own[:3], *remote.take(i)), state, saved)
+        work.early.forward(own, state)
+        work.late.forward(own, state)
+        for i, (_, launches) in enumerate(work.remote):
+            launches.forward(Operands(*own[:4], *remote.take(i)), state)
         return
 
     remote = Fetcher([own.q], own.q.dtype, work.routes, transport)
     totals = [state.out, Sum(state.lse[..., None])]
     returner = Returner(totals, transport, _merge_replies, "returning partial outputs")
-    work.early.forward(own, state, saved)
-    for i, (steps, route) in enumerate(zip(work.remote, work.routes, strict=True)):
+    work.early.forward(own, state)
+    for i, (route, launches) in enumerate(work.remote):
         remote_queries = own._replace(q=remote.take(i)[0])
         states, (out, lse) = returner.blank(route)
-        steps.forward(remote_queries, RunningState(out, lse.value[..., 0].fill_(-math.inf)), saved)
+        launches.forward(remote_queries, RunningState(out, lse.value[..., 0].fill_(-math.inf)))
         returner.send(route, states)
-    work.late.forward(own, state, saved)
+    work.late.forward(own, state)
     returner.finish()
 
 
 @one_pass()
 def backward(
-    work: RankWork, own: Operands, transport: Transport, upstream: Upstream, saved: dict[Any, Any]
+    work: RankWork, own: Operands, transport: Transport, upstream: Upstream
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The gradients of q, k and v, and those of `Problem.learned`. It fetches the tokens again."""
     work.upload.use()
@@ -59,18 +55,18 @@ def backward(
     totals = Totals(dq, dk, dv, learned)
     returner = Returner([dq] if work.moves_queries else [dk, dv], transport)
 
-    work.early.backward(own, upstream, totals, saved)
-    for i, (steps, route) in enumerate(zip(work.remote, work.routes, strict=True)):
+    work.early.backward(own, upstream, totals)
+    for i, (route, launches) in enumerate(work.remote):
         received = remote.take(i)
         message, theirs = returner.blank(route)
         if work.moves_queries:
             q, their_upstream = _unpacked(received, own.q)
-            steps.backward(own._replace(q=q), their_upstream, totals._replace(q=theirs[0]), saved)
+            launches.backward(own._replace(q=q), their_upstream, totals._replace(q=theirs[0]))
         else:
-            remote_keys = Operands(*own[:3], *received)
-            steps.backward(remote_keys, upstream, Totals(dq, theirs[0], theirs[1], learned), saved)
+            remote_keys = Operands(*own[:4], *received)
+            launches.backward(remote_keys, upstream, Totals(dq, theirs[0], theirs[1], learned))
         returner.send(route, message)
-    work.late.backward(own, upstream, totals, saved)
+    work.late.backward(own, upstream, totals)
     returner.finish()
     return [result_of(total) for total in (dq, dk, dv)], learned
 

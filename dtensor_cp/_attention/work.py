@@ -1,9 +1,8 @@
 """A rank's plan with a backend's launches for each stage. It is made once, for all layers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from dtensor_cp import _compat
 from dtensor_cp._attention.routes import FusedRoute, Route
 from dtensor_cp._compat.profiling import in_phase
 from dtensor_cp._core.caching import sized_cache
-from dtensor_cp._core.runs import count
+from dtensor_cp._core.runs import Run, count
 from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import (
     Backend,
@@ -24,8 +23,8 @@ from dtensor_cp._kernels.interface import (
     Totals,
     Upstream,
 )
-from dtensor_cp._kernels.registry import choose_backend
-from dtensor_cp._kernels.request import Request, hardware_for, may_recur
+from dtensor_cp._kernels.registry import choose_backend, hardware_for
+from dtensor_cp._kernels.request import Request, may_recur
 from dtensor_cp._planning.rank_plan import RankPlan
 from dtensor_cp._planning.ulysses import Heads
 from dtensor_cp.masks._builtin import Builtin
@@ -33,49 +32,49 @@ from dtensor_cp.masks._builtin import Builtin
 _log = logging.getLogger("dtensor_cp")
 
 
-class _Step(NamedTuple):
-    """A launch, and its heads unless it takes all."""
-
-    launch: Launch
-    heads: tuple[slice, slice] | None  # of q, and of k and v
-
-
 @dataclass(frozen=True)
-class Steps:
+class Launches:
     """The work between two transfers."""
 
-    steps: Sequence[_Step]
+    launches: Sequence[Launch]
 
     @in_phase("tiles")
-    def forward(self, given: Operands, state: RunningState, saved: dict[Any, Any]) -> None:
-        for launch, heads in self.steps:
-            if heads is None:
-                launch.forward(given, state, saved)
-            else:
-                own = RunningState(state.out.of_heads(heads[0]), state.lse[:, heads[0]])
-                launch.forward(_of_heads(given, *heads), own, saved)
+    def forward(self, given: Operands, state: RunningState) -> None:
+        for launch in self.launches:
+            launch.forward(given, state)
 
     @in_phase("tiles backward")
-    def backward(
-        self, given: Operands, upstream: Upstream, totals: Totals, saved: dict[Any, Any]
-    ) -> None:
-        for launch, heads in self.steps:
-            if heads is None:
-                launch.backward(given, upstream, totals, saved)
-                continue
-            query, kv = heads
-            of_rows = Upstream._make(t if t is None else t[:, query] for t in upstream)
-            sums = totals.q.of_heads(query), totals.k.of_heads(kv), totals.v.of_heads(kv)
-            launch.backward(_of_heads(given, *heads), of_rows, Totals(*sums, totals.learned), saved)
+    def backward(self, given: Operands, upstream: Upstream, totals: Totals) -> None:
+        for launch in self.launches:
+            launch.backward(given, upstream, totals)
 
 
-def _of_heads(given: Operands, query: slice, kv: slice) -> Operands:
-    problem, first_head, q, k, v = given
-    return Operands(problem, first_head + query.start, q[:, query], k[:, kv], v[:, kv])
+class _OnSomeHeads(Launch):
+    """Runs a launch on a slice of the query heads and of the KV heads."""
+
+    def __init__(self, launch: Launch, query: Run, kv: Run) -> None:
+        self._launch, self._query, self._kv = launch, slice(*query), slice(*kv)
+
+    def forward(self, given: Operands, state: RunningState) -> None:
+        own = RunningState(state.out.of_heads(self._query), state.lse[:, self._query])
+        self._launch.forward(self._sliced(given), own)
+
+    def backward(self, given: Operands, upstream: Upstream, totals: Totals) -> None:
+        query, kv = self._query, self._kv
+        of_rows = Upstream._make(t if t is None else t[:, query] for t in upstream)
+        sums = totals.q.of_heads(query), totals.k.of_heads(kv), totals.v.of_heads(kv)
+        self._launch.backward(self._sliced(given), of_rows, Totals(*sums, totals.learned))
+
+    def _sliced(self, given: Operands) -> Operands:
+        q, k, v = given.q[:, self._query], given.k[:, self._kv], given.v[:, self._kv]
+        return given._replace(first_head=given.first_head + self._query.start, q=q, k=k, v=v)
 
 
 class RankWork:
-    """In backward, ``early`` hides the first fetch and ``late`` the last return."""
+    """The launches and routes of one rank's plan.
+
+    Its own tokens run in two parts: ``early`` hides the first fetch and ``late`` the last return.
+    """
 
     def __init__(
         self, plan: RankPlan, request: Request, heads: Heads, device: torch.device
@@ -87,24 +86,19 @@ class RankWork:
         self._request, self._heads = request, heads
 
         own, *remote = pairs_of(plan, request)
-        by_heads = self._steps(self._backend(own), own)
-        self.early = Steps([step for steps in by_heads for step in steps[:1]])
-        self.late = Steps([step for steps in by_heads for step in steps[1:]])
-        self.remote: list[Steps] = []
-        self.routes: list[Route] = []
+        by_heads = list(self._launches(self._backend(own), own))
+        self.early = Launches([launch for part in by_heads for launch in part[:1]])
+        self.late = Launches([launch for part in by_heads for launch in part[1:]])
+        self.remote: list[tuple[Route, Launches]] = []
         for stage, pairs in zip(plan.stages, remote, strict=True):
-            backend, keys_are_unsorted = (
-                self._backend(pairs),
-                len(stage.arrival) > 1 and not plan.moves_queries,
-            )
+            backend = self._backend(pairs)
+            keys_are_unsorted = len(stage.arrival) > 1 and not plan.moves_queries
             if backend and keys_are_unsorted and backend.reads_unsorted_keys(request, pairs):
                 pairs, stage = replace(pairs, unsorted=stage.arrival), replace(stage, arrival=())
-            self.remote.append(
-                Steps([step for steps in self._steps(backend, pairs) for step in steps])
-            )
-            self.routes.append(
-                FusedRoute(stage, request, self.upload) if is_fused else Route(stage)
-            )
+            launches = [launch for part in self._launches(backend, pairs) for launch in part]
+            route = FusedRoute(stage, request, self.upload) if is_fused else Route(stage)
+            self.remote.append((route, Launches(launches)))
+        self.routes = [route for route, _ in self.remote]
         self.upload.send()
 
     def _backend(self, pairs: Pairs) -> Backend | None:
@@ -112,24 +106,22 @@ class RankWork:
             return None
         verdict = choose_backend(self._request, pairs)
         _log.debug("Stage %d runs on %s", pairs.stage, verdict)
-        self.has_lazy_sums &= verdict.backend.takes_lazy_sums
         return verdict.backend
 
-    def _steps(self, backend: Backend | None, pairs: Pairs) -> list[list[_Step]]:
-        """For each run of heads whose groups are of one size."""
+    def _launches(self, backend: Backend | None, pairs: Pairs) -> Iterator[list[Launch]]:
+        """A stage's launches, for each run of heads whose query groups are of one size."""
         if backend is None:
-            return []
-        parts, by_heads = self._heads.parts, []
-        for query, kv in parts:
+            return
+        for query, kv in self._heads.parts:
             request = self._request._replace(heads=count((query,)), kv_heads=count((kv,)))
-            heads = None if len(parts) == 1 else (slice(*query), slice(*kv))
             launches = backend.prepare(request, pairs, self.upload)
-            by_heads.append([_Step(launch, heads) for launch in launches])
-        return by_heads
+            self.has_lazy_sums &= all(launch.takes_lazy_sums for launch in launches)
+            is_sliced = len(self._heads.parts) > 1
+            yield [_OnSomeHeads(one, query, kv) for one in launches] if is_sliced else launches
 
 
 def pairs_of(plan: RankPlan, request: Request) -> list[Pairs]:
-    """Of the rank's own tokens, and then of each stage."""
+    """The visible pairs of the rank's own tokens, and then those of each stage."""
     own = (plan.early_tiles, plan.late_tiles) if plan.stages else (plan.early_tiles,)
     result = [Pairs(0, own, plan.rows, plan.keys, request.batch, request.closed_form)]
     for i, stage in enumerate(plan.stages, start=1):
@@ -139,6 +131,7 @@ def pairs_of(plan: RankPlan, request: Request) -> list[Pairs]:
 
 
 def work_for(q: Tensor, k: Tensor, v: Tensor, problem: Problem, plan: RankPlan) -> RankWork:
+    """The cached work for a call on tensors like these."""
     batch, heads, _, head_dim = q.shape
     hardware = hardware_for(q, k, v, problem.dropout_p)
     request = Request(
@@ -155,7 +148,4 @@ def work_for(q: Tensor, k: Tensor, v: Tensor, problem: Problem, plan: RankPlan) 
     return _work(plan, request, problem.heads, q.device)
 
 
-@sized_cache(64, lambda work: work.upload.nbytes)
-@_compat.outside_modes
-def _work(plan: RankPlan, request: Request, heads: Heads, device: torch.device) -> RankWork:
-    return RankWork(plan, request, heads, device)
+_work = sized_cache(64, lambda work: work.upload.nbytes)(_compat.outside_modes(RankWork))

@@ -23,14 +23,12 @@ def ranks_per_node(ranks: Ranks, device: torch.device) -> int:
     between nodes, and say nothing of a group whose ranks are not neighbours.
     """
     if ranks.group not in _known:
-        _known[ranks.group] = _ask(ranks, device)
+        host = derive_seed(socket.gethostname())
+        hosts = _compat.outside_modes(gather_integers)([host], ranks, device)
+        _known[ranks.group] = neighbours_per_host(hosts)
     return _known[ranks.group]
 
 
-@_compat.outside_modes
-def _ask(ranks: Ranks, device: torch.device) -> int:
-    return neighbours_per_host(gather_integers([derive_seed(socket.gethostname())], ranks, device))
-
-
 def neighbours_per_host(hosts: Iterable[object]) -> int:
+    """`ranks_per_node`, given the host of each rank."""
     return math.gcd(*(len(list(block)) for _, block in groupby(hosts)))

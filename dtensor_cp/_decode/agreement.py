@@ -60,13 +60,12 @@ class Agreement:
         options: Mapping[str, object],
         tensors: Mapping[str, Tensor | None],
     ) -> "Agreement":
-        scale = max(q.size(3), 1) ** -0.5 if scores.scale is None else scores.scale
         facts = {
             "the shape of q": tuple(q.shape),
             "the dtype of q": q.dtype,
             "the number of KV heads": v.size(1),
             "the head size of v": v.size(3),
-            "scale": number(scale),
+            "scale": number(scores.scale_for(q)),
             "softcap": scores.softcap and number(scores.softcap),
             **options,
         }

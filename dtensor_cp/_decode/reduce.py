@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from dtensor_cp._compat import symmetric
 from dtensor_cp._core.collectives import Ranks
 from dtensor_cp._core.failures import collective
+from dtensor_cp._core.nodes import ranks_per_node
 from dtensor_cp._decode.agreement import Agreement, number
 from dtensor_cp._decode.merge import check_state, refuse_grad
-from dtensor_cp._decode.nodes import peers_of
 from dtensor_cp._decode.schedule import Collective, Move, Packing, collectives
 from dtensor_cp._kernels.merging import merge_stacks
 from dtensor_cp._kernels.triton import launching
@@ -88,7 +88,7 @@ def reduced(
     shape = out.shape
     state = Packing(lse.numel(), out.size(-1), out.dtype, lse.dtype, agreement.words)
     out, lse = out.reshape(state.rows, state.head_dim), lse.reshape(state.rows)
-    peers = peers_of(ranks, out.device)
+    peers = _peers(ranks, out.device)
     steps = collectives(state, *map(len, peers))
     if not steps:
         out, lse = merge_stacks([out[None]], [lse[None]], base)
@@ -110,8 +110,16 @@ def reduced(
     return out[: state.rows].view(shape), lse[: state.rows].view(shape[:-1])
 
 
+def _peers(ranks: Ranks, device: torch.device) -> tuple[range, range]:
+    """The ranks on this one's node, and those that have its place on each node."""
+    # Reducing inside the nodes first takes two nodes of two ranks.
+    size = ranks_per_node(ranks, device) if ranks.size >= 4 else ranks.size
+    place = ranks.rank % size
+    return range(ranks.rank - place, ranks.rank - place + size), range(place, ranks.size, size)
+
+
 def _swapped(
-    parts: Parts, step: Collective, peers: list[int], ranks: Ranks, facts: Mapping[str, object]
+    parts: Parts, step: Collective, peers: range, ranks: Ranks, facts: Mapping[str, object]
 ) -> Parts:
     """Sends each peer its block, and returns the stacks that they sent."""
     block = step.block

@@ -1,22 +1,16 @@
 """cuDNN, the fastest on large tiles from Hopper on. It builds a graph for each new shape."""
 
-from typing import Any
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._core.runs import Run
 from dtensor_cp._core.uploads import Upload
-from dtensor_cp._kernels.interface import (
-    Backend,
-    Launch,
-    Operands,
-    Pairs,
-    RunningState,
-    Totals,
-    Upstream,
-)
+from dtensor_cp._kernels.interface import Backend, Launch, Operands, Pairs
 from dtensor_cp._kernels.request import Request, declined_by_vendor_kernels
-from dtensor_cp._kernels.selection import Format, Selection, Tokens, head_shares
-from dtensor_cp._kernels.sequences import CAUSAL, FULL, Segment
+from dtensor_cp._kernels.selection import Format, GatheredLaunch, Tokens, head_shares
+from dtensor_cp._kernels.spans import CAUSAL, FULL, Segment
 
 _SHORTEST_SIDE = 2048
 _MOST_LAUNCHES = 2
@@ -53,32 +47,28 @@ def _is_large_tile(segment: Segment) -> bool:
     return is_large and (is_square or segment.window == FULL) and not segment.is_reversed
 
 
-class _Dense(Launch):
-    """Always on dense tensors: torch finds a cached graph without comparing every stride."""
+class _Dense(GatheredLaunch):
+    """One tile, on dense tensors: torch finds a cached graph without comparing every stride."""
 
     def __init__(self, request: Request, tile: Segment, kv_heads: Run, upload: Upload) -> None:
-        size = max(request.head_dim, request.value_dim)
-        form = Format((size + -size % 8,) * 2, is_batched=True, takes_views=False)
+        form = Format((request.padded_head_dim,) * 2, is_batched=True, takes_views=False)
         rows, keys = ([Tokens(b, run) for b in range(request.batch)] for run in tile[1:3])
-        self._selection = Selection(request, form, rows, keys, kv_heads, upload)
+        super().__init__(request, form, rows, keys, kv_heads, upload)
         self._is_causal = tile.window == CAUSAL
 
-    def forward(self, given: Operands, state: RunningState, saved: dict[Any, Any]) -> None:
-        inputs = [tensor.transpose(1, 2) for tensor in self._selection.of_operands(given)]
+    def attend(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
+        inputs = [tensor.transpose(1, 2) for tensor in tensors]
         out, lse, *lengths, seed, offset, _ = _compat.cudnn_attention(
             *inputs, None, True, 0.0, self._is_causal, scale=given.problem.scale
         )
-        saved[self] = lse.shape, (seed, offset, None, *lengths)
-        self._selection.merge(state, out.transpose(1, 2), lse)
+        given.saved[self] = lse.shape, (seed, offset, None, *lengths)
+        return out.transpose(1, 2), lse
 
-    def backward(
-        self, given: Operands, upstream: Upstream, totals: Totals, saved: dict[Any, Any]
-    ) -> None:
-        *tensors, lse = self._selection.with_upstream(given, upstream)
-        q, k, v, out, grad_out = (tensor.transpose(1, 2) for tensor in tensors)
-        lse_shape, handed_back = saved[self]
-        inputs = grad_out, q, k, v, out, lse.view(lse_shape), *handed_back
+    def attend_backward(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
+        q, k, v, out, grad_out = (tensor.transpose(1, 2) for tensor in tensors[:5])
+        lse_shape, handed_back = given.saved[self]
+        inputs = grad_out, q, k, v, out, tensors[5].view(lse_shape), *handed_back
         grads = _compat.cudnn_attention_backward(
             *inputs, 0.0, self._is_causal, scale=given.problem.scale
         )
-        self._selection.add(totals, [grad.transpose(1, 2) for grad in grads])
+        return [grad.transpose(1, 2) for grad in grads]

@@ -1,28 +1,21 @@
 """FlashAttention's variable-length call: torch's own, or version 3 or 4 once it is activated."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dtensor_cp._compat import flash
 from dtensor_cp._core.runs import CPU, Run
 from dtensor_cp._core.seeds import derive_seed, seeded
 from dtensor_cp._core.uploads import Upload
-from dtensor_cp._kernels.interface import (
-    Backend,
-    Launch,
-    Operands,
-    Pairs,
-    RunningState,
-    Totals,
-    Upstream,
-)
+from dtensor_cp._kernels.interface import Backend, Launch, Operands, Pairs
 from dtensor_cp._kernels.request import Request, declined_by_vendor_kernels
-from dtensor_cp._kernels.selection import Format, Selection, Tokens, head_shares
-from dtensor_cp._kernels.sequences import CAUSAL, FULL, Segment, calls_of
+from dtensor_cp._kernels.selection import Format, GatheredLaunch, Tokens, head_shares
+from dtensor_cp._kernels.spans import CAUSAL, FULL, Segment, calls_of
 
 _MOST_LAUNCHES = 2
 # Backward pads each sequence by so many rows of fp32, for each head.
@@ -63,7 +56,7 @@ class Flash(Backend):
 
 
 def _calls(request: Request, pairs: Pairs) -> Iterator[tuple[float, list[Segment]]]:
-    """Each takes memory in proportion to the stage, for its padding and for its copies of keys."""
+    """Each call's window and sequences. Its padding and its copies of keys stay bounded."""
     most = max(request.batch * len(pairs.rows), _ALWAYS_AFFORDED) // _PADDING
     most_keys = max(_COPIES * request.batch * len(pairs.keys), _ALWAYS_AFFORDED)
     for window, segments in calls_of(pairs.segments, request.batch).items():
@@ -76,7 +69,7 @@ def _calls(request: Request, pairs: Pairs) -> Iterator[tuple[float, list[Segment
         yield window, segments[first:]
 
 
-class _Varlen(Launch):
+class _Varlen(GatheredLaunch):
     def __init__(
         self,
         request: Request,
@@ -86,11 +79,10 @@ class _Varlen(Launch):
         name: object,
         upload: Upload,
     ) -> None:
-        size = max(request.head_dim, request.value_dim)
-        form = Format((size + -size % 8,) * 2, is_batched=False, takes_views=True)
+        form = Format((request.padded_head_dim,) * 2, is_batched=False, takes_views=True)
         rows = (Tokens(one.batch, one.rows, one.is_reversed) for one in segments)
         keys = (Tokens(one.batch, one.keys, one.is_reversed) for one in segments)
-        self._selection = Selection(request, form, rows, keys, kv_heads, upload)
+        super().__init__(request, form, rows, keys, kv_heads, upload)
         sides = [one.height for one in segments], [one.width for one in segments]
         self._bounds = [
             upload.add(torch.tensor([0, *accumulate(side)], dtype=torch.int32, device=CPU))
@@ -102,26 +94,21 @@ class _Varlen(Launch):
         if window not in (FULL, CAUSAL):
             self._window = {"window_size_left": int(window) - 1, "window_size_right": 0}
 
-    def forward(self, given: Operands, state: RunningState, saved: dict[Any, Any]) -> None:
+    def attend(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
         problem = given.problem
-        inputs = [tensor.flatten(0, 1) for tensor in self._selection.of_operands(given)]
+        inputs = [tensor.flatten(0, 1) for tensor in tensors]
         seed = problem.dropout_p and derive_seed(problem.seed, given.first_head, self._name)
         with seeded(given.q.device, int(seed)) if problem.dropout_p else nullcontext():
-            out, lse, *saved[self], _ = flash.varlen_flash(
+            out, lse, *given.saved[self], _ = flash.varlen_flash(
                 *inputs, *self._options(given), False, scale=problem.scale, **self._window
             )
-        self._selection.merge(state, out, lse)
+        return out, lse
 
-    def backward(
-        self, given: Operands, upstream: Upstream, totals: Totals, saved: dict[Any, Any]
-    ) -> None:
-        *tensors, lse = self._selection.with_upstream(given, upstream)
-        q, k, v, out, grad_out = (tensor.flatten(0, 1) for tensor in tensors)
-        inputs = grad_out, q, k, v, out, lse.transpose(0, 1).flatten(1).contiguous()
-        grads = flash.varlen_flash_backward(
-            *inputs, *self._options(given), *saved[self], scale=given.problem.scale, **self._window
-        )
-        self._selection.add(totals, grads)
+    def attend_backward(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
+        q, k, v, out, grad_out = (tensor.flatten(0, 1) for tensor in tensors[:5])
+        lse = tensors[5].transpose(0, 1).flatten(1).contiguous()
+        inputs = grad_out, q, k, v, out, lse, *self._options(given), *given.saved[self]
+        return flash.varlen_flash_backward(*inputs, scale=given.problem.scale, **self._window)
 
     def _options(self, given: Operands) -> tuple[Any, ...]:
         bounds = (table.tensor for table in self._bounds)

@@ -7,9 +7,10 @@ their sizes are dynamic. So a new packing, length or placement compiles nothing.
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -18,23 +19,15 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
-from dtensor_cp._core.runs import CPU, Ascending, as_index, runs_of
+from dtensor_cp._core.runs import CPU, Ascending, Run, as_index, runs_of
 from dtensor_cp._core.uploads import Upload, keep_if_capturing, sent_to
-from dtensor_cp._kernels import blocks
-from dtensor_cp._kernels.blocks import BLOCK
-from dtensor_cp._kernels.interface import (
-    Backend,
-    Launch,
-    Operands,
-    Pairs,
-    RunningState,
-    Totals,
-    Upstream,
-)
+from dtensor_cp._kernels.interface import Backend, Launch, Operands, Pairs
 from dtensor_cp._kernels.request import Request, declined_by_fused_kernels
-from dtensor_cp._kernels.selection import Format, Selection, Tokens
-from dtensor_cp.masks._base import Kind, Mod
+from dtensor_cp._kernels.selection import Format, GatheredLaunch, Tokens
+from dtensor_cp.masks._base import Kind, Mod, Tile, batch_run
 
+BLOCK = 128
+HIDDEN, PARTIAL, FULL = range(3)
 _NARROWEST_HEAD = 16
 _WORTH_HALVING = 1024  # blocks
 _compiling = threading.Lock()  # while one thread traces, torch refuses compiled calls in others
@@ -60,14 +53,53 @@ class Flex(Backend):
         return None
 
     def prepare(self, request: Request, pairs: Pairs, upload: Upload) -> list[Launch]:
-        grid = blocks.grid_of(pairs.tiles, request.batch, len(pairs.rows), len(pairs.keys))
+        grid = grid_of(pairs.tiles, request.batch, len(pairs.rows), len(pairs.keys))
         work = grid.count_nonzero((0, 2))
         busy, above = work.nonzero().flatten(), work.cumsum(0)
         halves = [busy]
         if pairs.in_halves and above[-1] >= _WORTH_HALVING:
             is_early = 2 * above[busy] <= above[-1]
             halves = [busy[is_early], busy[~is_early]]
-        return [_Blocks(request, pairs, grid, half, upload) for half in halves if len(half)]
+        return [_BlockSparse(request, pairs, grid, half, upload) for half in halves if len(half)]
+
+
+def grid_of(tiles: Sequence[Tile], batch: int, rows: int, keys: int) -> Tensor:
+    """Each block's kind, ``[batch, row blocks, key blocks]``. A ragged last block is not full."""
+    corners = []
+    for tile in tiles:
+        for layer, (top, bottom), (left, right) in _rectangles(tile):
+            for b in range(*batch_run(tile.batch, batch)) if top < bottom and left < right else ():
+                corners += [(layer, b, top, left, 1), (layer, b, bottom, right, 1)]
+                corners += [(layer, b, top, right, -1), (layer, b, bottom, left, -1)]
+    *places, signs = torch.tensor(corners, dtype=torch.int32, device=CPU).T
+    steps = signs.new_zeros(2, batch, _blocks(rows) + 1, _blocks(keys) + 1)
+    covered = steps.index_put_(tuple(places), signs, accumulate=True).cumsum_(2).cumsum_(3) > 0
+    return covered[:, :, :-1, :-1].sum(0, dtype=torch.int8)
+
+
+def _rectangles(tile: Tile) -> Iterator[tuple[int, Run, Run]]:
+    """Rectangles of blocks. In layer 0 they touch the tile, and in layer 1 they lie within it."""
+    (top, bottom), (left, right), slope = tile.rows, tile.keys, tile.kind is Kind.CAUSAL
+    cuts = range(top - top % BLOCK + BLOCK, bottom, BLOCK) if slope else ()
+    for first, stop in pairwise([top, *cuts, bottom]):
+        most, least = (right - slope * (bottom - row) for row in (stop, first + 1))
+        yield 0, (first // BLOCK, _blocks(stop)), (left // BLOCK, _blocks(most))
+        if tile.kind is not Kind.PARTIAL:
+            yield 1, (_blocks(first), stop // BLOCK), (_blocks(left), least // BLOCK)
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK)
+
+
+def _lists_of(grid: Tensor) -> list[Tensor]:
+    """The counts and the indices of each row's partial blocks, and then of its full ones."""
+    flags = torch.stack([grid == PARTIAL, grid == FULL])
+    counts = flags.sum(-1, dtype=torch.int32)
+    width = max(int(counts.max()), 2)  # a size of 1 would be compiled for by itself
+    indices = flags.argsort(dim=-1, descending=True, stable=True).int()
+    indices = F.pad(indices, (0, width - indices.size(-1)))
+    return [t[:, None] for pair in zip(counts, indices, strict=True) for t in pair]
 
 
 class _Taken:
@@ -84,7 +116,9 @@ class _Taken:
         return [Tokens(b, run) for b in range(batch) for run in runs]
 
 
-class _Blocks(Launch):
+class _BlockSparse(GatheredLaunch):
+    lse_base = 2
+
     def __init__(
         self, request: Request, pairs: Pairs, grid: Tensor, row_blocks: Tensor, upload: Upload
     ) -> None:
@@ -95,28 +129,17 @@ class _Blocks(Launch):
         widths = key_width, max(request.value_dim, _NARROWEST_HEAD)
         form = Format(widths, is_batched=True, takes_views=False, always_gathers=True)
         tokens = rows.tokens(request.batch), keys.tokens(request.batch)
-        self._selection = Selection(request, form, *tokens, (0, request.kv_heads), upload)
+        super().__init__(request, form, *tokens, (0, request.kv_heads), upload)
         spare = 0, keys.blocks - len(key_blocks), 0, rows.blocks - len(row_blocks)
         grid = F.pad(grid[:, row_blocks][:, :, key_blocks], spare)
-        self._lists = [upload.add(t) for side in (grid, grid.mT) for t in blocks.lists_of(side)]
+        self._lists = [upload.add(t) for side in (grid, grid.mT) for t in _lists_of(side)]
         self._positions = upload.add(rows.positions), upload.add(keys.positions)
         self._spans = []
         for edge in pairs.spans or ():
             own = torch.searchsorted(keys.offsets, edge[:, rows.offsets], out_int32=True)
             self._spans.append(upload.add(F.pad(own, (0, rows.zeros)).expand(request.batch, -1)))
 
-    def forward(self, given: Operands, state: RunningState, saved: dict[Any, Any]) -> None:
-        out, lse = self._run(given, self._selection.of_operands(given))
-        self._selection.merge(state, out, lse, base=2)
-
-    def backward(
-        self, given: Operands, upstream: Upstream, totals: Totals, saved: dict[Any, Any]
-    ) -> None:
-        self._selection.add(
-            totals, self._run(given, self._selection.with_upstream(given, upstream))
-        )
-
-    def _run(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
+    def attend(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
         problem, device = given.problem, given.q.device
         heads = as_index(((given.first_head, given.first_head + given.q.size(1)),), device)
         at = [heads, *(table.tensor for table in self._positions)]
@@ -132,6 +155,8 @@ class _Blocks(Launch):
             mask = Mod(_MaskMod(function), [*at, *captured])
         keep_if_capturing(mask.captured)
         return run(tensors, [table.tensor for table in self._lists], score, mask, problem.scale)
+
+    attend_backward = attend  # `run` tells them apart by the number of tensors
 
 
 def _global(b: Tensor, h: Tensor, i: Tensor, j: Tensor, *at: Tensor) -> tuple[Tensor, ...]:

@@ -1,27 +1,30 @@
 """What a backend takes and gives. Tensors are ``[batch, heads, tokens, size]``."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dtensor_cp._core.runs import Ascending, Runs
 from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.request import Request
-from dtensor_cp._kernels.sequences import Segment, segments_of
-from dtensor_cp._kernels.spans import Spans, spans_of
+from dtensor_cp._kernels.spans import Segment, Spans, segments_of, spans_of
 from dtensor_cp._planning.ulysses import Heads
 from dtensor_cp.masks._bands import ClosedForm
 from dtensor_cp.masks._base import Mask, Tile
 from dtensor_cp.masks._recorded import RecordedMod
 
+State = tuple[Tensor, Tensor]  # out and lse
+
 
 @dataclass(frozen=True)
 class Problem:
-    """All of an attention call but its tensors and their layouts."""
+    """The mask and the options of an attention call."""
 
     mask: Mask
     tiles: tuple[Tile, ...]  # the mask's, in global positions
@@ -65,17 +68,18 @@ class Pairs:
 
     @cached_property
     def spans(self) -> Spans | None:
-        """None unless each row is known to see one run of keys."""
+        """Each row's run of keys, or None if a row may see several."""
         return spans_of(self.tiles, self.rows, self.keys, self.batch, self.closed_form)
 
     @cached_property
     def segments(self) -> list[list[Segment]]:
-        """Those of the spans, for each batch row that these have."""
+        """The spans as sequences of a variable-length call, for each batch row that they have."""
         return [] if self.spans is None else segments_of(self.spans)
 
 
 class Operands(NamedTuple):
     problem: Problem
+    saved: dict[Any, Any]  # the call's own: a launch keeps small things there for backward
     first_head: int  # the global number of q's first head
     q: Tensor
     k: Tensor
@@ -101,7 +105,7 @@ class Sum(NamedTuple):
 
 
 class RunningState(NamedTuple):
-    """A row that has seen no key has an lse of -inf."""
+    """The state over the keys so far. A row that has seen none has an lse of -inf."""
 
     out: Sum
     lse: Tensor  # natural logarithm, [batch, heads, rows], fp32 or wider
@@ -126,19 +130,16 @@ class Totals(NamedTuple):
 
 
 class Launch(ABC):
-    """Attention over a stage, or over half of one. It is cached, and holds no tensor of a call.
+    """Attention over a stage, or over half of one. It is cached, and holds no tensor of a call."""
 
-    ``saved`` is the call's own: its stage's launches keep small things there for later.
-    """
+    takes_lazy_sums = False  # if not, it only has to add to each `Sum.value`
 
     @abstractmethod
-    def forward(self, given: Operands, state: RunningState, saved: dict[Any, Any]) -> None:
+    def forward(self, given: Operands, state: RunningState) -> None:
         """Merges the state of its pairs into ``state``."""
 
     @abstractmethod
-    def backward(
-        self, given: Operands, upstream: Upstream, totals: Totals, saved: dict[Any, Any]
-    ) -> None:
+    def backward(self, given: Operands, upstream: Upstream, totals: Totals) -> None:
         """Adds the gradients of its pairs to ``totals``."""
 
 
@@ -148,15 +149,17 @@ class Scores(NamedTuple):
     scale: float | None = None
     softcap: float | None = None
 
+    def scale_for(self, q: Tensor) -> float:
+        return max(q.size(3), 1) ** -0.5 if self.scale is None else self.scale
+
 
 class Backend:
-    """It overrides the methods for stages, those for decoding, or both."""
+    """A family of kernels. It overrides the methods for stages, those for decoding, or both."""
 
     name: str
-    takes_lazy_sums = True
 
     def declines(self, request: Request, pairs: Pairs) -> str | None:
-        """Why it does not take this stage, or None if it does."""
+        """The reason why it does not take this stage, or None if it does."""
         return "it only decodes"
 
     def prepare(self, request: Request, pairs: Pairs, upload: Upload) -> list[Launch]:
@@ -171,8 +174,13 @@ class Backend:
         """As `declines`, for a few queries against many keys."""
         return "it has no decoding kernel"
 
-    def decode(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float | None
-    ) -> tuple[Tensor, Tensor]:
+    def decode(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scores: Scores) -> State:
         """A stack of states in fp32 or wider, one for each split of the keys."""
         raise NotImplementedError
+
+
+def additive(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """A bool or additive mask, as a bias to add to the scores."""
+    if bias.dtype != torch.bool:
+        return bias.to(dtype)
+    return torch.full_like(bias, -math.inf, dtype=dtype).masked_fill_(bias, 0)

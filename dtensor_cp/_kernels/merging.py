@@ -8,6 +8,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from dtensor_cp._kernels.interface import State
 from dtensor_cp._kernels.triton import decode, launching
 
 
@@ -15,16 +16,15 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def merged(states: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def merged(states: list[State]) -> State:
+    """The state over the keys of all ``states``."""
     if len(states) == 1:
         return states[0]
     return merge_stacks([out[None] for out, _ in states], [lse[None] for _, lse in states])
 
 
-def merge_stacks(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], base: float = math.e
-) -> tuple[Tensor, Tensor]:
-    """Each tensor stacks equally many states along its first dimension."""
+def merge_stacks(outs: Sequence[Tensor], lses: Sequence[Tensor], base: float = math.e) -> State:
+    """The merged state. Each tensor stacks equally many states along its first dimension."""
     if launching.runs_on(outs[0]) and outs[0].numel() and not needs_grad(*outs, *lses):
         return decode.merge(outs, lses, math.log(base))
     out, lse = (parts[0] if len(parts) == 1 else torch.cat(list(parts)) for parts in (outs, lses))

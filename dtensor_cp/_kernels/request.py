@@ -3,17 +3,11 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.backends import cuda as settings
-from torch.nn.attention import current_flash_attention_impl
 
-from dtensor_cp import _compat
-from dtensor_cp._kernels.native import library
-from dtensor_cp._kernels.triton import launching
 from dtensor_cp.masks._bands import ClosedForm
 from dtensor_cp.masks._base import Kind, Tile
 from dtensor_cp.masks._builtin import Builtin
@@ -55,6 +49,12 @@ class Request(NamedTuple):
     positive_scale: bool = True
 
     @property
+    def padded_head_dim(self) -> int:
+        """The one head size at which FlashAttention and cuDNN take q, k and v."""
+        size = max(self.head_dim, self.value_dim)
+        return size + -size % 8
+
+    @property
     def is_plain(self) -> bool:
         """Whether a tile that needs no mask is attention and nothing more."""
         return not (self.score_mod or self.dropout or self.learns)
@@ -71,19 +71,13 @@ def may_recur(tiles: Sequence[Tile]) -> bool:
     return not any(edge % _ROUND for edge in (*tiles[0].rows, *tiles[0].keys))
 
 
-def hardware_for(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> Hardware:
-    if not launching.runs_on(q) or not type(q) is type(k) is type(v):
-        return Hardware(native=library.reads(q, k, v))
-    with switched_on_for_dropout(dropout_p):
-        switches = settings.flash_sdp_enabled(), settings.cudnn_sdp_enabled()
-        switches += torch.are_deterministic_algorithms_enabled(), current_flash_attention_impl()  # type: ignore[assignment]
-        return _gpu(q.device, q.dtype, max(q.size(3), v.size(3)), dropout_p, switches)
-
-
 @contextmanager
 def switched_on_for_dropout(dropout_p: float) -> Iterator[None]:
-    """For asking torch about a kernel. Each kernel drops other weights, and a recomputation often
-    runs outside the forward's ``sdpa_kernel`` block. So with dropout its switches do not count."""
+    """With dropout, switches torch's kernels on while torch is asked about them.
+
+    Each kernel drops other weights, and a recomputation often runs outside the forward's
+    ``sdpa_kernel`` block.
+    """
     with ExitStack() as restore:
         if dropout_p:
             restore.enter_context(_switching)
@@ -96,28 +90,8 @@ def switched_on_for_dropout(dropout_p: float) -> Iterator[None]:
         yield
 
 
-@lru_cache(maxsize=64)
-@_compat.outside_modes
-def _gpu(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_dim: int,
-    dropout_p: float,
-    switches: tuple[Any, ...],
-) -> Hardware:
-    """torch knows which of its kernels fail on which GPU, so it is asked, about backward too."""
-    size = head_dim + -head_dim % 8
-    with torch.enable_grad():
-        probe = torch.empty(size, dtype=dtype, device=device).expand(1, 1, 1024, size)
-        probe.requires_grad_()
-        call = settings.SDPAParams(probe, probe, probe, None, dropout_p, True, False)
-        flash, cudnn = settings.can_use_flash_attention, settings.can_use_cudnn_attention
-        capability = torch.cuda.get_device_capability(device)
-        return Hardware(False, True, capability, flash(call), cudnn(call), switches[-1])
-
-
 def declined_by_fused_kernels(request: Request) -> str | None:
-    """What keeps any of the GPU backends from a call."""
+    """The reason why no GPU backend takes the call, or None."""
     if not request.hardware.triton:
         return "it needs Triton, and a GPU of compute capability 8.0 or more"
     if request.dtype not in (torch.float16, torch.bfloat16, torch.float32):
@@ -130,7 +104,7 @@ def declined_by_fused_kernels(request: Request) -> str | None:
 
 
 def declined_by_vendor_kernels(request: Request) -> str | None:
-    """What keeps FlashAttention and cuDNN from a call."""
+    """The reason why neither FlashAttention nor cuDNN takes the call, or None."""
     if reason := declined_by_fused_kernels(request):
         return reason
     if request.dtype == torch.float32:

@@ -1,6 +1,7 @@
-"""The tokens of one launch of a vendor's kernel: gathered for it, and its results put back."""
+"""The base of launches whose kernel wants dense inputs: FlashAttention, cuDNN and flex."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from dtensor_cp._core.runs import Run
 from dtensor_cp._core.uploads import Upload
-from dtensor_cp._kernels.interface import Operands, RunningState, Totals, Upstream
+from dtensor_cp._kernels.interface import Launch, Operands, RunningState, Totals, Upstream
 from dtensor_cp._kernels.request import Request
 from dtensor_cp._kernels.triton.glue import Add, Box, Copy, Merge, Place
 
@@ -35,7 +36,7 @@ def head_shares(request: Request, halved: bool) -> list[Run]:
 
 
 class _Side:
-    """Rows or keys."""
+    """The selected rows, or the selected keys."""
 
     def __init__(self, tokens: Iterable[Tokens], heads: Run, batch: int, is_batched: bool) -> None:
         self._tokens: list[Tokens] = []
@@ -52,14 +53,12 @@ class _Side:
 
     def shape(self, width: int) -> tuple[int, ...]:
         heads = self._heads[1] - self._heads[0]
-        return (
-            (self._batch, self._length, heads, width)
-            if width
-            else (self._batch, heads, self._length)
-        )
+        if not width:
+            return self._batch, heads, self._length
+        return self._batch, self._length, heads, width
 
     def boxes(self, field: int, width: int, with_zeros: bool = True) -> Iterator[Box]:
-        """A width of 0 is that of an lse."""
+        """Where the tokens lie in the kernel's tensor. A width of 0 is that of an lse."""
         heads, first = self._heads[1] - self._heads[0], 0
         for batch, (start, stop), is_reversed in self._tokens:
             place = Place(first * heads * width, width, heads * width)
@@ -78,7 +77,12 @@ def _continues(last: Tokens, one: Tokens) -> bool:
     return is_next and not (last.is_reversed or one.is_reversed)
 
 
-class Selection:
+class GatheredLaunch(Launch):
+    """Gathers the selected tokens for a kernel, and adds its results where they belong."""
+
+    takes_lazy_sums = True
+    lse_base = math.e  # of the lse that `attend` gives
+
     def __init__(
         self,
         request: Request,
@@ -98,10 +102,9 @@ class Selection:
             (of_keys, key, key_width),
             (of_keys, value, value_width),
         ]
-        fields += [(of_rows, value, value_width)] * 2 + [(of_rows, 1, 0)] * (
-            1 + request.lse_has_gradient
-        )
-        self._meta, self._fields = form, fields
+        fields += [(of_rows, value, value_width)] * 2
+        fields += [(of_rows, 1, 0)] * (1 + request.lse_has_gradient)
+        self._format, self._fields = form, fields
 
         def boxes(count: int, with_zeros: bool) -> list[Box]:
             own = enumerate(fields[:count])
@@ -115,27 +118,29 @@ class Selection:
         lse_places = [box.place for box in of_rows.boxes(0, 0, False)]
         self._merge = Merge(list(of_rows.boxes(0, value_width, False)), lse_places, value, upload)
 
-    def of_operands(self, given: Operands) -> list[Tensor]:
-        """q, k and v."""
-        return self._taken([given.q, given.k, given.v])
+    @abstractmethod
+    def attend(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
+        """``(out, lse)`` from the gathered q, k and v."""
 
-    def with_upstream(self, given: Operands, upstream: Upstream) -> list[Tensor]:
-        """q, k, v, out, its gradient and the lse; and the lse's gradient if the call returns it."""
+    @abstractmethod
+    def attend_backward(self, given: Operands, tensors: list[Tensor]) -> Sequence[Tensor]:
+        """dq, dk and dv from q, k, v, out, its gradient, the lse and, if asked, its gradient."""
+
+    def forward(self, given: Operands, state: RunningState) -> None:
+        out, lse = self.attend(given, self._taken([given.q, given.k, given.v]))
+        self._merge(state, out.contiguous(), lse.contiguous(), self.lse_base)
+
+    def backward(self, given: Operands, upstream: Upstream, totals: Totals) -> None:
         out, lse, grad_out, grad_lse = upstream
         tensors = [given.q, given.k, given.v, out, grad_out, lse]
         if len(self._fields) > len(tensors):
             tensors.append(lse.new_zeros(()).expand_as(lse) if grad_lse is None else grad_lse)
-        return self._taken(tensors)
-
-    def merge(self, state: RunningState, out: Tensor, lse: Tensor, base: float = math.e) -> None:
-        self._merge(state, out.contiguous(), lse.contiguous(), base)
-
-    def add(self, totals: Totals, grads: Sequence[Tensor]) -> None:
+        grads = self.attend_backward(given, self._taken(tensors))
         self._add(totals[:3], [grad.contiguous() for grad in grads])
 
     def _taken(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         fields = list(zip(tensors, self._fields, strict=False))
-        if not self._meta.always_gathers and all(side.index for _, (side, _, _) in fields):
+        if not self._format.always_gathers and all(side.index for _, (side, _, _) in fields):
             views = [(t[side.index], width) for t, (side, _, width) in fields]
             if all(self._is_readable(view, width) for view, width in views if width):
                 return [
@@ -149,6 +154,6 @@ class Selection:
     def _is_readable(self, view: Tensor, width: int) -> bool:
         if view.size(3) != width or view.stride(3) != 1 or view.storage_offset() % 8:
             return False
-        if self._meta.takes_views:
+        if self._format.takes_views:
             return all(stride and not stride % 8 for stride in view.stride()[:3])
         return view.transpose(1, 2).is_contiguous()

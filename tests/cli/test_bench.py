@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dtensor_cp import Profile
-from dtensor_cp._attention import sums
+from dtensor_cp._attention import buffers
 from dtensor_cp._cli.bench import attention, command, ideal
 from dtensor_cp._cli.bench.case import Case, Probe, WrongResult
 from dtensor_cp._cli.bench.emulation import Emulation
@@ -105,7 +105,7 @@ def test_a_share_comes_with_its_interval_if_the_repeats_allow(repeats):
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
     case = case_of("causal")
-    monkeypatch.setattr(sums, "zeros_to_accumulate", torch.ones_like)
+    monkeypatch.setattr(buffers, "zeros_to_accumulate", torch.ones_like)
     with pytest.raises(WrongResult):
         Emulation(case, case.plan(4, "ring", CPU)).checked_step(1)
 

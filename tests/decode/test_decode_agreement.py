@@ -1,11 +1,13 @@
 """Ranks that decode or merge states with unlike arguments all raise, and say what differs."""
 
 import math
+import socket
 from collections import Counter
 from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ShardedKVCache, all_reduce_state, tree_decode
@@ -71,7 +73,7 @@ def world_size(request, monkeypatch):
     if "scatter" in request.param:
         monkeypatch.setattr(schedule, "_SMALL_BYTES", 0)
     if "nodes" in request.param:
-        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+        monkeypatch.setattr(socket, "gethostname", lambda: f"node {dist.get_rank() // 2}")
     schedule.collectives.cache_clear()
     yield {"exchange": 3, "scatter": 5}.get(request.param, 6)
     schedule.collectives.cache_clear()

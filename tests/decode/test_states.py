@@ -1,9 +1,11 @@
 """``merge_states`` and ``all_reduce_state``."""
 
 import math
+import socket
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -191,7 +193,7 @@ def test_a_strided_state_is_changed_in_place(mesh):
     ],
 )
 def test_nodes_reduce_inside_first(monkeypatch, world_size, in_node, rows, moves):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(in_node))
+    monkeypatch.setattr(socket, "gethostname", lambda: f"node {dist.get_rank() // in_node}")
     outs, lses = states(world_size, rows, 65)
     outs, lses = outs.half(), lses.float()
     calls = check_reduction(outs, lses, tolerance=5e-4)

@@ -20,7 +20,7 @@ from dtensor_cp import _compat
 from dtensor_cp._attention import work
 from dtensor_cp._compat import flash, flex
 from dtensor_cp._kernels import flex as flex_backend
-from dtensor_cp._kernels import request
+from dtensor_cp._kernels import registry, request
 from dtensor_cp._kernels.triton import launching
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -54,7 +54,7 @@ def gpu(hardware=HOPPER):
         with lock, _quick_interpreter() if INTERPRETED else nullcontext():  # it is not thread-safe
             launch(name, grid, *args, **constants)
 
-    patches = [(launching, "launch", noted), (request, "_gpu", lambda *_: hardware)]
+    patches = [(launching, "launch", noted), (registry, "_gpu", lambda *_: hardware)]
     if DEVICE == "cpu":
         patches += [
             (launching, "runs_on", lambda tensor: type(tensor) is torch.Tensor),

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from dtensor_cp import LoadBalancedShard, masks, plan
 from dtensor_cp._attention import autograd, work
 from dtensor_cp._attention.dispatch import run_schedule
-from dtensor_cp._kernels import cudnn, flash, flex, request
+from dtensor_cp._kernels import cudnn, flash, flex, registry, request
 from dtensor_cp._kernels.interface import Problem
 from dtensor_cp._kernels.registry import choose_backend
 from dtensor_cp._kernels.triton import launching
@@ -93,7 +93,7 @@ def counted_gpu(hardware):
     with (
         mock.patch.multiple(launching, runs_on=lambda t: t.is_meta, launch=launch),
         mock.patch.multiple(flex, _compiled=lambda _: compiled_flex, sent_to=lambda _, t: t),
-        mock.patch.object(request, "_gpu", lambda *_: hardware),
+        mock.patch.object(registry, "_gpu", lambda *_: hardware),
     ):
         yield counts
     work._work.cache_clear()
@@ -135,7 +135,8 @@ def test_a_launch_or_two_for_each_stage_and_little_else(name, hardware, strategy
             one_call(name, *planned(name, strategy), rank, counts)
             forward, backward = one_call(name, *planned(name, strategy), rank, counts)
             own = works[-1]
-            stages = [[*own.early.steps, *own.late.steps], *(one.steps for one in own.remote)]
+            stages = [own.early.launches + own.late.launches]
+            stages += [one.launches for _, one in own.remote]
             assert max(map(len, stages)) <= 2
             assert forward["attention"] == backward["attention"] == sum(map(len, stages))
             assert forward["other"] <= 40 and backward["other"] <= 60
@@ -178,7 +179,7 @@ def test_sdpa_kernel_changes_no_backend_that_drops_weights():
     asked = lambda *args: HOPPER._replace(flash=args[-1][0])  # noqa: E731
     with (
         counted_gpu(HOPPER),
-        mock.patch.object(request, "_gpu", asked),
+        mock.patch.object(registry, "_gpu", asked),
         sdpa_kernel(SDPBackend.MATH),
     ):
-        assert [request.hardware_for(q, q, q, p).flash for p in (0.1, 0)] == [True, False]
+        assert [registry.hardware_for(q, q, q, p).flash for p in (0.1, 0)] == [True, False]

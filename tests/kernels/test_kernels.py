@@ -90,13 +90,13 @@ def test_a_causal_tile_in_batches_of_blocks(batch, side):
 @pytest.mark.parametrize("causal", [True, False])
 def test_short_documents_share_a_call(monkeypatch, causal):
     lengths, calls = [1, 1, 30, 1, 60, 7, 300, 150, 42, 9], []
-    spy = lambda *inputs: calls.append(inputs[3].documents) or choose_kernel(*inputs)  # noqa: E731
+    spy = lambda *inputs: calls.append(inputs[0].size(2)) or choose_kernel(*inputs)  # noqa: E731
     monkeypatch.setattr(tiles, "choose_kernel", spy)
     inputs = [randn(2, heads, sum(lengths), 8, seed=i) for i, heads in enumerate((4, 2, 2))]
     out, _, *grads = reference(*inputs, by_document(lengths, causal))
     inputs = [t.requires_grad_() for t in inputs]
     actual = attention(*inputs, masks.documents(lengths, causal), scale=0.25)
-    assert calls == [(1, 1, 30, 1, 60, 7), (), (150, 42), ()]
+    assert calls == [1 + 1 + 30 + 1 + 60 + 7, 300, 150 + 42, 9]
     actual = actual, *torch.autograd.grad(actual, inputs, randn(*out.shape, seed=2))
     for got, wanted in zip(actual, (out, *grads), strict=True):
         assert_matches(got, wanted)

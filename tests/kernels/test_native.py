@@ -4,10 +4,12 @@ import ctypes
 import math
 import os
 import shutil
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import attention, distribute_tensor, masks
 from dtensor_cp._kernels.interface import Scores
-from dtensor_cp._kernels.native import attention as native
-from dtensor_cp._kernels.native import build
+from dtensor_cp._kernels.native import build, operators
 from dtensor_cp._kernels.registry import decoded_state
 from tests.helpers import decode_cases
 from tests.helpers import mask_cases as cases
@@ -42,12 +43,10 @@ MASKS = {
 @cache
 def wide_kernels():
     """For any machine: AVX-512's vectors, split in two by the compiler, and AMX in software."""
-    recipe, amx = (
-        build.recipe(COMPILER, "-mavx2 -DLANES=16"),
-        Path(__file__).parent / "emulated_amx.h",
-    )
-    flags = [*recipe.flags, "-I", str(recipe.source.parent), "-include", str(amx)]
-    return replace(recipe, flags=flags, basis=amx.read_text()).built()
+    amx = Path(__file__).parent / "emulated_amx.h"
+    flags = "-mavx2", "-DLANES=16", "-I", str(build._SOURCE.parent), "-include", str(amx)
+    # The macro only makes the library's name change with the emulation.
+    return build.load(COMPILER, *flags, f"-DEMULATION={zlib.crc32(amx.read_bytes())}")
 
 
 @pytest.fixture(params=["native", "16 lanes", "torch's"])
@@ -200,10 +199,10 @@ def test_keys_that_arrive_out_of_order(name, count):
 
 @pytest.mark.parametrize("name", ["causal", "window", "documents"])
 def test_a_pass_is_one_call_that_dispatch_modes_see(name):
-    with Operators() as operators:
+    with Operators() as seen_ops:
         ours(inputs(), MASKS[name]().mask)
-    assert operators.count("dtensor_cp::attend_tiles") == 2
-    assert not operators.count("flash") + operators.count("mm")
+    assert seen_ops.count("dtensor_cp::attend_tiles") == 2
+    assert not seen_ops.count("flash") + seen_ops.count("mm")
 
 
 def test_a_thread_for_each_kv_head_changes_no_bit():
@@ -251,9 +250,9 @@ def decoded(q, k, v, mask):
 def test_decoding(kernels, dtype, keys, queries, sizes):
     q, k, v = inputs(keys, *sizes, dtype=dtype)
     q = 3 * q[:, :, :queries]
-    with Operators() as operators:
+    with Operators() as seen_ops:
         out = decoded(q, k, v, None)
-    assert operators.count("dtensor_cp::split_states") == (kernels != "torch's")
+    assert seen_ops.count("dtensor_cp::split_states") == (kernels != "torch's")
     assert_near([out], [decode_cases.attended(q, k, v)])
 
 
@@ -289,16 +288,16 @@ def test_decoding_adds_a_bias_and_splits_keys_among_threads():
 def test_a_kernel_refuses_tensors_that_do_not_fit(wrong):
     tiles, spans = torch.tensor([[0, 5, 0, 5, -1, 0, 0]]), torch.zeros(0, 2, dtype=torch.int64)
     shapes = [(1, 2, 5) if i in (4, 6) else (1, 2, 5, 8) for i in range(10)]
-    native.backward(tiles, spans, None, 1.0, *map(torch.zeros, shapes))
+    operators.attend_tiles_backward(tiles, spans, None, 1.0, *map(torch.zeros, shapes))
     shapes[wrong] = (1, 2, 4, *shapes[wrong][3:])
     with pytest.raises(AssertionError, match="do not fit"):
-        native.backward(tiles, spans, None, 1.0, *map(torch.zeros, shapes))
+        operators.attend_tiles_backward(tiles, spans, None, 1.0, *map(torch.zeros, shapes))
 
 
 def test_each_target_compiles_and_is_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(build.ctypes, "CDLL", lambda path: (path, os.stat(path).st_ino))
-    first, second = (build.recipe(COMPILER, build._TARGETS["AVX512"]).built() for _ in range(2))
+    first, second = (build.load(COMPILER, *build._TARGETS["AVX512"].split()) for _ in range(2))
     assert first == second and [str(path) for path in tmp_path.glob("*/*")] == [first[0]]
 
 
@@ -326,8 +325,8 @@ def test_a_cache_that_cannot_be_used_is_passed_over(tmp_path, monkeypatch, fault
     else:
         folder.mkdir()
         folder.chmod(0o777 if fault == "open to others" else 0o700)
-        (folder / build.recipe(str(compiler), "").file_name).write_text("no library")
-    found = build.recipe(str(compiler), "").built()
+        (folder / build.file_name(str(compiler))).write_text("no library")
+    found = build.load(str(compiler))
     assert found.attend and not found._name.startswith(str(folder))
 
 
@@ -344,3 +343,18 @@ def test_a_failed_build_warns_and_leaves_nothing(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="could not build its CPU kernels.*Set CXX"):
         assert find_kernels() is None
     assert not list(tmp_path.glob("*/*"))
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_ranks_that_start_together_build_once(tmp_path, monkeypatch, has_locks):
+    compiler, runs = tmp_path / "copy", tmp_path / "runs"
+    copy = f'for last; do :; done\ncp "{wide_kernels()._name}" "$last"'
+    compiler.write_text(f'#!/bin/sh\necho >> "{runs}"\nsleep 0.2\n{copy}\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    if not has_locks:
+        monkeypatch.setattr(build.FileLock, "acquire", mock.Mock(side_effect=NotImplementedError))
+    with ThreadPoolExecutor(3) as pool:
+        names = {found._name for found in pool.map(build.load, [str(compiler)] * 3)}
+    assert names == {str(path) for path in tmp_path.glob("dtensor_cp/*")}
+    assert runs.read_text() == "\n" or not has_locks

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from dtensor_cp import masks, plan
 from dtensor_cp._attention.work import pairs_of
 from dtensor_cp._core.runs import as_index
-from dtensor_cp._kernels import blocks, flash
+from dtensor_cp._kernels import flash, flex
 from dtensor_cp._kernels.registry import choose_backend
 from dtensor_cp._kernels.request import Request
-from dtensor_cp._kernels.sequences import FULL, calls_of
+from dtensor_cp._kernels.spans import FULL, calls_of
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import SPARSE
 from dtensor_cp.placements import _layout_of
@@ -46,11 +46,11 @@ def in_calls(pairs):
 
 
 def check_blocks(pairs, dense):
-    grid = blocks.grid_of(pairs.tiles, 2, *dense.shape[1:])
+    grid = flex.grid_of(pairs.tiles, 2, *dense.shape[1:])
     padded = torch.nn.functional.pad(dense, (0, -dense.size(2) % 128, 0, -dense.size(1) % 128))
     visible = padded.unflatten(2, (-1, 128)).unflatten(1, (-1, 128)).sum((2, 4))
-    assert (visible[grid == blocks.HIDDEN] == 0).all()
-    assert (visible[grid == blocks.FULL] == 128 * 128).all() and grid.max() <= blocks.FULL
+    assert (visible[grid == flex.HIDDEN] == 0).all()
+    assert (visible[grid == flex.FULL] == 128 * 128).all() and grid.max() <= flex.FULL
 
 
 @generated(

@@ -21,8 +21,9 @@ from torch.distributed.tensor.parallel import parallelize_module
 from dtensor_cp import ContextParallel, Profile
 from dtensor_cp._cli.main import main
 from dtensor_cp._cli.trace import EXAMPLES
+from dtensor_cp._core import nodes
 from dtensor_cp._core.nodes import ranks_per_node
-from dtensor_cp._decode import nodes, schedule
+from dtensor_cp._decode import schedule
 from dtensor_cp._gradients import buckets
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp.replay import Workload, record, replay
@@ -136,13 +137,11 @@ class TestAgainstRecordings(ProcessTest):
 
     def test_decoding(self):
         model, ids = self.model().eval(), randint(50, 3, 40)
-        first, group = self.rank // 2 * 2, self.mesh.get_group()
-        two_nodes = {group: ([first, first + 1], [self.rank % 2, self.rank % 2 + 2])}
         model.generate(ids, max_new_tokens=2)
         for node, small in ((4, 2**19), (4, 0), (2, 2**19), (2, 0)):
             schedule.collectives.cache_clear()
             with (
-                mock.patch.object(nodes, "_known", two_nodes if node == 2 else {}),
+                mock.patch.object(nodes, "_known", {self.mesh.get_group(): node}),
                 mock.patch.object(schedule, "_SMALL_BYTES", small),
             ):
                 recorded = []

@@ -16,7 +16,7 @@ from dtensor_cp._cli.bench.case import Case, Probe, Tensors, at, require_right
 from dtensor_cp._cli.bench.rivals import block_mask, compiled_flex
 from dtensor_cp._cli.bench.timing import Step
 from dtensor_cp._core.runs import Run
-from dtensor_cp._kernels.tiled.kernel import additive
+from dtensor_cp._kernels.interface import additive
 from dtensor_cp.masks._window import Window
 
 OURS_ALONE = "dtensor_cp on one device"

@@ -18,7 +18,7 @@ from dtensor_cp import Plan, ZigZagShard, attention, from_local
 from dtensor_cp._cli.bench.case import Case
 from dtensor_cp._compat.experimental import BALANCERS, torch_context_parallel
 from dtensor_cp._core.runs import as_index
-from dtensor_cp._kernels.tiled.kernel import additive
+from dtensor_cp._kernels.interface import additive
 from dtensor_cp._launch.job import Job
 from dtensor_cp.placements import _layout_of
 

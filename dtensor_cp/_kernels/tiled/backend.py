@@ -1,13 +1,15 @@
-"""The loop over a stage's tiles."""
+"""The backend of last resort: a loop over a stage's tiles, with a kernel chosen for each."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from dtensor_cp._core.runs import Run, add_at, as_index, count
 from dtensor_cp._core.seeds import derive_seed
+from dtensor_cp._core.states import merge_into
 from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import (
     Backend,
@@ -16,6 +18,7 @@ from dtensor_cp._kernels.interface import (
     Pairs,
     RunningState,
     Scores,
+    State,
     Totals,
     Upstream,
 )
@@ -24,16 +27,14 @@ from dtensor_cp._kernels.tiled.chunked import CHUNKED
 from dtensor_cp._kernels.tiled.cpu import CPU_FLASH, LARGEST_TRIANGLE
 from dtensor_cp._kernels.tiled.decode import state_from_torch_ops
 from dtensor_cp._kernels.tiled.efficient import EFFICIENT
-from dtensor_cp._kernels.tiled.joining import Limits, with_documents_joined
 from dtensor_cp._kernels.tiled.kernel import Kernel, Modifier, Scoring
 from dtensor_cp.masks._base import Kind, Tile, batch_run, batch_slice
 
 _CPU_CALL = 2_600_000  # what a call costs, in pairs times batch, heads and head size
 
 
-class Tiled(Backend):
+class TiledBackend(Backend):
     name = "tiled"
-    takes_lazy_sums = False
 
     def declines(self, request: Request, pairs: Pairs) -> None:
         return None
@@ -44,10 +45,8 @@ class Tiled(Backend):
     def declines_decoding(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> None:
         return None
 
-    def decode(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float | None
-    ) -> tuple[Tensor, Tensor]:
-        out, lse = state_from_torch_ops(q, k, v, mask, scale, cap)
+    def decode(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scores: Scores) -> State:
+        out, lse = state_from_torch_ops(q, k, v, mask, scores.scale_for(q), scores.softcap)
         return out[None], lse[None]
 
 
@@ -56,86 +55,79 @@ def choose_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Kernel:
     return fused if fused and scoring.fusable and fused.accepts(q, k, v, scoring) else CHUNKED
 
 
-class _TileCall(NamedTuple):
-    tile: Tile
-    rows: tuple[slice, ...]  # an index into tensors that start [batch, heads, seq]
-    keys: tuple[slice, ...]
-    inputs: tuple[Tensor, Tensor, Tensor, Scoring]
-
-
 class TileLoop(Launch):
     def __init__(self, request: Request, pairs: Pairs, tiles: tuple[Tile, ...]) -> None:
         self._request, self._pairs, self._tiles = request, pairs, tiles
 
-    def forward(self, given: Operands, state: RunningState, saved: dict[Any, Any]) -> None:
+    def forward(self, given: Operands, state: RunningState) -> None:
         # Backward must not choose again: torch's settings may have changed by then.
-        kernels = saved[self] = []
-        for call in self._calls(given):
-            # Only the chunked kernel takes a gradient of the lse, and only it knows its dropout.
-            needs_chunked = self._request.lse_has_gradient and self._request.dropout
-            kernel = CHUNKED if needs_chunked else choose_kernel(*call.inputs)
-            out, lse = state.out.value[call.rows], state.lse[call.rows]
-            kernels.append((kernel, kernel.add_state(*call.inputs, out, lse)))
+        kernels = given.saved[self] = []
+        # Only the chunked kernel takes a gradient of the lse, and only it knows its dropout.
+        needs_chunked = self._request.lse_has_gradient and self._request.dropout
+        for tile, scoring in self._scorings(given):
+            q, out, lse = _views((given.q, state.out.value, state.lse), tile.batch, tile.rows)
+            kv = _views((given.k, given.v), tile.batch, tile.keys)
+            kernel = CHUNKED if needs_chunked else choose_kernel(q, kv[0], kv[1], scoring)
+            for own, (q_i, out_i, lse_i), (k_i, v_i) in kernel.parts(scoring, [q, out, lse], kv):
+                part = kernel.forward(q_i, k_i, v_i, own)
+                merge_into(out_i, lse_i, part.out, part.lse)
+            kernels.append((kernel, part.saved))
 
-    def backward(
-        self, given: Operands, upstream: Upstream, totals: Totals, saved: dict[Any, Any]
-    ) -> None:
-        dq, dk, dv = totals.q.value, totals.k.value, totals.v.value
+    def backward(self, given: Operands, upstream: Upstream, totals: Totals) -> None:
+        of_rows = [given.q, totals.q.value, *(t for t in upstream if t is not None)]
+        of_keys = [given.k, given.v, totals.k.value, totals.v.value]
         d_captured = totals.learned[given.problem.mask.learned_bias is not None :]
-        for call, (kernel, handed_back) in zip(self._calls(given), saved[self], strict=True):
+        calls = zip(self._scorings(given), given.saved[self], strict=True)
+        for (tile, scoring), (kernel, saved) in calls:
             if upstream.grad_lse is not None:
                 kernel = CHUNKED
-            of_rows = Upstream._make(t if t is None else t[call.rows] for t in upstream)
-            sums = dq[call.rows], dk[call.keys], dv[call.keys]
-            if (grads := kernel.add_gradients(*call.inputs, of_rows, handed_back, sums)) is None:
-                continue
-            if grads.bias is not None:
-                self._add_to_bias(totals.learned[0], call.tile, _heads(given), grads.bias)
-            for total, part in zip(d_captured, grads.learned, strict=True):
-                total += part
+            views = _views(of_rows, tile.batch, tile.rows), _views(of_keys, tile.batch, tile.keys)
+            for own, (q, dq, *rest), (k, v, dk, dv) in kernel.parts(scoring, *views):
+                grads = kernel.backward(q, k, v, own, Upstream(*rest), saved)
+                sums = dq, dk, dv, *d_captured
+                for total, part in zip(sums, (*grads[:3], *grads.learned), strict=True):
+                    total.add_(part)
+                if grads.bias is not None:
+                    self._add_to_bias(totals.learned[0], tile, _heads(given), grads.bias)
 
-    def _calls(self, given: Operands) -> Iterator[_TileCall]:
+    def _scorings(self, given: Operands) -> Iterator[tuple[Tile, Scoring]]:
         problem, heads = given.problem, _heads(given)
         captured = problem.score_mod.captured if problem.score_mod else []
         captured = [t.detach().requires_grad_(t.requires_grad) for t in captured]
-        for tile, documents in with_documents_joined(self._tiles, self._limits(given.q)):
-            bias, shift = (
-                t if t is None else _of_heads(t, heads) for t in self._piece(tile, given)
-            )
+        for tile, documents in with_documents_joined(self._tiles, self._most_joined(given.q)):
+            is_causal, (bias, shift) = tile.kind is Kind.CAUSAL, self._piece(tile, given)
+            if documents:
+                is_causal, bias = False, _document_mask(documents, is_causal)
             place = self._pairs.stage, tile.batch, tile.rows, tile.keys, heads
             scoring = Scoring(
                 scale=problem.scale,
-                causal=tile.kind is Kind.CAUSAL,
+                causal=is_causal,
                 bias=bias,
                 shift=shift,
                 modifier=self._modifier(tile, given, captured),
                 dropout_p=problem.dropout_p,
                 seed=derive_seed(problem.seed, *place) if problem.dropout_p else 0,
                 learned_bias=problem.mask.learned_bias is not None,
-                documents=documents,
             )
-            rows, keys = ((batch_slice(tile.batch), slice(None), slice(*run)) for run in tile[:2])
-            yield _TileCall(
-                tile, rows, keys, (given.q[rows], given.k[keys], given.v[keys], scoring)
-            )
+            yield tile, scoring
 
-    def _limits(self, q: Tensor) -> Limits:
-        """Only the CPU's fused kernel gains, and it takes no gradient of the lse."""
+    def _most_joined(self, q: Tensor) -> int:
+        """How many rows of documents may share a call. Only the CPU's fused kernel gains by it."""
         request = self._request
         if not q.is_cpu or request.lse_has_gradient or not request.is_plain:
-            return Limits(0, 0)
+            return 0
         # The hidden pairs between the documents are computed too, and must cost less than a call.
         width = request.batch * request.heads * request.head_dim
-        side = min(math.isqrt(_CPU_CALL // width), LARGEST_TRIANGLE)
-        return Limits(side, side)
+        return min(math.isqrt(_CPU_CALL // width), LARGEST_TRIANGLE)
 
     def _piece(self, tile: Tile, given: Operands) -> tuple[Tensor | None, ...]:
         if tile.kind is not Kind.PARTIAL:
             return None, None
         positions = self._pairs.rows.positions(tile.rows), self._pairs.keys.positions(tile.keys)
-        piece = given.problem.mask.piece(*positions, given.q.device, tile.batch)
+        device, heads = given.q.device, _heads(given)
+        piece = given.problem.mask.piece(*positions, device, tile.batch)
         # A mask that was planned ahead may still lie on the host.
-        return tuple(t if t is None else t.to(given.q.device) for t in piece)
+        return tuple(t if t is None else _of_heads(t.to(device), heads) for t in piece)
 
     def _modifier(self, tile: Tile, given: Operands, captured: list[Tensor]) -> Modifier | None:
         if given.problem.score_mod is None:
@@ -155,9 +147,53 @@ class TileLoop(Launch):
             add_at(total[:, :, start:stop], 3, keys, band)
 
 
+def _views(tensors: Sequence[Tensor], batch: int | None, tokens: Run) -> list[Tensor]:
+    index = batch_slice(batch), slice(None), slice(*tokens)
+    return [tensor[index] for tensor in tensors]
+
+
+def _document_mask(lengths: tuple[int, ...], is_causal: bool) -> Tensor:
+    numbers = torch.repeat_interleave(torch.tensor(lengths, device="cpu"))
+    visible = (numbers[:, None] == numbers)[None, None]
+    return visible.tril_() if is_causal else visible
+
+
 def _heads(given: Operands) -> Run:
     return given.first_head, given.first_head + given.q.size(1)
 
 
 def _of_heads(tensor: Tensor, heads: Run) -> Tensor:
     return tensor if tensor.size(1) == 1 else tensor[:, slice(*heads)]
+
+
+@lru_cache(maxsize=256)
+def with_documents_joined(tiles: tuple[Tile, ...], most: int) -> list[tuple[Tile, tuple[int, ...]]]:
+    """Joins short documents into tiles of up to ``most`` rows, to save calls.
+
+    Each tile comes with the lengths of its documents, if it has several.
+    """
+    groups: list[tuple[Tile, list[int]]] = []
+    for tile in tiles:
+        side = tile.rows[1] - tile.rows[0]
+        if tile.kind is Kind.PARTIAL or side * side != tile.area or side > most:
+            groups.append((tile, []))
+        elif groups and (longer := _continued(*groups[-1], tile, most)):
+            groups[-1][1].append(side)
+            groups[-1] = longer, groups[-1][1]
+        else:
+            groups.append((tile, [side]))
+    return [(tile, tuple(lengths) if len(lengths) > 1 else ()) for tile, lengths in groups]
+
+
+def _continued(first: Tile, lengths: list[int], tile: Tile, most: int) -> Tile | None:
+    corner = first.rows[1], first.keys[1], first.batch
+    if not lengths or corner != (tile.rows[0], tile.keys[0], tile.batch):
+        return None
+    # A single token is as causal as it is full.
+    is_any_kind = first.rows[1] - first.rows[0] == len(lengths)
+    if tile.kind is not first.kind and tile.area > 1 and not is_any_kind:
+        return None
+    if tile.rows[1] - first.rows[0] > most:
+        return None
+    rows, keys = (first.rows[0], tile.rows[1]), (first.keys[0], tile.keys[1])
+    return Tile(rows, keys, tile.kind if is_any_kind else first.kind, keys[0] - rows[0], tile.batch)

@@ -10,15 +10,14 @@ from torch import Tensor
 from dtensor_cp._core.seeds import derive_seed
 from dtensor_cp._core.states import acc_dtype, empty_state, merge_into
 from dtensor_cp._kernels.interface import Upstream
-from dtensor_cp._kernels.tiled.kernel import Gradients, Kernel, Scoring, State
+from dtensor_cp._kernels.tiled.kernel import Kernel, Scoring, TileGradients, TileState
 
 # Scores in a chunk: on a CPU they should stay in cache, on an accelerator fill the device.
 _CPU_SCORES, _DEVICE_SCORES = 2**19, 2**25
 
 
 class Chunked(Kernel):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
-        scoring = scoring.without_documents(q.device)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> TileState:
         out, lse = empty_state(q, v.size(-1))
         for rows, keys in _chunks(q, k, scoring.causal):
             q_c, k_c, v_c = _inputs(q, k, v, rows, keys)
@@ -33,12 +32,12 @@ class Chunked(Kernel):
             chunk_out = _product(weights, v_c).div_(total.masked_fill(total == 0, 1))
             chunk_lse = (peak + total.log()).squeeze(-1)
             merge_into(out[:, :, rows], lse[:, :, rows], chunk_out, chunk_lse)
-        return State(out, lse)
+        return TileState(out, lse)
 
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
-    ) -> Gradients:
-        scoring, dtype = scoring.without_documents(q.device), acc_dtype(q.dtype)
+    ) -> TileGradients:
+        dtype = acc_dtype(q.dtype)
         dq, dk, dv, *d_learned = (
             torch.zeros_like(t, dtype=acc_dtype(t.dtype)) for t in (q, k, v, *scoring.learned)
         )
@@ -80,7 +79,7 @@ class Chunked(Kernel):
                     total += part
             dq[:, :, rows] += _product(d_scores, k_c)
             dk[:, :, keys] += _transposed_product(d_scores, q_c, k.size(1))
-        return Gradients(dq.mul_(scoring.scale), dk.mul_(scoring.scale), dv, d_bias, d_learned)
+        return TileGradients(dq.mul_(scoring.scale), dk.mul_(scoring.scale), dv, d_bias, d_learned)
 
 
 def _chunks(q: Tensor, k: Tensor, causal: bool) -> Iterator[tuple[slice, slice]]:

@@ -1,20 +1,21 @@
 """torch's fused flash kernel for the CPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._core.states import acc_dtype, merge_into
-from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._core.states import acc_dtype
+from dtensor_cp._kernels.interface import Upstream, additive
 from dtensor_cp._kernels.tiled.kernel import (
-    Gradients,
     Kernel,
+    Part,
     Scoring,
-    State,
-    additive,
+    TileGradients,
+    TileState,
     trimmed,
     widened,
     with_empty_rows,
@@ -31,61 +32,36 @@ class CpuFlash(Kernel):
         # It scales after it has put -inf above the diagonal, so the scale must be positive.
         return not scoring.dropout_p and scoring.scale > 0
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
-        scoring = scoring.without_documents(q.device)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> TileState:
         inputs, bias = _prepared(scoring, q, k, v)
         options = {"attn_mask": bias, "scale": scoring.scale}
         out, lse = _compat.cpu_flash(*inputs, 0.0, scoring.causal, **options)
-        return with_empty_rows(_cut(out, v), lse, bias)
+        return with_empty_rows(out[..., : v.size(-1)], lse, bias)
 
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
-    ) -> Gradients:
-        scoring = scoring.without_documents(q.device)
+    ) -> TileGradients:
         inputs, bias = _prepared(scoring, upstream.grad_out, q, k, v, upstream.out)
         options = {"attn_mask": bias, "scale": scoring.scale}
         grads = _compat.cpu_flash_backward(*inputs, upstream.lse, 0.0, scoring.causal, **options)
         return trimmed(grads, q, v)
 
-    def add_state(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
-    ) -> Any:
-        if not _is_large_triangle(q, scoring):
-            return super().add_state(q, k, v, scoring, out, lse)
-        (wide_q, *kv), _ = _prepared(scoring, q, k, v)
-        for causal, (q_i, out_i, lse_i), kv_i in _parts([wide_q, out, lse], kv):
-            part, part_lse = _compat.cpu_flash(q_i, *kv_i, 0.0, causal, scale=scoring.scale)
-            merge_into(out_i, lse_i, _cut(part, v), part_lse)
-        return None
-
-    def add_gradients(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scoring: Scoring,
-        upstream: Upstream,
-        saved: Any,
-        totals: Sequence[Tensor],
-    ) -> Gradients | None:
-        if not _is_large_triangle(q, scoring):
-            return super().add_gradients(q, k, v, scoring, upstream, saved, totals)
-        inputs, _ = _prepared(scoring, upstream.grad_out, q, upstream.out, k, v)
-        of_rows, of_keys = [*inputs[:3], upstream.lse, totals[0]], [*inputs[3:], *totals[1:]]
-        for causal, (grad_out, q_i, out, lse, dq), (k_i, v_i, dk, dv) in _parts(of_rows, of_keys):
-            grads = _compat.cpu_flash_backward(
-                grad_out, q_i, k_i, v_i, out, lse, 0.0, causal, scale=scoring.scale
-            )
-            for total, part in zip((dq, dk, dv), grads, strict=True):
-                total.add_(_cut(part, total))
-        return None
+    def parts(self, scoring: Scoring, rows: list[Tensor], keys: list[Tensor]) -> Iterator[Part]:
+        batch, _, side, _ = keys[0].shape
+        if not scoring.causal or side <= LARGEST_TRIANGLE:
+            yield scoring, rows, keys
+            return
+        # Once, not for each part. The sums have this dtype already, and stay views.
+        rows, keys = ([x.to(acc_dtype(x.dtype)) for x in own] for own in (rows, keys))
+        square = replace(scoring, causal=False)
+        for blocks in _triangle(side):
+            for i in range(min(blocks.number, batch)):
+                of_rows = [blocks.view(x, i, blocks.top, blocks.height) for x in rows]
+                of_keys = [blocks.view(x, i, blocks.left, blocks.width) for x in keys]
+                yield scoring if blocks.top == blocks.left else square, of_rows, of_keys
 
 
-def _is_large_triangle(q: Tensor, scoring: Scoring) -> bool:
-    return scoring.causal and not scoring.documents and q.size(2) > LARGEST_TRIANGLE
-
-
-class _Blocks(NamedTuple):
+class _Diagonal(NamedTuple):
     """Equal blocks along the diagonal, each ``step`` tokens after the one before."""
 
     top: int
@@ -95,49 +71,34 @@ class _Blocks(NamedTuple):
     number: int = 1
     step: int = 0
 
+    def view(self, x: Tensor, i: int, start: int, size: int) -> Tensor:
+        """Block i of all batch rows or, if that takes fewer calls, all blocks of batch row i."""
+        if self.number <= len(x):
+            return x.narrow(2, start + i * self.step, size)
+        strides, shape = x.stride(), (self.number, x.size(1), size, *x.shape[3:])
+        offset = x.storage_offset() + i * strides[0] + start * strides[2]
+        return x.as_strided(shape, (self.step * strides[2], *strides[1:]), offset)
+
 
 @lru_cache(maxsize=1024)
-def _triangle(side: int) -> list[_Blocks]:
+def _triangle(side: int) -> list[_Diagonal]:
     """Small triangles on the diagonal, and below them squares whose sides double.
 
     The kernel skips hidden keys only in steps of 512, so a triangle of up to that size costs as
     much as its square.
     """
     leaves, rest = divmod(side, _LEAF)
-    blocks = [_Blocks(0, 0, _LEAF, _LEAF, leaves, _LEAF), _Blocks(*(side - rest,) * 2, rest, rest)]
+    blocks = [
+        _Diagonal(0, 0, _LEAF, _LEAF, leaves, _LEAF),
+        _Diagonal(*(side - rest,) * 2, rest, rest),
+    ]
     size = _LEAF
     while size < side:
         pairs, rest = divmod(side, 2 * size)
-        blocks.append(_Blocks(size, 0, size, size, pairs, 2 * size))
-        blocks.append(_Blocks(side - rest + size, side - rest, rest - size, size))
+        blocks.append(_Diagonal(size, 0, size, size, pairs, 2 * size))
+        blocks.append(_Diagonal(side - rest + size, side - rest, rest - size, size))
         size *= 2
     return [one for one in blocks if one.number and one.height > 0]
-
-
-def _parts(
-    of_rows: Sequence[Tensor], of_keys: Sequence[Tensor]
-) -> Iterator[tuple[bool, list[Tensor], list[Tensor]]]:
-    """Whether a part of a causal tile is causal, and its views. Equal parts go in one batch."""
-    batch, _, side, _ = of_keys[0].shape
-
-    def stacked(x: Tensor, row: int, start: int, size: int) -> Tensor:
-        strides, shape = x.stride(), (number, x.size(1), size, *x.shape[3:])
-        offset = x.storage_offset() + row * strides[0] + start * strides[2]
-        return x.as_strided(shape, (step * strides[2], *strides[1:]), offset)
-
-    for top, left, height, width, number, step in _triangle(side):
-        for i in range(min(number, batch)):
-            if number > batch:
-                rows = [stacked(x, i, top, height) for x in of_rows]
-                keys = [stacked(x, i, left, width) for x in of_keys]
-            else:
-                rows = [x.narrow(2, top + i * step, height) for x in of_rows]
-                keys = [x.narrow(2, left + i * step, width) for x in of_keys]
-            yield top == left, rows, keys
-
-
-def _cut(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor if tensor.size(-1) == like.size(-1) else tensor[..., : like.size(-1)]
 
 
 def _prepared(scoring: Scoring, *tensors: Tensor) -> tuple[list[Tensor], Tensor | None]:

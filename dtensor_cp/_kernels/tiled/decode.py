@@ -9,9 +9,8 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._core.states import acc_dtype, empty_state
+from dtensor_cp._kernels.interface import State
 from dtensor_cp._kernels.merging import merged
-
-State = tuple[Tensor, Tensor]
 
 _SCORES_IN_PIECE = 2**22
 _WIDENED_IN_PIECE = 2**20  # on the CPU, elements of half-precision keys: their copy stays in cache
@@ -33,7 +32,7 @@ def state_from_torch_ops(
 
 
 def _in_pieces(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cap: float | None) -> State:
-    """Skips the hidden keys at either end, and bounds the size of what is made on the way."""
+    """The state, a bounded piece of the keys at a time. Hidden keys at either end are skipped."""
     first, stop = 0, k.size(2)
     if mask is not None and q.is_cpu:
         seen = (~_hidden(mask)).flatten(0, 2).any(0).nonzero()

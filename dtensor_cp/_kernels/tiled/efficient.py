@@ -11,14 +11,13 @@ from torch.backends import cuda as backends
 
 from dtensor_cp import _compat
 from dtensor_cp._core.seeds import seeded
-from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._kernels.interface import Upstream, additive
 from dtensor_cp._kernels.request import switched_on_for_dropout
 from dtensor_cp._kernels.tiled.kernel import (
-    Gradients,
     Kernel,
     Scoring,
-    State,
-    additive,
+    TileGradients,
+    TileState,
     trimmed,
     widened,
     with_empty_rows,
@@ -43,8 +42,8 @@ class Efficient(Kernel):
             with switched_on_for_dropout(scoring.dropout_p):
                 return backends.can_use_efficient_attention(call)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> State:
-        inputs, bias = self._prepared(q, k, v, scoring)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> TileState:
+        inputs, bias = _prepared(q, k, v, scoring)
         with seeded(q.device, scoring.seed) if scoring.dropout_p else nullcontext():
             out, lse, seed, offset = _compat.efficient_attention(
                 *inputs, bias, True, scoring.dropout_p, scoring.causal, scale=scoring.scale
@@ -54,9 +53,9 @@ class Efficient(Kernel):
 
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
-    ) -> Gradients:
+    ) -> TileGradients:
         padded_rows, seed, offset = saved
-        inputs, bias = self._prepared(q, k, v, scoring)
+        inputs, bias = _prepared(q, k, v, scoring)
         # It assumes that the output lies in memory as [batch, rows, heads, head_dim].
         grad_out, out = (
             widened(t, inputs[0].size(-1)).transpose(1, 2).contiguous().transpose(1, 2)
@@ -71,23 +70,23 @@ class Efficient(Kernel):
             dk, dv = (g.unflatten(1, (k.size(1), -1)).sum(2, dtype=torch.float32) for g in (dk, dv))
         return trimmed((dq, dk, dv), q, v)
 
-    @staticmethod
-    def _prepared(
-        q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
-    ) -> tuple[list[Tensor], Tensor | None]:
-        if (group := q.size(1) // k.size(1)) > 1:
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        inputs = [_aligned(tensor, _common_head_size(q, v)) for tensor in (q, k, v)]
-        if scoring.bias is None:
-            return inputs, None
-        keys = k.size(2)
-        bias = additive(scoring.bias, q.dtype).expand(-1, -1, -1, keys)
-        # Each row of the bias must start at an aligned address.
-        rows = bias.new_empty((*bias.shape[:-1], keys + -keys % 16))[..., :keys].copy_(bias)
-        return inputs, rows.expand(*q.shape[:-1], keys)
-
 
 EFFICIENT = Efficient()
+
+
+def _prepared(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+) -> tuple[list[Tensor], Tensor | None]:
+    if (group := q.size(1) // k.size(1)) > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    inputs = [_aligned(tensor, _common_head_size(q, v)) for tensor in (q, k, v)]
+    if scoring.bias is None:
+        return inputs, None
+    keys = k.size(2)
+    bias = additive(scoring.bias, q.dtype).expand(-1, -1, -1, keys)
+    # Each row of the bias must start at an aligned address.
+    rows = bias.new_empty((*bias.shape[:-1], keys + -keys % 16))[..., :keys].copy_(bias)
+    return inputs, rows.expand(*q.shape[:-1], keys)
 
 
 def _common_head_size(q: Tensor, v: Tensor) -> int:

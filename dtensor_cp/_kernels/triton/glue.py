@@ -43,7 +43,7 @@ class Box(NamedTuple):
 
 
 class _Boxes:
-    """``sizes`` are the fields' last dimensions. A flat buffer may pad them to ``widths``."""
+    """A table of boxes. A flat buffer may pad the tensors' head ``sizes`` to ``widths``."""
 
     def __init__(self, boxes: Sequence[Box], sizes: Sequence[int], widths: Sequence[int]) -> None:
         unaligned = {box.field for box in boxes if math.gcd(8, *box.place) < 8}
@@ -78,6 +78,8 @@ class _Boxes:
 
 
 class Copy(_Boxes):
+    """Copies boxes from tensors into flat buffers, or back."""
+
     def __init__(
         self, boxes: Sequence[Box], sizes: Sequence[int], upload: Upload, widths: Sequence[int] = ()
     ) -> None:
@@ -97,7 +99,7 @@ class Copy(_Boxes):
 
 
 class Add(_Boxes):
-    """The transpose of packing: boxes may overlap."""
+    """Adds boxes, which may overlap, from flat buffers to running sums."""
 
     def __init__(self, boxes: Sequence[Box], sizes: Sequence[int], upload: Upload) -> None:
         super().__init__(boxes, sizes, sizes)
@@ -130,6 +132,7 @@ class Merge(_Boxes):
 
 
 def zero_the_rest(total: Sum) -> None:
+    """Zeroes the rows of a lazy sum that got no part."""
     batch, heads, tokens, size = total.value.shape
     columns, rows = launching.power_of_two(size), 1024
     if total.value.numel():
@@ -145,7 +148,7 @@ def zero_the_rest(total: Sum) -> None:
 
 
 def aligned(tokens: int) -> int:
-    """Triton would compile a kernel anew for a stride that is no multiple of 16."""
+    """Rounds up to a multiple of 16: Triton would compile anew for any other stride."""
     return tokens + -tokens % 16
 
 
@@ -156,7 +159,7 @@ def new_rows(like: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _as_arguments(total: Sum) -> tuple[tuple[Tensor, ...], tuple[tuple[int, ...], ...]]:
-    """Its tensors; then the strides of its value, which ``wide`` shares, and of its counts."""
+    """A sum's tensors; then the strides of its value (and of ``wide``) and of its counts."""
     value, wide, counts = total
     if wide is None or counts is None:  # Triton 3.6 takes no None in a tuple
         return (value, value, value), (value.stride(), (0, 0, 0))

@@ -25,12 +25,12 @@ def processors(device: torch.device) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least that is not below ``size``."""
+    """The least power of two that is not below ``size``."""
     return 1 << max(size - 1, 0).bit_length()
 
 
 def launch(name: str, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """``name`` is as in ``"glue.copy"``. It runs on the device of its first argument."""
+    """Runs a kernel, named as in ``"glue.copy"``, on the device of its first argument."""
     first = args[0]
     is_elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
     with torch.cuda.device(first.device) if is_elsewhere else nullcontext():
