@@ -114,9 +114,11 @@ def test_keys_in_any_order_and_left_padding(mesh):
 def test_a_step_is_one_collective_whose_size_ignores_the_keys(mesh, keys):
     q, k, v = inputs(1, keys, dtype=torch.bfloat16)
     with collectives_run() as calls:
-        tree_decode(q, *own(mesh, k, v), mesh)
+        for _ in range(2):
+            tree_decode(q, *own(mesh, k, v), mesh)
     (step,) = decoding_collectives(2, 6, 1, 5, torch.bfloat16, 4)
-    assert calls == [("all_to_all_single", step.buffer_bytes)]
+    hosts = "all_to_all_single", 4 * 8  # a group's first step finds its nodes
+    assert calls == [hosts, *[("all_to_all_single", step.buffer_bytes)] * 2]
     assert step.sent_bytes == 3 * 2 * 6 * (5 + 1 + 4) * 4  # out, lse and fingerprint
 
 
