@@ -48,7 +48,7 @@ def broken_links(text, page):
     """The relative links in ``text`` that lead to no file, or to no heading."""
     prose = re.sub(r"`[^`\n]*`", "code", _FENCE.sub("", text))
     broken = []
-    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", prose):
+    for link in re.findall(r'(?:\]\(|src=")(?!\w+:)([^)"\s]+)', prose):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         has_headings = anchor and target.suffix == ".md"

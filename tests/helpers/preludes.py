@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import dtensor_cp
-from dtensor_cp import ContextParallel, ShardedKVCache, ZigZagShard
-from tests.helpers.harness import assert_matches, randint, randn, whole
+from dtensor_cp import ContextParallel, ShardedKVCache
+from tests.helpers.harness import assert_matches, randint, randn
 from tests.helpers.models import Attention, causal_mask, dense_attention
 
 # An example may leave out the import of any name in these.
@@ -60,14 +60,13 @@ class MyModel(nn.Module):
 class Prelude:
     copy, dist, dtensor_cp, F, nn, torch = copy, torch.distributed, dtensor_cp, F, nn, torch
     MyModel = MyModel
-    epochs, seq_len = 2, LENGTH
+    seq_len = LENGTH
 
     def __init__(self, world, source):
         self.world, self.source = world, source
-        self.ids = self.labels = self.targets = randint(100, 2, LENGTH)
+        self.ids = self.labels = randint(100, 2, LENGTH)
         self.positions = (torch.arange(LENGTH) % 7).expand(2, -1)
         self.batch = {"input_ids": self.ids, "labels": self.labels}
-        self.batches = [self.batch] * 2
         if world is not None:
             self.rank, self.world_size = world.get_rank(), world.size()
 
@@ -107,7 +106,7 @@ class Masks(Prelude):
     q = k = v = property(lambda self: randn(1, 1, 8192, 4, dtype=torch.float32))
 
 
-class Composition(Prelude):
+class Training(Prelude):
     device, count, index, is_first, n_microbatches = torch.device("cpu"), 1, 0, True, 2
     tensor_parallel_plan = property(
         lambda self: {
@@ -118,32 +117,17 @@ class Composition(Prelude):
     )
     part = cached_property(lambda self: MyModel())
     pp_group = property(lambda self: self.mesh["pp"].get_group())
-    weight = cached_property(lambda self: randn(100, 8).requires_grad_())
-
-    def __init__(self, world, source):
-        super().__init__(world, source)
-        if "fused(" in source:
-            self.labels = self.labels[0]
-            self.x = dtensor_cp.distribute_tensor(randn(LENGTH, 8), world, [ZigZagShard(0)])
 
     def new_model(self):
         model = llama()
         vars(model)["layers"] = model.model.layers  # a second name, not a second submodule
         return model
 
-    @staticmethod
-    def fused(x, weight, labels):
-        return F.cross_entropy(x @ weight.T, labels, reduction="sum")
-
     def finish(self, names):
         if "fully_shard" in names and "model" in names:
             names["model"](**self.batch).loss.backward()
         if "own_labels" in names and "schedule" in names:
             names["schedule"].step(self.ids, target=names["own_labels"])
-        if "fused" in names:
-            expected = self.fused(whole(self.x), self.weight, self.labels)
-            gradients = (torch.autograd.grad(y, self.weight)[0] for y in (names["loss"], expected))
-            assert_matches(*gradients)
 
 
 class Decoding(Prelude):
@@ -166,7 +150,6 @@ class Decoding(Prelude):
 
 class FineTuning(Prelude):
     dataset = property(lambda self: [{"input_ids": row, "labels": row} for row in self.ids])
-    mask = property(lambda self: torch.ones_like(self.ids))
     prompt = property(lambda self: self.ids[:1])
 
     @property
@@ -177,20 +160,12 @@ class FineTuning(Prelude):
         return TrainingArguments("trained", max_steps=1, use_cpu=True, **quiet)
 
 
-class Models(Prelude):
-    def new_model(self):
-        from transformers import ViTConfig, ViTForImageClassification
-
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-        return ViTForImageClassification(ViTConfig(num_attention_heads=2, image_size=32, **sizes))
-
-
 class Testing(Prelude):
     def new_model(self):
         return MyModel()
 
 
-class Migrating(Prelude):
+class Reference(Prelude):
     def finish(self, names):
         if "zigzag_attention" in names:
             tensors = randn(3, 2, 2, LENGTH, 4)
@@ -201,11 +176,10 @@ class Migrating(Prelude):
 
 
 BY_PAGE = {
-    "composition.md": Composition,
+    "api.md": Reference,
     "decoding.md": Decoding,
     "fine-tuning.md": FineTuning,
     "masks.md": Masks,
-    "migrating.md": Migrating,
-    "models.md": Models,
     "testing.md": Testing,
+    "training.md": Training,
 }

@@ -28,7 +28,7 @@ from tests.helpers.preludes import BY_PAGE, Prelude, from_a_library
 
 # Blocks that are compiled but not run: the page and a part of the block, and the reason.
 ONLY_COMPILED = {
-    ("migrating.md", "with context_parallel("): "torch's own context parallelism needs a GPU",
+    ("fine-tuning.md", "from torchtitan"): "torchtitan is not among the test dependencies",
 }
 EXAMPLES = [block for page in PAGES for block in manual.blocks(page, "python", "py")]
 ALL_PAGES = sorted({*PAGES, *ROOT.glob("*.md"), *ROOT.glob("[et]*/README.md")})
@@ -166,10 +166,10 @@ def test_the_links_resolve(page):
 
 
 def test_a_broken_link_is_found():
-    text = (
-        "[a](errors.md#warnings) [b](errors.md#nothing) [`c`](none.md) [d](https://a.b) `e[0](f)`"
-    )
-    assert manual.broken_links(text, ROOT / "docs/errors.md") == ["errors.md#nothing", "none.md"]
+    text = "[a](api.md#glossary) [b](api.md#nothing) [`c`](none.md) [d](https://a.b) `e[0](f)`"
+    text += ' <img src="plan.svg"> <img src="none.svg">'
+    broken = manual.broken_links(text, ROOT / "docs/api.md")
+    assert broken == ["api.md#nothing", "none.md", "none.svg"]
 
 
 def messages():
@@ -183,8 +183,8 @@ def messages():
 
 
 def test_the_listed_errors_are_in_the_source():
-    page = (ROOT / "docs/errors.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/testing.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^\| (.+?) \|", page, re.M)) - {"Message"}
     source = "\n".join(messages()).replace("`", "")
     missing = [message for message in sorted(listed) if message not in source]
-    assert listed and not missing, f"docs/errors.md quotes messages that have changed: {missing}"
+    assert listed and not missing, f"docs/testing.md quotes messages that have changed: {missing}"
