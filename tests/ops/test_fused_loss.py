@@ -97,7 +97,7 @@ def test_a_custom_function_with_its_own_kernel_is_refused_by_name(mesh):
 
 
 def on_own_tokens(x, weight, labels, reduction):
-    """The way out that docs/composition.md gives."""
+    """A fused loss on local tokens, written with DTensor calls alone."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     mesh = x.device_mesh
