@@ -16,7 +16,7 @@ _INK, _GROUND = "#222222", "#f0f0f0"
 
 
 class Canvas:
-    """Has its own white ground, so that it reads in a dark theme too."""
+    """An SVG picture. It has its own white ground, so that it reads in a dark theme too."""
 
     def __init__(self, width: int, height: float) -> None:
         self._size, self._parts = (width, round(height)), list[str]()
@@ -86,7 +86,7 @@ class Lanes:
             self._canvas.text(right, y + self._thickness / 2 + 4, str(ranks.start), "end")
 
     def positions(self, x: float, width: float, layout: Layout, heading: str, end: str) -> None:
-        """A column is filled if the rank holds any position in it."""
+        """Draws what each rank holds. A column is filled if it holds any position in it."""
         self._frame(x, width, heading)
         length = max(layout.length, 1)
         columns = min(length, _MOST_COLUMNS)
@@ -98,7 +98,7 @@ class Lanes:
         self._canvas.text(x + width, self._bottom + _FONT, end, "end")
 
     def bars(self, x: float, width: float, values: Sequence[int], heading: str, note: str) -> None:
-        """A full bar is the largest value. A shared lane shows its largest."""
+        """Draws a bar for each rank, scaled to the largest. A shared lane shows its largest."""
         self._frame(x, width, heading)
         for ranks, y in self._rows():
             length = width * max(values[ranks]) / (max(values) or 1)
@@ -107,7 +107,7 @@ class Lanes:
 
 
 def draw_placement(title: str, layout: Layout, unit: str) -> str:
-    """``unit`` names what the layout's positions count."""
+    """The SVG text for a layout. ``unit`` names what its positions count."""
     top, height = 56, min(20 * layout.world_size, 256)
     canvas = Canvas(600, top + height + 24)
     canvas.text(MARGIN, 22, title, bold=True)

@@ -29,7 +29,7 @@ _EXTRA = 4
 
 @dataclass(frozen=True)
 class Demand:
-    """Sets of blocks are bits of Python integers, whose union and size are fast and exact."""
+    """Each block's work and the blocks that it reads. A set of blocks is the bits of an integer."""
 
     work: list[int]  # for each block
     reads: list[list[int]]  # for each mask and block: the blocks that it reads
@@ -46,7 +46,7 @@ class Quota(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Compared in this order."""
+    """What a division of blocks costs. Overload is compared first."""
 
     overload: int  # for each rank of the group that has more
     price: int
@@ -89,7 +89,7 @@ def _price(layers: list[int], own: int, reads: list[int], blocks: int, quota: Qu
 
 
 class _Ring:
-    """The arc ``(start, stop)`` is ``blocks[start:stop]``."""
+    """Blocks bent into a ring, to price its arcs. ``(start, stop)`` is ``blocks[start:stop]``."""
 
     def __init__(self, demand: Demand, blocks: list[int]) -> None:
         self._size, self._layers = len(blocks), demand.layers

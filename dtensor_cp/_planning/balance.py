@@ -150,7 +150,7 @@ class _Rank:
 
 
 def _next_pair(ranks: list[_Rank], tried: set[tuple[_Rank, _Rank]]) -> tuple[int, int] | None:
-    """Ranks take turns, overloaded ones first. Each picks the rank with the most keys in common."""
+    """The next two ranks to divide anew: overloaded ones first, else those that share most keys."""
     order = sorted(
         range(len(ranks)),
         key=lambda i: (-ranks[i].cost.overload, ranks[i].turns, -ranks[i].cost.price),

@@ -34,7 +34,7 @@ class Choice:
 
     @property
     def reason(self) -> str:
-        """It prices every candidate, which `choose` need not."""
+        """Why this schedule won, in a sentence. Unlike `choose`, it prices every candidate."""
         call, profile = self.call, self.profile
         costs = {one: estimate(*call, one, profile) for one in _candidates(*call[1:], profile)}
         return _reason(self.schedule, costs, call[1].world_size, profile)
@@ -44,6 +44,7 @@ class Choice:
 def choose(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, shape: Shape, profile: Profile
 ) -> Choice:
+    """The schedule that is predicted to be the fastest of those that fit the workspace."""
     call = tiles, q_layout, k_layout, shape
     seconds: dict[Schedule, float] = {}  # of those that fit
     memory: dict[Schedule, float] = {}
@@ -85,15 +86,15 @@ def _reason(
 ) -> str:
     def described(one: Schedule) -> str:
         stages = len(one.stages(world_size))
-        has_twin = sum(other.name == one.name for other in costs) > 1
-        name = one.name + (f" in {stages} stage{'s' * (stages != 1)}" if has_twin else "")
+        is_ambiguous = sum(other.name == one.name for other in costs) > 1
+        name = one.name + (f" in {stages} stage{'s' * (stages != 1)}" if is_ambiguous else "")
         return f"{name} ({costs[one].seconds * 1e3:,.1f} ms, {costs[one].memory / 2**20:,.0f} MiB)"
 
     workspace = f"the workspace of {profile.workspace / 2**20:,.0f} MiB"
-    rivals = [one for one in costs if one.name != best.name]
-    if not rivals:
+    others = [one for one in costs if one.name != best.name]
+    if not others:
         return "One rank sends nothing."
-    fastest, rival = (min(some, key=lambda one: costs[one].seconds) for some in (costs, rivals))
+    fastest, runner_up = (min(some, key=lambda one: costs[one].seconds) for some in (costs, others))
     if costs[best].memory > profile.workspace:
         return f"Nothing fits {workspace}, and {described(best)} needs the least memory."
     if costs[fastest].memory > profile.workspace:
@@ -102,11 +103,13 @@ def _reason(
         return (
             f"{described(best)} is the default, and within {_MARGIN:.0%} of {described(fastest)}."
         )
-    return f"{described(best)} is predicted to be the fastest, ahead of {described(rival)}."
+    return f"{described(best)} is predicted to be the fastest, ahead of {described(runner_up)}."
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """What each strategy would cost a model's layers, and what ``"auto"`` chooses for them."""
+
     layers: Layers
     layout: Layout
     shape: Shape
@@ -116,7 +119,7 @@ class Forecast:
         return schedule_for(strategy, self.layout.world_size, self.profile.ranks_per_node)
 
     def choices(self) -> list[Choice]:
-        """For each distinct mask."""
+        """What ``"auto"`` chooses for each distinct mask."""
         return [choose(*call, self.profile) for call in self._calls()]
 
     def estimate(self, strategy: str) -> Estimate:

@@ -52,7 +52,7 @@ def _pairs(tile: Tile) -> int:
 
 
 def _cut(tile: Tile, share: float) -> tuple[list[Tile], list[Tile]]:
-    """Between two rows, so that no row is loaded twice. The upper part has about ``share``."""
+    """Cuts a tile between two rows, so that no row is loaded twice. About ``share`` lies above."""
     (top, bottom), (left, right), kind, _, batch = tile
     height = int((bottom - top) * (share**0.5 if kind is Kind.CAUSAL else share))
     rounded = round(height / _ROW_BLOCK) * _ROW_BLOCK

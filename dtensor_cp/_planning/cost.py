@@ -27,7 +27,7 @@ _COPIES = 2  # of each byte of a message, on either side: into its buffer, and o
 
 
 class Traffic(NamedTuple):
-    """Of one all-to-all, in the units of its sizes. It is the same with every message reversed."""
+    """What one all-to-all puts on the links, in its sizes' units. Its transpose has the same."""
 
     near: int  # the most that passes over one rank's link inside its node
     far: int  # and over its link to other nodes
@@ -36,7 +36,7 @@ class Traffic(NamedTuple):
 
     @classmethod
     def of(cls, sizes: Sizes, profile: Profile, stride: int = 1) -> "Traffic":
-        """The ranks of ``sizes`` lie ``stride`` apart."""
+        """The traffic for sizes by (sender, receiver), whose ranks lie ``stride`` apart."""
         ranks, takes_turns = 1 + max(map(max, sizes)), not profile.full_duplex
         nodes = [rank * stride // profile.ranks_per_node for rank in range(ranks)]
         near, far = ([[0] * ranks for _ in range(3)] for _ in range(2))
@@ -54,7 +54,7 @@ class Traffic(NamedTuple):
         return cls(most_near, most_far, list(map(sum, buffers)), max(map(max, buffers)))
 
     def seconds(self, profile: Profile, unit: int = 1) -> float:
-        """On the wire, with sizes in units of so many bytes."""
+        """The time on the wire, with sizes in units of so many bytes."""
         return wire_seconds(self.near * unit, self.far * unit, profile)
 
 
@@ -65,7 +65,7 @@ def wire_seconds(near: float, far: float, profile: Profile) -> float:
 
 
 def all_reduce_seconds(size: int, ranks: int, profile: Profile) -> float:
-    """A ring inside each node, and one across the nodes for each rank's share."""
+    """The time of a ring inside each node, and of one across nodes for each rank's share."""
     if ranks == 1:
         return 0.0
     node = min(ranks, profile.ranks_per_node)
@@ -134,13 +134,13 @@ def least_seconds(
 
 
 def forward_seconds(load: Load, shape: Shape, profile: Profile, parts: int = 1) -> float:
-    """A kernel call also reads its tokens, and adds its results to running sums."""
+    """The kernel's time for a load, with reading its tokens and adding to the running sums."""
     width = shape.head_dim + shape.value_dim
     touched = (shape.heads * load.rows + shape.kv_heads * load.keys / 2) * width
     calls = min(load.tiles, 1)  # a kernel takes all tiles of a stage at once
     return (
         shape.heads * load.pairs * (2 * width / profile.attention_flops + profile.score_time)
-        + touched * shape.wide_itemsize / profile.memory_bandwidth
+        + touched * shape.acc_itemsize / profile.memory_bandwidth
         + parts * calls * profile.call_time
     )
 
@@ -200,7 +200,7 @@ def _finish(
     token_bytes: tuple[int, int],
     profile: Profile,
 ) -> float:
-    """When the last rank is done. A transfer starts when all have posted it, on a free link."""
+    """The slowest rank's time for one pass. A transfer needs all ranks to post, and a free link."""
     clocks, link = [0.0] * len(work[0]), 0.0
     arrivals: dict[tuple[int, bool], float] = {}
     for act, stage, returning in events(len(stages), token_bytes[1] > 0):

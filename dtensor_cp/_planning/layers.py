@@ -43,15 +43,8 @@ def checked_sizes(seq_len: int, world_size: int) -> tuple[int, int]:
     return seq_len, world_size
 
 
-def check_searched(seq_len: int) -> None:
-    if seq_len > MAX_SEARCHED_TOKENS:
-        raise ValueError(
-            f"A plan for a bare mask_mod covers at most {MAX_SEARCHED_TOKENS:,} tokens, but the "
-            f"sequence has {seq_len:,}. Pass a mask from dtensor_cp.masks, or a BlockMask."
-        )
-
-
 def layers_of(mask: Any, length: int) -> Layers:
+    """The distinct masks in a user's mask or list of masks, each with its count."""
     given = mask if isinstance(mask, list | tuple) else [mask]
     if not given:
         raise ValueError(
@@ -62,8 +55,11 @@ def layers_of(mask: Any, length: int) -> Layers:
     layers = tuple(Counter(converted[id(one)] for one in given).items())
     for layer, _ in layers:
         layer.check_batch(batch_size_of(layers))
-        if isinstance(layer, FunctionMask):
-            check_searched(length)
+        if isinstance(layer, FunctionMask) and length > MAX_SEARCHED_TOKENS:
+            raise ValueError(
+                f"A plan for a bare mask_mod covers at most {MAX_SEARCHED_TOKENS:,} tokens, but "
+                f"the sequence has {length:,}. Pass a mask from dtensor_cp.masks, or a BlockMask."
+            )
     return layers
 
 
@@ -72,26 +68,24 @@ def batch_size_of(layers: Layers) -> int:
 
 
 def work_above(layers: Layers, length: int, rows: Sequence[int], exact: bool) -> list[int]:
-    """`pairs_above`, summed over the layers."""
+    """For each of ``rows``, the visible pairs in the rows above it, summed over the layers."""
     totals = [0] * len(rows)
     for mask, times in layers:
         weight = times * batch_size_of(layers) // (mask.batch_size or 1)
-        pairs = pairs_above(mask, length, rows, exact and not isinstance(mask, _FixedTiles))
+        pairs = _pairs_above(mask, length, rows, exact and not isinstance(mask, _FixedTiles))
         totals = [total + weight * more for total, more in zip(totals, pairs, strict=True)]
     return totals
 
 
 def as_values(layers: Layers, length: int) -> Layers:
-    """Stand-ins that can key a cache: they hold no user's tensor, and are equal if tiled alike."""
-    return tuple(
-        (
-            mask
-            if isinstance(mask, Builtin)
-            else _FixedTiles(mask.tiles(length, length), mask.batch_size),
-            times,
-        )
-        for mask, times in layers
-    )
+    """The layers as a cache's key: they hold no user's tensor, and are equal if tiled alike."""
+
+    def as_value(mask: Mask) -> Mask:
+        if isinstance(mask, Builtin):
+            return mask
+        return _FixedTiles(mask.tiles(length, length), mask.batch_size)
+
+    return tuple((as_value(mask), times) for mask, times in layers)
 
 
 @dataclass(frozen=True)
@@ -113,7 +107,7 @@ def work_of_blocks(layers: Layers, length: int, block_size: int) -> list[int]:
 
 
 @_compat.outside_modes
-def pairs_above(mask: Mask, length: int, rows: Sequence[int], exact: bool) -> list[int]:
+def _pairs_above(mask: Mask, length: int, rows: Sequence[int], exact: bool) -> list[int]:
     """For each of ``rows``, the pairs in the rows above it, summed over ``mask.batch_size``.
 
     Unless ``exact``, no mask is evaluated: a partial tile with no closed form counts as full,
@@ -153,7 +147,7 @@ def _tile_ramps(tiles: Iterable[Tile], batch_size: int) -> Iterator[_Ramp]:
 
 
 def _summed(ramps: Iterable[_Ramp], rows: Sequence[int]) -> list[int]:
-    """Between two ends of ramps, the pairs above row r are ``c + a * r + b * r * (r - 1) / 2``."""
+    """For each of ``rows``, the ramps' pairs above it. Between two ends that is a quadratic."""
     ends = [(0, 0, 0)]
     for top, bottom, a, b in ramps:
         ends += (top, a, b), (bottom, -a, -b)

@@ -25,7 +25,7 @@ EARLY, LATE = -2, -1  # the two parts of the work on a rank's own tokens
 
 
 class Load(NamedTuple):
-    """For one head, summed over batch rows."""
+    """The size of some kernel work, for one head and summed over batch rows."""
 
     pairs: float
     rows: int
@@ -34,7 +34,7 @@ class Load(NamedTuple):
 
 
 def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
-    """Of clipped tiles."""
+    """The load of tiles that are clipped to a rank."""
     pairs, rows, keys = 0.0, 0, 0
     for tile in tiles:
         height, width = (stop - start for start, stop in (tile.rows, tile.keys))
@@ -49,7 +49,7 @@ def load_of(tiles: tuple[Tile, ...], batch: int) -> Load:
 
 @lru_cache(maxsize=16)
 def least_load(tiles: tuple[Tile, ...], batch: int) -> Load:
-    """Of global tiles. However they are clipped, the loads of the pieces add up to no less."""
+    """A lower bound of the ranks' loads together, however these global tiles are clipped."""
     pairs, rows, keys = 0.0, 0, 0
     for tile in tiles:
         (top, bottom), (left, right) = tile.rows, keys_seen(tile, tile.rows[1])
@@ -96,12 +96,12 @@ class Shape(NamedTuple):
     itemsize: int
 
     @property
-    def wide_itemsize(self) -> int:
+    def acc_itemsize(self) -> int:
         return max(self.itemsize, 4)
 
 
 class Outline:
-    """Stages and loads are those of Ulysses groups. Each member takes part with its own heads."""
+    """The stages, loads and swaps of a call. Stages and loads are by Ulysses group, not by rank."""
 
     def __init__(
         self,
@@ -121,18 +121,18 @@ class Outline:
         self.swaps = swaps_of(q_layout, k_layout, self.members)
 
     def token_bytes(self, member: Shape, backward: bool) -> tuple[int, int]:
-        """What travels for a token: to its reader, and back."""
+        """The bytes that travel for a token: to its reader, and back."""
         batch, heads, kv_heads, key, value, itemsize = member
         if self._moves_queries:
-            wide = batch * heads * member.wide_itemsize
+            acc = batch * heads * member.acc_itemsize
             if backward:
-                return wide * (key + 2 * value + 1), wide * key
-            return batch * heads * key * itemsize, wide * (value + 1)
+                return acc * (key + 2 * value + 1), acc * key
+            return batch * heads * key * itemsize, acc * (value + 1)
         kv = batch * kv_heads * (key + value)
-        return kv * itemsize, kv * member.wide_itemsize if backward else 0
+        return kv * itemsize, kv * member.acc_itemsize if backward else 0
 
     def rank_bytes(self, stage: int, backward: bool, returning: bool) -> Sizes:
-        """One all-to-all, between ranks."""
+        """The bytes of a stage's all-to-all, for each pair of ranks."""
         size, sizes = self.ulysses_size, {}
         for i, member in enumerate(self.members):
             each = self.token_bytes(member, backward)[returning]

@@ -38,7 +38,7 @@ def draw_plan(
 
 
 def _draw_mask(canvas: Canvas, layers: Layers, layout: Layout) -> None:
-    """One pair stands for each cell."""
+    """Draws the mask as a grid, in which one sampled pair stands for each cell."""
     cells = min(_MOST_CELLS, layout.length)
     notes = {
         "sampled": cells < layout.length,

@@ -217,7 +217,7 @@ def plan(
 
 
 def placement_for(mask: Any, seq_len: int, world_size: int) -> Placement:
-    """As `plan` chooses it, but from tiles alone, since evaluating a mask waits for its device."""
+    """The placement that `plan` would choose, from tiles alone: evaluating a mask would sync."""
     layers = as_values(layers_of(mask, seq_len), seq_len)
     return _cached_plan(layers, seq_len, world_size, None).placement
 

@@ -36,7 +36,7 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class RankPlan:
-    """With Ulysses, the rank's own rows and keys are its group's pooled ones."""
+    """A rank's tiles and exchanges. With Ulysses, its own rows and keys are those of its group."""
 
     rows: Ascending
     keys: Ascending
@@ -51,7 +51,7 @@ class RankPlan:
 def plan_rank(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout | int, rank: int, schedule: Schedule
 ) -> RankPlan:
-    """Layouts are ascending. An int for ``k_layout`` is the number of keys that every rank has."""
+    """One rank's plan, for ascending layouts. An int ``k_layout`` counts replicated keys."""
     if isinstance(k_layout, int):
         rows, keys = Ascending(q_layout.runs[rank]), Ascending(joined([(0, k_layout)]))
         return RankPlan(rows, keys, clip(tiles, rows, keys), (), ())

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Schedule:
+    """What a strategy sends, and in how many stages."""
+
     name: str
     max_stages: int = 4
     """More stages hold less remote K/V at a time; fewer make larger messages and tiles."""

@@ -7,7 +7,7 @@ from itertools import accumulate, permutations
 
 from dtensor_cp._core.layout import Layout
 from dtensor_cp._core.runs import Run, Runs, count, union, without
-from dtensor_cp._planning.schedules import SPARSE, Schedule
+from dtensor_cp._planning.schedules import Schedule
 from dtensor_cp.masks._base import Kind, Tile
 
 # For each (owner, reader) that has a message: the positions of its tokens, ascending.
@@ -15,9 +15,9 @@ Messages = dict[tuple[int, int], Runs]
 
 
 def messages(
-    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, schedule: Schedule = SPARSE
+    tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, schedule: Schedule
 ) -> Messages:
-    """Callers share the result, so none may change it."""
+    """The tokens that each owner sends each reader. The result is shared: do not change it."""
     if schedule.whole_shards:
         pairs = permutations(range(k_layout.world_size), 2)
         return {pair: k_layout.runs[pair[0]] for pair in pairs if k_layout.sizes[pair[0]]}
@@ -99,6 +99,8 @@ def _rows_read(tiles: Iterable[Tile], k_layout: Layout) -> list[Runs]:
 
 
 class Owners:
+    """Finds the ranks that hold a run of positions."""
+
     def __init__(self, layout: Layout) -> None:
         self._runs = sorted((*run, rank) for rank, own in enumerate(layout.runs) for run in own)
         self._stops = [stop for _, stop, _ in self._runs]

@@ -33,7 +33,7 @@ class Heads(NamedTuple):
 
 @lru_cache(maxsize=64)
 def split_heads(heads: int, kv_heads: int, ulysses_size: int) -> tuple[Heads, ...]:
-    """Any number of heads: the shares differ by at most one, and may be empty."""
+    """Each Ulysses member's heads. The shares differ by at most one head, and may be empty."""
     group = max(heads // max(kv_heads, 1), 1)
     bounds = [-(-heads * member // ulysses_size) for member in range(ulysses_size + 1)]
     return tuple(
@@ -43,6 +43,7 @@ def split_heads(heads: int, kv_heads: int, ulysses_size: int) -> tuple[Heads, ..
 
 
 def members(rank: int, ulysses_size: int) -> range:
+    """The ranks of the Ulysses group that ``rank`` is in."""
     first = rank - rank % ulysses_size
     return range(first, first + ulysses_size)
 

@@ -8,9 +8,10 @@ Example:
     documents([3, 5]) & sliding_window(2)
 """
 
-from dtensor_cp.masks._causal import causal
-from dtensor_cp.masks._documents import documents
-from dtensor_cp.masks._prefix import prefix_lm
-from dtensor_cp.masks._window import sliding_window
+from dtensor_cp.masks._causal import causal as causal
+from dtensor_cp.masks._documents import documents as documents
+from dtensor_cp.masks._prefix import prefix_lm as prefix_lm
+from dtensor_cp.masks._window import sliding_window as sliding_window
 
-__all__ = ["causal", "documents", "prefix_lm", "sliding_window"]
+# A new mask needs only its import above.
+__all__ = [name for name in dir() if not name.startswith("_")]

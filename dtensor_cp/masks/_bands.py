@@ -47,7 +47,7 @@ Shape = list[Band]
 
 
 class ClosedForm:
-    """The shape of each batch row, or one for all."""
+    """A mask's bands, for kernels: the shape of each batch row, or one shape for all."""
 
     def __init__(self, shapes: Sequence[Shape]) -> None:
         self._shapes = shapes

@@ -1,4 +1,4 @@
-"""What the layers above ask of a mask."""
+"""`Mask`, which says what each query sees, and the tiles that it gives to planner and kernels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -44,12 +44,12 @@ def batch_slice(batch: int | None) -> slice:
 
 
 def batch_run(batch: int | None, batch_size: int) -> Run:
-    """The same, as a run."""
+    """The batch rows that a tile's ``batch`` stands for, as a run."""
     return (0, batch_size) if batch is None else (batch, batch + 1)
 
 
 class Tiles(tuple[Tile, ...]):
-    """Hashed once, since every layer looks its plan up by them."""
+    """A tuple of tiles that is hashed only once, since every layer looks its plan up by it."""
 
     closed_form: ClosedForm | None = None  # of the same pairs, where it is known
 
@@ -65,7 +65,7 @@ class MaskPiece(NamedTuple):
     """The inside of a partial tile, broadcastable to ``[batch, heads, rows, keys]``."""
 
     bias: Tensor  # bool (True is visible) or additive (-inf is hidden)
-    shift: Tensor | None = None  # see Note [Swamped rows]
+    shift: Tensor | None = None  # see Note [Fully masked rows]
 
 
 class Mod(NamedTuple):

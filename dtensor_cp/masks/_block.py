@@ -36,7 +36,7 @@ _read: weakref.WeakKeyDictionary[BlockMask, tuple[list[int], _BlockGrid]] = (
 
 
 class FlexMask(Mask):
-    """As in flex's kernels, ``mask_mod`` counts only in the blocks that are listed as partial."""
+    """A ``BlockMask``. As in flex's kernels, its ``mask_mod`` counts only in partial blocks."""
 
     def __init__(self, mask: BlockMask, mask_mod: FunctionMask) -> None:
         self._mask_mod, self._size, self._lengths = mask_mod, mask.BLOCK_SIZE, mask.seq_lengths
@@ -92,7 +92,7 @@ class _InBlocks:
 
 
 def digest_of_blocks(mask: BlockMask) -> int:
-    """The same in every process. Only the first call for a mask reads its device."""
+    """A hash of the blocks, equal in every process. Only a mask's first call reads its device."""
     return _remembered_blocks(mask).digest
 
 

@@ -25,7 +25,7 @@ Lengths = tuple[tuple[int, ...], ...]
 
 
 class Builtin(Mask):
-    """An immutable value that gives its pairs twice: as a shape, and as a flex ``mask_mod``."""
+    """The base of a built-in mask: a frozen dataclass that defines `shape` and ``__call__``."""
 
     # Like a function's. Without them vmap takes the repr, and flex takes `inspect.signature`:
     # torch.compile would trace those, and compile again for each new mask.
@@ -37,7 +37,8 @@ class Builtin(Mask):
         """The pairs of one batch row. Spans may reach past either end of the keys."""
 
     @abstractmethod
-    def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor: ...
+    def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        """The same pairs as a flex ``mask_mod``: True where the query sees the key."""
 
     def shapes(self, q_len: int, k_len: int) -> tuple[Shape, ...]:
         """The shape of each batch row, or one for all, within the keys. Callers share them."""
@@ -160,7 +161,10 @@ def checked_int(value: Any, name: str, least: int) -> int:
 
 
 class Partition:
-    """A value. It is no dataclass, whose fields torch.compile would guard on, batch after batch."""
+    """Rows cut into consecutive parts, as a value that a ``mask_mod`` can read on any device.
+
+    It is no dataclass, whose fields torch.compile would guard on, batch after batch.
+    """
 
     def __init__(self, lengths: Lengths) -> None:
         self.lengths = lengths

@@ -24,8 +24,9 @@ def as_mask(
     resolve: Callable[[Tensor], Tensor] = Tensor.detach,
     keeps_zeros: bool = False,
 ) -> Mask:
-    """``resolve`` gives the plain tensor to use for a mask, or for one that a function captured.
+    """The `Mask` for None, a built-in mask, a ``BlockMask``, a tensor or a ``mask_mod``.
 
+    ``resolve`` gives the plain tensor to use for a mask, or for one that a function captured.
     Without ``batch_and_heads``, as in planning, the mask's own count, and 1 for a function.
     With ``keeps_zeros``, an additive tensor has the tiles that it would have if it were learned.
     """

@@ -1,6 +1,6 @@
 """A mask given as a tensor, as SDPA's ``attn_mask``.
 
-Note [Swamped rows]
+Note [Fully masked rows]
 Many models hide a key with a huge finite number instead of -inf. Beside a visible key, that number
 hides as -inf does. But a row that holds nothing else is not empty: one device averages over all of
 its keys. Such a row's lse is so large that it loses the count of keys, and states would merge with
@@ -18,12 +18,12 @@ from dtensor_cp._core.runs import Runs, select
 from dtensor_cp.masks._base import Mask, MaskPiece, Mod, Tile
 from dtensor_cp.masks._tiling import BLOCK, any_in_blocks, tiles_of_grid
 
-_SWAMPED_BELOW = -1e3
+_SHIFTED_BELOW = -1e3
 _HIDDEN_BELOW = -1e9
 
 
 class DenseMask(Mask):
-    """``tensor`` is bool or additive, and 4-D; any of its dimensions may be 1."""
+    """A bool or additive 4-D tensor as a mask. Any of its dimensions may be 1."""
 
     def __init__(self, tensor: Tensor, keeps_zeros: bool = False) -> None:
         self._keeps_zeros = keeps_zeros and tensor.dtype != torch.bool
@@ -32,9 +32,9 @@ class DenseMask(Mask):
         self._shift: Tensor | None = None
         if tensor.dtype != torch.bool and tensor.numel():
             self._row_max = self._values.amax(-1, keepdim=True)
-            swamped = self._row_max.isfinite() & (self._row_max < _SWAMPED_BELOW)
-            if swamped.any():
-                self._shift = self._row_max.where(swamped, 0)
+            is_shifted = self._row_max.isfinite() & (self._row_max < _SHIFTED_BELOW)
+            if is_shifted.any():
+                self._shift = self._row_max.where(is_shifted, 0)
 
     @property
     def batch_size(self) -> int | None:
@@ -98,7 +98,7 @@ class DenseMask(Mask):
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
-    """Undoes `expand`."""
+    """A view with size 1 in each dimension that `expand` has repeated."""
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 

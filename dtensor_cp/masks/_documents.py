@@ -96,7 +96,7 @@ def documents(
 
 
 def documents_of(boundaries: Tensor, causal: bool) -> Documents:
-    """``boundaries[b, i]`` says that a document ends after token i, in one row or in each."""
+    """The mask in which a document ends after token i wherever ``boundaries[b, i]`` is set."""
     length = boundaries.size(1) + 1
     ends = [[0, *(row.nonzero().flatten() + 1).tolist(), length] for row in boundaries.cpu()]
     rows = [[stop - start for start, stop in pairwise(row)] for row in ends]

@@ -38,18 +38,15 @@ class _Snapshot:
         self._storage, self._state = weakref.ref(tensor.untyped_storage()), _state_of(tensor)
 
     def matches(self, tensor: Tensor) -> bool:
-        """Comparing on a GPU would make the host wait, so there an untouched tensor is trusted."""
+        """Whether the values are the same. For an untouched GPU tensor, only the GPU checks."""
         if (self.values.dtype, self.values.device) != (tensor.dtype, tensor.device):
             return False
-        is_untouched = self._storage() is tensor.untyped_storage() and self._state == _state_of(
-            tensor
-        )
+        same_storage = self._storage() is tensor.untyped_storage()
+        is_untouched = same_storage and self._state == _state_of(tensor)
         if is_untouched and not (tensor.is_cpu or tensor.is_inference()):
-            is_same = (
-                ((self.values == tensor) | (tensor != tensor))
-                if tensor.is_floating_point()
-                else self.values == tensor
-            )
+            is_same = self.values == tensor
+            if tensor.is_floating_point():
+                is_same |= tensor != tensor  # NaN
             keep_if_capturing(self)
             _compat.assert_on_device(is_same.all(), _CHANGED)
             return True
@@ -79,7 +76,7 @@ class FunctionMask(Mask):
         return self.remembered((q_len, k_len), lambda: self._search(q_len, k_len))
 
     def remembered(self, question: object, find: Callable[[], Tiles]) -> Tiles:
-        """Tiles that depend on nothing but ``question`` and the values of this function."""
+        """Calls ``find``, unless it has answered ``question`` for these captured values before."""
         program, captured = self._mod
         key = program, self._batch, self._heads, question
         with _recent_lock:

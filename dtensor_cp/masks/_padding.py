@@ -28,7 +28,7 @@ class Padding(Builtin):
 
     @classmethod
     def of(cls, attention_mask: Tensor) -> Padding:
-        """``attention_mask`` is ``[batch, keys]``, and 0 at the keys to hide."""
+        """The mask that hides the keys where a ``[batch, keys]`` tensor is 0."""
         if attention_mask.ndim != 2 or not attention_mask.size(0):
             raise ValueError(
                 "A padding mask must be [batch, keys], with at least one batch row, but has shape "

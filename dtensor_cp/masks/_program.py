@@ -35,7 +35,7 @@ class Program:
 
     @property
     def function(self) -> Callable[..., Any]:
-        """Takes the function's own arguments, then the captured tensors."""
+        """The program as a function of its own arguments, and then of the captured tensors."""
         return _as_function(self)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class CustomFunction:
 
 
 class _Custom(torch.autograd.Function):
-    """In the form that ``vmap`` and ``vjp`` need, which the user's own may not have."""
+    """Runs a `CustomFunction` in the form that ``vmap`` and ``vjp`` need, as a user's may not."""
 
     generate_vmap_rule = True
 

@@ -217,7 +217,7 @@ class _ModRecorder(TorchFunctionMode):
         return [tensor.clone() if self._varies([tensor]) else tensor for tensor in tensors]
 
     def _from_torch(self, result: Any, given: Sequence[Tensor] = ()) -> Any:
-        """A tensor that no torch call made would be taken for a constant."""
+        """Returns ``result``, or raises if no torch call made it: it would pass for a constant."""
         explained = self._made.union(map(id, [*given, *self._constants]))
         if not explained.issuperset(map(id, tensors_in(result))):
             raise NotImplementedError(_OUTSIDE_TORCH)
@@ -260,7 +260,7 @@ def _run_forward(function: Any, ctx: _FunctionContext, args: Sequence[Any], kwar
 
 
 def _tried(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """torch reads a scalar index on the host, which would wait for a GPU. Any index will do."""
+    """Makes a trial call. Scalar GPU indices become 0, since torch would wait to read them."""
 
     def on_host(index: Tensor) -> Any:
         return index if index.is_cpu or index.ndim or index.dtype == torch.bool else 0

@@ -27,7 +27,7 @@ _CHECK_EVERY = 64  # partial tiles, since a check waits for the device
 
 
 def tiles_of_shapes(shapes: Sequence[Shape]) -> Tiles:
-    """Of each batch row's shape, or of one for all."""
+    """The tiles for each batch row's shape, or for one shape that all rows have."""
     tiles = _tiles_of_batch([_tiles_of_shape(shape) for shape in shapes])
     tiles.closed_form = ClosedForm(shapes)
     return tiles
@@ -97,7 +97,7 @@ def _stacked(tiles: Iterable[Tile]) -> list[Tile]:
 
 
 def any_in_blocks(flags: Tensor) -> Tensor:
-    """From ``[batch, heads, rows, keys]`` to ``[batch, row blocks, key blocks]``."""
+    """Which blocks of ``[batch, heads, rows, keys]`` have a flag, for each batch row."""
     flat = flags.any(1) if flags.size(1) > 1 else flags[:, 0]
     for _ in range(2):
         padded = F.pad(flat, (0, -flat.size(2) % BLOCK))
@@ -108,13 +108,13 @@ def any_in_blocks(flags: Tensor) -> Tensor:
 def tiles_of_grid(
     visible: Tensor, full: Tensor, block: tuple[int, int], q_len: int, k_len: int
 ) -> Tiles:
-    """For each batch row and block: whether any pair is ``visible``, and whether it is ``full``."""
+    """The tiles for flags by batch row and block: any pair is ``visible``, or it is ``full``."""
     codes = (visible.to(torch.int8) + (visible & full)).cpu()
     return _tiles_of_batch([_tiles_of_codes(grid, block, q_len, k_len) for grid in codes])
 
 
 def _tiles_of_batch(by_batch: list[list[Tile]]) -> Tiles:
-    """A tile that every batch row has runs as one kernel call."""
+    """All batch rows' tiles. One that every row has is listed once, so it runs as one call."""
     if len(by_batch) <= 1:
         return Tiles(tile for tiles in by_batch for tile in tiles)
     common = set(by_batch[0]).intersection(*by_batch[1:])

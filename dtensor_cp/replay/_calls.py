@@ -22,7 +22,7 @@ _SPIN_S = 2e-4  # a sleep overshoots by about this much, so its end is spent awa
 
 @dataclass(frozen=True)
 class MessageViews:
-    """What a call works on. ``sent`` and ``received`` have a part for each member."""
+    """The tensors of a call. ``sent`` and ``received`` count the elements for each member."""
 
     members: tuple[int, ...]  # for a transfer: the sender, then the receiver
     input: Tensor
@@ -39,7 +39,7 @@ class BoundRow:
 
 
 class _Batch:
-    """See Note [Batches]. The first wait posts and finishes all that has been added."""
+    """Sends and receives that the first wait posts and finishes together. See Note [Batches]."""
 
     def __init__(self) -> None:
         self._transfers: list[dist.P2POp] = []

@@ -53,7 +53,7 @@ def operation_of(cell: str) -> str:
 
 
 class RowParser:
-    """Raises `FieldError` with a column's name for the field."""
+    """Turns a line's cells into a `Row`, or raises a `FieldError` that names the column."""
 
     def __init__(self, delimiter: str, is_log: bool) -> None:
         self.lists = ListDecoder()
@@ -75,14 +75,14 @@ class RowParser:
             raise FieldError("comm_type", f"needs one of {', '.join(OPERATIONS)}")
         fields = {
             "group": read("comm_group", _group),
-            "group_size": read("comm_group_size", self._whole),
+            "group_size": read("comm_group_size", self._integer),
             "stage": _label(cells.get("stage", "")),
             "subgroup": read("subgroup", lambda word: word.replace(" ", "")),
             "splits": read("splits", self.lists.matrix),
-            "wait_after": read("wait_after", self._whole),
+            "wait_after": read("wait_after", self._integer),
             "seconds": read("rank_times", lambda word: [n / 1e9 for n in self.lists.line(word)]),
         }
-        if read("count", self._whole) not in (None, 1):
+        if read("count", self._integer) not in (None, 1):
             raise FieldError("count", "each row runs once, so it must be 1. Repeat the row instead")
         if words.get("additional") == "overlap":
             fields["overlap"] = operation in COLLECTIVES
@@ -90,14 +90,14 @@ class RowParser:
             raise FieldError("additional", f"on {operation}, it is overlap or empty")
         else:
             fields["direction"] = words.get("additional")
-        roots = {"reduce": read("dst", self._whole), "broadcast": read("src", self._whole)}
+        roots = {"reduce": read("dst", self._integer), "broadcast": read("src", self._integer)}
         fields["root"] = roots.get(operation) or 0
         time = read("_elapsed_time", self._number)
         if operation == "computation" and time is not None and fields["seconds"] is None:
             fields["seconds"] = float(time) / self._time_unit
         if operation == "computation" and words.get("msg_size", " ")[0] in "([":
             fields["shapes"] = read("msg_size", _shapes)
-        elif (size := read("msg_size", self._whole)) is not None:
+        elif (size := read("msg_size", self._integer)) is not None:
             fields["size"] = size
         elif operation in (*COLLECTIVES, *TRANSFERS) and not (
             operation == "barrier" or fields["splits"]
@@ -122,7 +122,7 @@ class RowParser:
             raise ValueError("needs a plain number")
         return Decimal(word)
 
-    def _whole(self, word: str) -> int:
+    def _integer(self, word: str) -> int:
         number = self._number(word)
         if number != int(number):
             raise ValueError("needs a whole number")
@@ -154,13 +154,15 @@ def _shapes(word: str) -> list[list[int]]:
 
 
 class ListDecoder:
+    """Reads the ``splits`` and ``rank_times`` cells. Equal lines share one tuple."""
+
     def __init__(self) -> None:
         self._named: dict[str, Splits] = {}
         self._lines: dict[str, tuple[int, ...]] = {}
         self._entries = 0
 
     def forget_names(self) -> None:
-        """Names last for one section, so that files can be joined end to end."""
+        """Drops the matrices' names. They last for one section, so that files can be joined."""
         self._named.clear()
 
     def matrix(self, text: str) -> Splits:

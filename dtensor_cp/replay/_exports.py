@@ -19,7 +19,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def write_log(path: FilePath, plan: ReplayPlan, run: Run) -> None:
-    """A section for each stage, with the times of its first rank."""
+    """Writes AICB's result log: a section for each stage, with the times of its first rank."""
     stages, measured = [], []
     for stage, schedule in enumerate(plan.schedules):
         rank = plan.topology.ranks_of(stage)[0]
@@ -114,7 +114,7 @@ def write_plot(path: FilePath, report: dict[str, Any]) -> None:
 
 
 def check_plot(path: FilePath) -> None:
-    """Fails before any work, if it can tell that drawing would."""
+    """Raises if a plot could not be saved under this name, so that no work is wasted."""
     if Path(path).suffix.lower() not in _SUFFIXES:
         raise ValueError(
             f"cannot draw {shown(path)}. End the name with one of {', '.join(_SUFFIXES)}."

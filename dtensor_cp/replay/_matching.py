@@ -14,14 +14,9 @@ from dtensor_cp.replay._topology import Topology
 Place = tuple[int, int]  # a stage, and a step of it
 
 
-def check_matching(
-    schedules: Sequence[StageSchedule], topology: Topology, where: Callable[[int, int, str], str]
-) -> None:
-    if topology.pp > 1:
-        _Walk(schedules, topology, where).run()
+class PipelineWalk:
+    """`check` raises on a mismatch or a deadlock. ``where(stage, row, field)`` names the row."""
 
-
-class _Walk:
     def __init__(
         self,
         schedules: Sequence[StageSchedule],
@@ -32,7 +27,7 @@ class _Walk:
         self._posted: dict[object, dict[int, deque[int]]] = {}  # by channel, then by stage
         self._open: list[dict[int, tuple[int, ...]]] = [{} for _ in schedules]
 
-    def run(self) -> None:
+    def check(self) -> None:
         walkers = {stage: self._walk(stage) for stage in range(len(self._schedules))}
         while ready := [stage for stage in walkers if not self._open[stage]]:
             for stage in ready:
@@ -85,13 +80,13 @@ class _Walk:
         return self._where(place[0], self._schedules[place[0]].indices[place[1]], field)
 
     def _deadlock(self, stage: int) -> ValueError:
-        def doing(stage: int) -> str:
+        def waits_in(stage: int) -> str:
             row = self._schedules[stage].steps[min(self._open[stage])].row
             return row.direction or f"{row.operation} on the {row.group} group"
 
         i = min(self._open[stage])
         states = [
-            f"stage {other} waits in {doing(other)} "
+            f"stage {other} waits in {waits_in(other)} "
             f"({self._at((other, min(self._open[other])), 'operation')})"
             if self._open[other]
             else f"stage {other} has ended"
@@ -100,6 +95,6 @@ class _Walk:
         ]
         return ValueError(
             f"{self._at((stage, i), 'operation')}: the pipeline would deadlock. Stage {stage} "
-            f"waits in {doing(stage)}, while {' and '.join(states[:3])}. "
+            f"waits in {waits_in(stage)}, while {' and '.join(states[:3])}. "
             "Give each stage its own rows, in stage order."
         )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-from dtensor_cp.replay._matching import check_matching
+from dtensor_cp.replay._matching import PipelineWalk
 from dtensor_cp.replay._row import COLLECTIVES, GATHERS, SCATTERS, FieldError, Row
 from dtensor_cp.replay._steps import ReplayOptions, ResolvedRow, Resolver, StageSchedule
 from dtensor_cp.replay._topology import Topology
@@ -35,6 +35,8 @@ def in_units(size: float) -> str:
 
 
 class ReplayPlan:
+    """The checked schedule of each pipeline stage, for a workload on a topology."""
+
     def __init__(self, workload: Workload, topology: Topology, options: ReplayOptions) -> None:
         if len(workload.stages) not in (1, topology.pp):
             raise ValueError(
@@ -51,7 +53,8 @@ class ReplayPlan:
         self.schedules = [
             self._schedule(sections[stage % len(sections)], stage) for stage in range(topology.pp)
         ]
-        check_matching(self.schedules, self.topology, workload._where)
+        if topology.pp > 1:
+            PipelineWalk(self.schedules, self.topology, workload._where).check()
         self.buffer_bytes = max(schedule.buffer_bytes for schedule in self.schedules)
         if self.buffer_bytes > MAX_BUFFER_BYTES:
             limit = f"the limit is {in_units(MAX_BUFFER_BYTES)}"
@@ -100,7 +103,7 @@ class ReplayPlan:
         return dict(Counter(step.row.operation for step in self.schedules[0].steps))
 
     def too_large(self, needed: int, allowed: int, what: str, limit: str) -> str:
-        """Blames the largest row of the stage that needs most."""
+        """The message for buffers that do not fit. It names the largest row, and a way out."""
         stage, schedule = max(enumerate(self.schedules), key=lambda pair: pair[1].buffer_bytes)
         steps = schedule.steps
         i = max(
@@ -115,7 +118,7 @@ class ReplayPlan:
         )
 
     def digest(self) -> int:
-        """Equal on ranks that would do the same."""
+        """A checksum that is equal on ranks that would make the same calls."""
         digest = zlib.crc32(repr((self.topology, self.options)).encode())
         for schedule in self.schedules:
             texts = {step: _essence(step) for step in set(schedule.steps)}
@@ -137,15 +140,16 @@ def _first_iterations(rows: Sequence[Row], iterations: int | None) -> Sequence[R
     return rows[: ends[iterations]] if iterations < len(ends) else rows
 
 
-def is_usable(step: ResolvedRow) -> bool:
+def shows_link_speed(step: ResolvedRow) -> bool:
     return step.row.operation in PASSES and step.members > 1 and not step.row.overlap
 
 
 def check_usable(plan: ReplayPlan) -> None:
+    """Raises unless a profile can be fitted to this replay, which is known before it runs."""
     if plan.options.check:
         raise ValueError("the check distorts times, so no profile fits them. Leave it out.")
     steps = (step for schedule in plan.schedules for step in set(schedule.steps))
-    if not any(is_usable(step) and _travelling(step) >= LARGE_ENOUGH for step in steps):
+    if not any(shows_link_speed(step) and _travelling(step) >= LARGE_ENOUGH for step in steps):
         raise ValueError(
             "a profile needs a blocking all-to-all, all-reduce, all-gather or reduce-scatter of "
             f"{LARGE_ENOUGH // 2**10} KiB or more between ranks, and this replay has none. Raise "

@@ -1,6 +1,5 @@
 """Reads a workload file, within its limits: finds its sections, headers and rows."""
 
-import codecs
 import csv
 import difflib
 import gzip
@@ -17,7 +16,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
-from dtensor_cp._core.files import FilePath, shown
+from dtensor_cp._core.files import FilePath, encoding_of, shown
 from dtensor_cp.replay._cells import (
     AICB_COLUMNS,
     FORMAT_VERSION,
@@ -53,6 +52,7 @@ class _IsLog(Exception):
 
 
 def read(path: FilePath) -> list[Section]:
+    """The file's sections, each with at least one row."""
     name = shown(path)
     limit = csv.field_size_limit(MAX_BYTES)  # a matrix is one cell
     try:
@@ -71,6 +71,7 @@ def read(path: FilePath) -> list[Section]:
 
 
 def in_stage_order(sections: list[Section]) -> list[Section]:
+    """The sections, sorted by their banners if each has one."""
     if len(sections) == 1 or any(section.stage is None for section in sections):
         return sections
     ordered = sorted(sections, key=lambda section: section.stage or 0)
@@ -258,7 +259,7 @@ class _SectionReader:
 
 @contextmanager
 def _reading(path: FilePath) -> Iterator[IO[str]]:
-    """The file as text that can be rewound. Bytes that do not decode become lone surrogates."""
+    """Opens text that can be rewound. Bytes that do not decode are kept, to name their cell."""
     with open(path, "rb") as file:
         data: Any = file if file.seekable() else io.BytesIO(file.read(MAX_BYTES + 1))
         if _start_of(data).startswith(b"\x1f\x8b"):
@@ -267,16 +268,14 @@ def _reading(path: FilePath) -> Iterator[IO[str]]:
             start = _start_of(data)
             _check_kind(start, path)
             _check_size(data, shown(path))
-            wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            encoding = "utf-16" if wide else "utf-8-sig"
-            with io.TextIOWrapper(data, encoding, "surrogateescape", newline="") as text:
+            with io.TextIOWrapper(data, encoding_of(start), "surrogateescape", newline="") as text:
                 yield text
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
             raise ValueError(f"{shown(path)} is damaged or cut short: {error}.") from None
 
 
 def _start_of(data: IO[bytes]) -> bytes:
-    start = data.read(16)
+    start = data.read(4096)
     data.seek(0)
     return start
 
@@ -292,7 +291,7 @@ def _check_kind(start: bytes, path: FilePath) -> None:
 
 
 def _check_size(data: IO[bytes], name: str) -> None:
-    """Counting is far quicker than parsing, so a file that is too large costs little."""
+    """Refuses a file that is past the limits, by counting, which is far quicker than parsing."""
     size = feeds = returns = 0
     while chunk := data.read(2**20):
         size += len(chunk)

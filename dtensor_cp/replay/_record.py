@@ -84,7 +84,7 @@ def record(mesh: "DeviceMesh") -> Iterator[Recording]:
 
 
 def _merged(logs: Sequence[list[Event]]) -> list[Row]:
-    """Ranks start collectives in one order, but each may wait at its own time: rank 0's counts."""
+    """The rows for all ranks' logs. Each rank may wait at its own time, and rank 0's counts."""
     starts = [[event for event in log if event["operation"] != "wait"] for log in logs]
     _check_same(starts)
     rows = [Row("epoch_end")]  # there is no initialisation
@@ -144,9 +144,8 @@ def _check_same(starts: Sequence[list[Event]]) -> None:
         root = f" with root {event['root']}" if event["root"] else ""
         return f"{event['operation']}{size}{root} on {event['subgroup'] or 'the mesh'}"
 
-    for i, events in enumerate(
-        zip(*starts, strict=False)
-    ):  # logs of unlike lengths differ at an end
+    # Logs of unlike lengths differ where the shortest ends.
+    for i, events in enumerate(zip(*starts, strict=False)):
         for member, event in enumerate(events):
             if what(event) != what(events[0]):
                 raise ValueError(

@@ -86,7 +86,7 @@ class CollectiveRecorder:
             self._clock.mark()
 
     def _forget_finished(self) -> None:
-        """A wait in C++ never reaches us, and an old `Work` would keep its tensors alive."""
+        """Drops old `Work` objects, which keep tensors alive. A wait in C++ never reaches us."""
         while len(self._in_flight) > 256:
             del self._in_flight[next(iter(self._in_flight))]
 

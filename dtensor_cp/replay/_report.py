@@ -59,7 +59,7 @@ def rank_seconds(run: Run) -> list[dict[str, Any]]:
 
 
 def slowest(ranks: list[dict[str, Any]]) -> int:
-    """A rank that computes longest makes the others wait, which they count as communication."""
+    """The rank that computed longest. The others wait for it, which they count as communication."""
     one = max(ranks, key=lambda one: (one["computation_seconds"], one["communication_seconds"]))
     return one["rank"]
 
@@ -80,7 +80,7 @@ def _measured(run: Run) -> dict[str, Any]:
 
 
 def _reported(schedule: StageSchedule) -> range:
-    """Leaves initialisation out, unless there is nothing else."""
+    """The steps that a report covers: not initialisation, unless there is nothing else."""
     return range(schedule.initialisation.stop if schedule.iterations else 0, len(schedule.steps))
 
 

@@ -28,7 +28,7 @@ class FieldError(ValueError):
 
 
 class Splits(tuple[tuple[int, ...], ...]):
-    """A square matrix that has been validated. Many rows may share one, so its hash is kept."""
+    """The bytes that a group's members send each other. Rows share it, so its hash is kept."""
 
     _hash: int
 
@@ -46,7 +46,7 @@ class Splits(tuple[tuple[int, ...], ...]):
 
     @classmethod
     def of(cls, sizes: Mapping[tuple[int, int], int], members: int) -> "Splits":
-        """From our own sizes for each (sender, receiver). A ring's many matrices share lines.
+        """The matrix of trusted sizes by (sender, receiver). A ring's many matrices share lines.
 
         >>> Splits.of({(0, 1): 8}, 2)
         ((0, 8), (0, 0))

@@ -35,7 +35,7 @@ def run(
     progress: Callable[[int, int], None] | None = None,
     updates: int = 1,
 ) -> Result:
-    """A rank that could not make its plan passes the error, so that every rank raises it.
+    """Replays the plan on every rank. A rank without one passes its error, so that all raise.
 
     ``progress(done, total)`` is called at most ``updates`` times, between steps.
     """
@@ -53,7 +53,9 @@ def run(
     timelines = [
         Timeline(plan.schedule_of(one), array("d", data)) for one, data in enumerate(everyone)
     ]
-    return Result(plan, Run(timelines, hosts, device.type, dist.get_backend(), torch.__version__))
+    # Plain copies: a process that unpickled torch's subclasses of str would import torch.
+    backend, version = "".join(dist.get_backend()), "".join(torch.__version__)
+    return Result(plan, Run(timelines, hosts, device.type, backend, version))
 
 
 def _walk(
@@ -64,7 +66,7 @@ def _walk(
     progress: Callable[[int, int], None] | None,
     updates: int,
 ) -> "array[float]":
-    """Marks both ends of each start and of each wait, in the order that `Timeline` reads."""
+    """Makes the calls. Returns the times around each start and wait, as `Timeline` reads them."""
     clock = clock_for(device)
     mark, every = clock.mark, max(1, -(-len(calls) // updates))
     waited = {i for steps in waits.values() for i in steps}
@@ -91,7 +93,7 @@ def _walk(
 
 
 def _agree(plan: ReplayPlan | ValueError, device: torch.device) -> tuple[ReplayPlan, list[str]]:
-    """Sees that all ranks have the same plan, and room for it. Also returns each rank's host."""
+    """Checks that all ranks have the same plan, and room for it. Returns it, and their hosts."""
     mine: dict[str, Any] = {"host": socket.gethostname(), "free": _world.free_memory(device)}
     mine |= {"digest": plan.digest()} if isinstance(plan, ReplayPlan) else {"error": str(plan)}
     ranks = _world.gather(mine, device)

@@ -42,18 +42,18 @@ class ReplayOptions:
 
     @cached_property
     def _ratio(self) -> tuple[int, int]:
-        """In decimal, so that a tenth of 40,960 is not rounded up past 4,096."""
+        """Elements for each byte, in decimal, so that a tenth of 40,960 is no more than 4,096."""
         return (Fraction(str(float(self.scale))) / ELEMENT_BYTES).as_integer_ratio()
 
     def elements(self, size: int) -> int:
-        """Rounded up, so that no message vanishes."""
+        """The elements of a message of ``size`` bytes once scaled, rounded up so none vanishes."""
         above, below = self._ratio
         return -(-size * above // below)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ResolvedRow:
-    """Where ranks differ, the figures are the largest."""
+    """A row as it will run: scaled, and for this job's groups. Sizes are the ranks' largest."""
 
     row: Row
     members: int = 1
@@ -90,7 +90,7 @@ class Resolver:
         return len(self._topology.members(rank, row.group or "all"))
 
     def resolve(self, row: Row, stage: int) -> ResolvedRow | None:
-        """None for a row that this stage leaves out."""
+        """The row as ``stage`` will run it, or None if the stage leaves it out."""
         if row.operation in TRANSFERS:
             inside = 0 <= peer_stage(row, stage) < self._topology.pp
             return ResolvedRow(row, 2, self._options.elements(row.size)) if inside else None
@@ -116,16 +116,16 @@ class Resolver:
             _check_members("seconds", row, self.group_size(row, stage))
         return ResolvedRow(row)
 
-    def _collective(self, row: Row, whole: int) -> ResolvedRow:
-        n = whole
+    def _collective(self, row: Row, group_size: int) -> ResolvedRow:
+        n = group_size
         if row.subgroup is not None:
             kind, _, number = row.subgroup.partition(":")
-            if whole % int(number):
-                problem = f"{number} does not divide the {row.group} group's size, {whole}"
+            if group_size % int(number):
+                problem = f"{number} does not divide the {row.group} group's size, {group_size}"
                 raise FieldError("subgroup", problem)
-            n = int(number) if kind == "block" else whole // int(number)
+            n = int(number) if kind == "block" else group_size // int(number)
         if row.splits is not None:
-            _check_members("splits", row, whole)
+            _check_members("splits", row, group_size)
             return ResolvedRow(row, n, *self._extent(row.splits, row.subgroup))
         elements = 0 if row.operation == "barrier" else self._options.elements(row.size)
         part = -(-elements // n)
@@ -167,6 +167,8 @@ def aligned(elements: int) -> int:
 
 
 class StageSchedule:
+    """A stage's steps in order: when each is waited for, and where its message lies in memory."""
+
     def __init__(self, rows: Sequence[Row], resolved: Sequence[ResolvedRow | None]) -> None:
         self.steps = [step for step in resolved if step is not None]
         self.indices = array("I", (i for i, step in enumerate(resolved) if step is not None))
@@ -191,7 +193,7 @@ class StageSchedule:
         return self.message_bytes + 4 * sum(self.gemm_sizes)
 
     def _place_waits(self, rows: Sequence[Row], resolved: Sequence[ResolvedRow | None]) -> None:
-        """Goes backwards, to know where the current batch, computation and iteration end."""
+        """Fills `waits`, backwards, so as to know where a batch, computation or iteration ends."""
         done = array("I", accumulate(step is not None for step in resolved))
         batch_end = computation_end = iteration_end = len(rows) - 1
         for i in reversed(range(len(rows))):

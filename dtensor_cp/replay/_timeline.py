@@ -50,7 +50,7 @@ class _StepTimes(NamedTuple):
 
 
 class Timeline:
-    """One rank's marks, read on first use: most ranks never look at their result."""
+    """One rank's times for each step, worked out on first use: most ranks never read them."""
 
     def __init__(self, schedule: StageSchedule, marks: Sequence[float]) -> None:
         self.schedule, self._marks = schedule, marks
@@ -84,10 +84,6 @@ class Run:
     device: str
     backend: str
     torch: str
-
-    def __post_init__(self) -> None:
-        for name in ("backend", "torch"):  # as torch's subclasses of str, they would import it
-            object.__setattr__(self, name, "".join(getattr(self, name)))
 
 
 def measurements(plan: ReplayPlan, timeline: Timeline, rank: int) -> Iterator[Measurement]:

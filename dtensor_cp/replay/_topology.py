@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress, product
 
 Parts = tuple[tuple[int, ...], ...]
 
@@ -21,7 +22,7 @@ _VARIES = {
 
 @dataclass(frozen=True)
 class Topology:
-    """rank = t + tp · (c + cp · (d + dp · p)), where d = e + ep · d′."""
+    """A job's parallel sizes: rank = t + tp · (c + cp · (d + dp · p)), where d = e + ep · d′."""
 
     world_size: int
     tp: int = 1
@@ -33,7 +34,7 @@ class Topology:
     def __post_init__(self) -> None:
         for name in ("world_size", "tp", "cp", "ep", "pp"):
             if not isinstance(size := getattr(self, name), int) or size < 1:
-                raise ValueError(f"{name} needs a whole number from 1 up, not {size!r}.")
+                raise ValueError(f"{name} needs a group number from 1 up, not {size!r}.")
         if self.world_size > MAX_RANKS:
             raise ValueError(f"the limit is {MAX_RANKS:,} ranks, not {self.world_size:,}.")
         if self.world_size % (least := self.tp * self.cp * self.ep * self.pp):
@@ -66,6 +67,7 @@ class Topology:
 
 
 def divided(members: tuple[int, ...], subgroup: str | None) -> Parts:
+    """The parts into which ``"block:n"`` or ``"stride:n"`` divides a group's members."""
     if subgroup is None:
         return (members,)
     kind, _, number = subgroup.partition(":")
@@ -79,22 +81,18 @@ def divided(members: tuple[int, ...], subgroup: str | None) -> Parts:
 def _groups(
     topology: Topology, name: str, subgroup: str | None
 ) -> tuple[Parts, dict[int, tuple[int, ...]]]:
-    wholes = _embedding(topology) if name == "embedding" else _along(topology, _VARIES[name])
-    parts = tuple(part for whole in wholes for part in divided(whole, subgroup) if part)
+    groups = _embedding(topology) if name == "embedding" else _along(topology, _VARIES[name])
+    parts = tuple(part for group in groups for part in divided(group, subgroup) if part)
     return parts, {rank: part for part in parts for rank in part}
 
 
 def _along(topology: Topology, varying: set[str]) -> Parts:
     t = topology
-    axes = {"tp": t.tp, "cp": t.cp, "ep": t.ep, "ep_dp": t.dp // t.ep, "pp": t.pp}
+    axes = {"pp": t.pp, "ep_dp": t.dp // t.ep, "ep": t.ep, "cp": t.cp, "tp": t.tp}
+    is_fixed = [axis not in varying for axis in axes]
     groups: dict[tuple[int, ...], list[int]] = {}
-    for rank in range(t.world_size):
-        fixed, rest = [], rank
-        for axis, size in axes.items():
-            rest, coordinate = divmod(rest, size)
-            if axis not in varying:
-                fixed.append(coordinate)
-        groups.setdefault(tuple(fixed), []).append(rank)
+    for rank, coordinates in enumerate(product(*map(range, axes.values()))):
+        groups.setdefault(tuple(compress(coordinates, is_fixed)), []).append(rank)
     return tuple(map(tuple, groups.values()))
 
 

@@ -52,7 +52,7 @@ class Workload:
         _writer.write(path, self._stages)
 
     def _where(self, stage: int, index: int, field: str) -> str:
-        """A row's place, for a message. One section may serve every stage."""
+        """Where a row's field stands, for a message. One section may serve every stage."""
         section = stage if len(self._stages) > 1 else 0
         if not self._origins:
             return f"stages[{section}][{index}].{field}"

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp.replay._plan import ReplayPlan
 from dtensor_cp.replay._topology import Parts
@@ -48,11 +47,12 @@ def gather_bytes(
 
 
 def gather(value: Any, device: torch.device, group: dist.ProcessGroup | None = None) -> list[Any]:
+    """Each rank's ``value``, which JSON must be able to hold."""
     return [json.loads(text) for text in gather_bytes(json.dumps(value).encode(), device, group)]
 
 
 def free_memory(device: torch.device) -> int | None:
-    """Of this GPU or this host, where the system tells."""
+    """The free bytes of this GPU or this host, or None if the system does not tell."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -73,37 +73,29 @@ def process_groups(plan: ReplayPlan, device: torch.device) -> Iterator[Groups]:
     }
     kinds = {(row.group or "", row.subgroup) for row in rows if row.operation != "computation"}
     built: dict[Parts, dist.ProcessGroup] = {}
-    created: list[dist.ProcessGroup] = []
     groups: Groups = {}
     for kind in sorted(kinds, key=str):
         parts = plan.topology.groups(*kind)
         if parts not in built:
-            built[parts] = _build(parts, device, created)
+            built[parts] = _own_group(parts)
             # Connects the group outside the timing. NCCL also needs this before a first batch.
             dist.all_reduce(torch.zeros(1, device=device), group=built[parts])
         groups[kind] = built[parts]
     yield groups
-    for group in created:  # not after a failure, when it could wait for a peer for ever
+    for group in built.values():  # not after a failure, when it could wait for a peer for ever
         if group is not dist.group.WORLD:
             dist.destroy_process_group(group)
 
 
-def _build(
-    parts: Parts, device: torch.device, created: list[dist.ProcessGroup]
-) -> dist.ProcessGroup:
+def _own_group(parts: Parts) -> Any:
     if len(parts) == 1:
-        assert dist.group.WORLD is not None
         return dist.group.WORLD
-    if len(set(map(len, parts))) > 1:  # the embedding's groups, which do not tile a mesh
-        group: Any = dist.new_subgroups_by_enumeration(list(map(list, parts)))[0]
-        created.append(group)
-        return group
-    mesh = DeviceMesh(device.type, list(map(list, parts)), mesh_dim_names=("groups", "members"))
-    created += mesh.get_all_groups()
-    return mesh.get_group("members")
+    return dist.new_subgroups_by_enumeration(list(map(list, parts)))[0]
 
 
 class HostClock:
+    """Takes marks in time, by the host's clock."""
+
     def __init__(self) -> None:
         self._times = array("d")
 
@@ -116,7 +108,7 @@ class HostClock:
 
 
 class CudaClock(HostClock):
-    """Reads events long after they were recorded, so that the host does not wait for the GPU."""
+    """Marks by CUDA events, read long afterwards so that the host does not wait for the GPU."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

@@ -81,7 +81,7 @@ def _runs_text(values: Iterable[int]) -> str:
 
 
 class _ListEncoder:
-    """Spells a matrix out the first time, and gives only its name from then on."""
+    """Writes the ``splits`` and ``rank_times`` cells. A repeated matrix is given by its name."""
 
     def __init__(self) -> None:
         self._names: dict[Sequence[Sequence[int]], str] = {}
@@ -115,7 +115,7 @@ def _our_cells(row: Row, encoder: _ListEncoder) -> list[str]:
 
 @contextmanager
 def writing_text(path: FilePath) -> Iterator[IO[str]]:
-    """Atomically, in UTF-8, and compressed if the name ends in ``.gz``."""
+    """Opens a UTF-8 file that is written atomically, and gzipped if its name ends in ``.gz``."""
     with replacing(path) as temporary, open(temporary, "wb") as file:
         zipped = Path(path).suffix.lower() == ".gz"
         data: Any = gzip.GzipFile("", "wb", fileobj=file, mtime=0) if zipped else file

@@ -1,6 +1,7 @@
 """The built-in masks: their tiles and their mask_mods, against dense masks."""
 
 import pickle
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -9,14 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
-from dtensor_cp import attention, masks
+from dtensor_cp import LoadBalancedShard, attention, distribute_tensor, masks, plan
 from dtensor_cp._core.runs import CPU
+from dtensor_cp.masks._bands import Band, Edge, Span
 from dtensor_cp.masks._base import Kind
+from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._convert import as_mask
 from dtensor_cp.masks._padding import Padding
 from tests.helpers import mask_cases as cases
-from tests.helpers.harness import assert_matches, randn
+from tests.helpers.harness import assert_matches, randn, ranks
 
 N = 300
 PACKED = [[100, 0, 7, 193], [100, 199, 1]]
@@ -224,3 +227,30 @@ def attend(mask, batch=2, keys=6):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@dataclass(frozen=True)
+class Chunks(Builtin):
+    """A mask that the package does not know: each query sees its own chunk."""
+
+    size: int
+
+    def shape(self, q_len, k_len, batch):
+        return [
+            Band(top, min(top + self.size, q_len), (Span(Edge(top), Edge(top + self.size)),))
+            for top in range(0, q_len, self.size)
+        ]
+
+    def __call__(self, batch, head, q_idx, kv_idx):
+        return q_idx // self.size == kv_idx // self.size
+
+
+@ranks(3)
+def test_a_new_mask_needs_only_its_shape_and_its_mask_mod(mesh):
+    mask, at = Chunks(70) & masks.sliding_window(50), torch.arange(N)
+    dense = (at[:, None] // 70 == at // 70).tril().triu(-49)
+    made, q = plan(mask, N, mesh.size()), randn(1, 2, N, 8)
+    assert sum(made.work) == dense.sum()
+    local = distribute_tensor(q, mesh, [LoadBalancedShard.for_mask(2, mask, N, mesh.size())])
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, dense)
+    assert_matches(attention(local, local, local, mask=mask), expected)

@@ -113,7 +113,7 @@ def _are_pair(k: CachedTensor, v: CachedTensor) -> bool:
 def _without_swamped_rows(q: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Eager attention hides a key by adding the lowest finite number, which swamps its score.
 
-    So a padded query that sees no key averages over all of them. See Note [Swamped rows].
+    So a padded query that sees no key averages over all of them. See Note [Fully masked rows].
     """
     lowest = mask == torch.finfo(mask.dtype).min
     swamped = lowest.all(-1, keepdim=True)

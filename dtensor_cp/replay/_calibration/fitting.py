@@ -11,7 +11,7 @@ import torch
 from dtensor_cp._core.nodes import neighbours_per_host
 from dtensor_cp._planning.cost import Traffic
 from dtensor_cp._planning.profile import Profile
-from dtensor_cp.replay._plan import PASSES, ReplayPlan, check_usable, is_usable
+from dtensor_cp.replay._plan import PASSES, ReplayPlan, check_usable, shows_link_speed
 from dtensor_cp.replay._result import Result
 from dtensor_cp.replay._steps import ELEMENT_BYTES, ResolvedRow
 
@@ -27,7 +27,7 @@ class Link(NamedTuple):
 
 
 def fit_links(result: Result, base: Profile) -> Profile:
-    """A link that no row used keeps the speed of ``base``, as far as the other link allows."""
+    """``base`` with the link speeds that the replay shows. An unused link stays near ``base``."""
     plan, hosts = result._plan, result._run.hosts
     check_usable(plan)
     base = replace(base, ranks_per_node=neighbours_per_host(hosts))
@@ -59,7 +59,7 @@ def _fitted(
     all_to_alls: tuple[list[Point], list[Point]] = [], []
     everything: tuple[list[Point], list[Point]] = [], []
     for (stage, step), seconds in times.items():
-        if is_usable(step):
+        if shows_link_speed(step):
             near, far = _link_bytes(plan, stage, step, base)
             everything[far > 0].append((far or near, seconds))
             if step.row.operation == "all_to_all":
@@ -93,7 +93,7 @@ def _fitted(
 
 
 def _link(points: list[Point], usual_latency: float) -> Link:
-    """A burst counts only if enough sizes show it, and it explains them clearly better."""
+    """The link that fits best. It has a burst only if enough sizes clearly show one."""
     sizes, plain = {size for size, _ in points}, _line(points, 0, usual_latency)
     bursts = [burst for burst in _BURSTS if len(sizes) >= 4 and 4 * burst <= max(sizes)]
     lines = (_line(points, burst, usual_latency) for burst in bursts)
@@ -102,7 +102,7 @@ def _link(points: list[Point], usual_latency: float) -> Link:
 
 
 def _line(points: list[Point], burst: int, usual_latency: float) -> Link:
-    """Small messages settle the latency, and large ones the bandwidth."""
+    """The link with a given burst. Small messages settle its latency, large ones its bandwidth."""
     points = [(max(size - burst, 0), seconds) for size, seconds in points]
     sizes, times = zip(*points, strict=True)
     (latency, each), error = fit_costs([(1, size) for size in sizes], times, power=0.5)
@@ -137,7 +137,7 @@ def _link_bytes(
 def fit_costs(
     amounts: Sequence[Sequence[float]], seconds: Sequence[float], power: float = 1
 ) -> tuple[list[float], float]:
-    """The cost of a unit of each column of ``amounts``, and the error that is left.
+    """The cost, never negative, of a unit of each column of ``amounts``, and the error left.
 
     Each error is divided by its time to the ``power``: 1 makes it relative.
 

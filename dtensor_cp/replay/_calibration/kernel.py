@@ -48,7 +48,7 @@ class KernelCase(NamedTuple):
 
 
 def cases(long: int) -> list[KernelCase]:
-    """They set the six costs apart. Most lengths are ragged, since kernels favour round ones."""
+    """Calls that tell the six costs apart. Most lengths are ragged: kernels favour round ones."""
     causal = masks.causal()
     return [
         KernelCase(causal, long, 4, 4, 64),
@@ -67,7 +67,7 @@ def cases(long: int) -> list[KernelCase]:
 def time_cases(
     device: torch.device, dtype: torch.dtype, rounds: int
 ) -> list[tuple[KernelCase, float]]:
-    """Forward plus backward: the median of the slowest rank's time."""
+    """Each case with its seconds, forward plus backward: the slowest rank's median."""
     long = 512
     while long < _LONGEST and timed(cases(long)[:1], device, dtype, 1)[0] < _LONG_S:
         long *= 2
@@ -75,7 +75,7 @@ def time_cases(
 
 
 def fit_kernel(times: Sequence[tuple[KernelCase, float]], itemsize: int, base: Profile) -> Profile:
-    """A cost that the times do not show stays as in ``base``."""
+    """``base`` with the kernel costs that fit the times. One that they do not show is kept."""
     rates = dict.fromkeys((*_RATES, "bandwidth", "cross_bandwidth"), 1e60)
     delays = dict.fromkeys((*_TIMES, "latency", "cross_latency", "transport_time"), 1e-60)
     free, names = _with(base, rates | delays), (*_RATES, *_TIMES)
@@ -136,7 +136,7 @@ class _TimedAttention:
 
 
 def _stand_in(received: Tensor, *_: Any) -> Any:
-    """Ranks wait for each other and pay for a call as they would, whatever the link's speed."""
+    """An exchange of one number, so that ranks wait and pay for a call, but not for bytes."""
     ranks, rank = range(dist.get_world_size()), dist.get_rank()
     incoming, outgoing = (
         [int(peer == (rank + step) % len(ranks)) for peer in ranks] for step in (-1, 1)

@@ -4,6 +4,7 @@ import math
 import socket
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import combinations, permutations
 
 import torch
 
@@ -17,6 +18,7 @@ from dtensor_cp.replay._plan import LARGE_ENOUGH
 from dtensor_cp.replay._replay import replay
 from dtensor_cp.replay._result import Result
 from dtensor_cp.replay._row import Row, Splits
+from dtensor_cp.replay._topology import divided
 from dtensor_cp.replay._workload import Workload
 
 PARTS = ("timing the links", "timing matrix products", "timing attention")
@@ -47,13 +49,13 @@ def measure(result: Result | None, begin: Callable[[str], None] = lambda part: N
 
 
 def _replayed(probes: list[list[Row]], rounds: int) -> Result:
-    """The probes take turns, and each starts on all ranks at once."""
+    """Replays the probes in turn. A barrier starts each on all ranks at once."""
     rows = [row for probe in probes for row in (Row("barrier"), *probe)]
     return replay(Workload(rows * rounds))
 
 
 def _seconds(probes: list[list[Row]], rounds: int) -> list[float]:
-    """Of each probe's first row."""
+    """The median time of each probe's first row."""
     times = {step.row: s for (_, step), s in median_times(_replayed(probes, rounds)).items()}
     return [times[probe[0]] for probe in probes]
 
@@ -75,22 +77,16 @@ def _link_rows(ranks: int, node: int, device: torch.device) -> list[list[Row]]:
 
 
 def _all_to_all(size: int, ranks: int, subgroup: str, one_way: bool = False) -> Row:
-    """A rank sends at most ``size`` bytes. One way, it sends only to later ranks."""
-    kind, _, number = subgroup.partition(":")
-    node = int(number)
-    parts = [rank // node if kind == "block" else rank % node for rank in range(ranks)]
-    each = -(-size // (parts.count(0) - 1))
-    sizes = {
-        (a, b): each
-        for a in range(ranks)
-        for b in range(a if one_way else 0, ranks)
-        if a != b and parts[a] == parts[b]
-    }
+    """A row in which a rank sends at most ``size`` bytes; ``one_way``, only to later ranks."""
+    parts = divided(tuple(range(ranks)), subgroup)
+    pairs = combinations if one_way else permutations
+    each = -(-size // (len(parts[0]) - 1))
+    sizes = {pair: each for part in parts for pair in pairs(part, 2)}
     return Row("all_to_all", "dp", splits=Splits.of(sizes, ranks))
 
 
 def _with_products(profile: Profile, ranks: int, device: torch.device) -> Profile:
-    """The rate of a GEMM, and how much longer one takes while a message travels."""
+    """The profile with the rate of a GEMM, and what a travelling message takes from it."""
     width = _WIDTH[device.type]
 
     def gemm(rows: int) -> Row:

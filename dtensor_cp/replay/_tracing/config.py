@@ -36,7 +36,7 @@ class Config:
 
 
 def read(path: str) -> Config:
-    """``path`` is the file, or a model's folder."""
+    """The model's shape, from the ``config.json`` at ``path`` or in that folder."""
     path = os.path.join(path, "config.json") if os.path.isdir(path) else path
     with open(path, "rb") as file:
         text = file.read(_LARGEST_FILE)

@@ -70,7 +70,7 @@ class Model:
         return Part("head", parameters, weights, self._norm_bytes(itemsize) + 4 * self.vocab)
 
     def parts(self, itemsize: int) -> list[Part]:
-        """In forward order. Attention follows each of those named "projections"."""
+        """The model in forward order. Attention follows each part that is named "projections"."""
         layer = [self.before_attention(itemsize), self.after_attention(itemsize)]
         return [self.embedding(), *layer * self.layers, self.head(itemsize)]
 
@@ -83,5 +83,5 @@ class Model:
         return {name: inputs * outputs} | bias
 
     def _norm_bytes(self, itemsize: int) -> int:
-        """Its input in fp32, and its output before and after the weight."""
+        """What a norm saves for a token: its input in fp32, and its output twice."""
         return (4 + 2 * itemsize) * self.hidden

@@ -22,7 +22,7 @@ _HEAD_NORMS, _LAYER_NORMS = ("q_norm", "k_norm"), ("input_norm", "post_norm")
 
 
 class TraceRows(list[Row]):
-    """Every row is on the cp group. One rank alone communicates nothing."""
+    """A growing list of rows on the cp group. With one rank, collectives are left out."""
 
     def __init__(self, ranks: int) -> None:
         super().__init__()
@@ -30,14 +30,14 @@ class TraceRows(list[Row]):
         self._waited: set[int] = set()
 
     def compute(self, stage: str, seconds: Sequence[float], shapes: Any = None) -> None:
-        """``seconds`` has a time for each rank."""
+        """Adds a computation, given each rank's time."""
         if any(seconds):
             times = seconds[0] if len(set(seconds)) == 1 else seconds
             fields: dict[str, Any] = {"stage": stage, "group_size": self._ranks}
             self.append(Row("computation", "cp", seconds=times, shapes=shapes, **fields))
 
     def collective(self, operation: str, stage: str, size: int = 0, **fields: Any) -> int:
-        """It blocks, unless `wait` is later given what this returns."""
+        """Adds a collective, and returns its index. It blocks unless `wait` is given that."""
         if self._ranks > 1:
             self.append(Row(operation, "cp", size, stage=stage, group_size=self._ranks, **fields))
         return len(self) - 1
@@ -56,7 +56,7 @@ class TraceRows(list[Row]):
 
 
 def attention_rows(setup: Setup, mask: Builtin) -> tuple[TraceRows, TraceRows]:
-    """Forward and backward."""
+    """The rows of one attention call's forward, and those of its backward."""
     forecast, tiles = setup.plan._forecast, mask.tiles(setup.seq_len, setup.seq_len)
     call = tiles, forecast.layout, forecast.layout, forecast.shape
     if setup.strategy == "auto":
@@ -95,7 +95,7 @@ def _pass(outline: Outline, work: list[list[float]], ranks: int, backward: bool)
 
 
 class GradientRows:
-    """See Note [Two nodes for a parameter]."""
+    """Adds all-reduces as the gradients' buckets do. See Note [Two nodes for a parameter]."""
 
     def __init__(self, parts: Sequence[Part], itemsize: int, rows: TraceRows) -> None:
         self._parts, self._itemsize, self._rows = parts, itemsize, rows
@@ -114,7 +114,7 @@ class GradientRows:
             self._awaited[key], created = listed[created:needed], needed
 
     def finish(self, index: int) -> None:
-        """Backward has passed the part."""
+        """Adds the all-reduces and waits that are due once backward has passed a part."""
         for name, elements in reversed(self._parts[index].parameters.items()):
             self._open[index, name] = elements
             if self._itemsize * sum(self._open.values()) >= buckets._BUCKET_BYTES:
@@ -132,7 +132,7 @@ class GradientRows:
 
 
 def _place(key: Key) -> tuple[int, int]:
-    """Parameters with equal places are listed in their order of use."""
+    """The sort key for the order of ``model.parameters()``. Ties keep their order of use."""
     index, name = key
     layer = (index + 1) // 2
     if name in _HEAD_NORMS or name in _LAYER_NORMS:

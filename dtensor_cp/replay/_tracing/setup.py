@@ -36,7 +36,7 @@ class Setup:
 
     @cached_property
     def plan(self) -> Plan:
-        """Of all layers."""
+        """The plan for all layers together."""
         node, model = self.profile.ranks_per_node, self.model
         node = self.ranks if self.ranks <= node else math.gcd(node, self.ranks)  # as a job finds it
         return plan(
@@ -66,7 +66,7 @@ class Setup:
         return self.model.parts(self.dtype.itemsize)
 
     def forward_seconds(self, part: Part, tokens: int) -> float:
-        """For so many tokens of each batch row. Reading the weights costs half of a copy."""
+        """A part's time for so many tokens a batch row. Reading weights costs half of a copy."""
         profile, rows = self.profile, self.batch * tokens
         copied = _COPIES * rows * part.saved_bytes + part.multiplied * self.dtype.itemsize / 2
         return (
@@ -77,7 +77,7 @@ class Setup:
 
 
 def step_seconds(setup: Setup, attention: Estimate) -> dict[str, float]:
-    """Forward and backward, in parts that add up. ``attention`` is that of all layers."""
+    """A training step's time, in parts that add up. ``attention`` is that of all layers."""
     tokens = max(setup.plan.tokens)
     parts = [setup.forward_seconds(part, tokens) for part in setup.parts]
     backward = BACKWARD * sum(parts)
@@ -92,21 +92,23 @@ def _exposed_sums(setup: Setup, hiding: float) -> float:
     if setup.ranks == 1:
         return 0.0
     model, profile, itemsize = setup.model, setup.profile, setup.dtype.itemsize
-    wide, bucket = max(itemsize, 4), buckets._BUCKET_BYTES // itemsize
+    acc_itemsize, bucket = max(itemsize, 4), buckets._BUCKET_BYTES // itemsize
     last = min(model.parameters, model.vocab * model.hidden + bucket // 2)
     early = model.parameters - last
     number = -(-early // bucket)
-    on_wire = number and number * all_reduce_seconds(wide * early // number, setup.ranks, profile)
-    handled = 4 * wide * early * (setup.ranks - 1) / setup.ranks
+    on_wire = number and number * all_reduce_seconds(
+        acc_itemsize * early // number, setup.ranks, profile
+    )
+    handled = 4 * acc_itemsize * early * (setup.ranks - 1) / setup.ranks
     return (
-        wide * model.parameters / profile.memory_bandwidth
+        acc_itemsize * model.parameters / profile.memory_bandwidth
         + max(on_wire - hiding, handled * profile.transport_time)
-        + all_reduce_seconds(wide * last, setup.ranks, profile)
+        + all_reduce_seconds(acc_itemsize * last, setup.ranks, profile)
     )
 
 
 def step_bytes(setup: Setup, attention: Estimate) -> dict[str, int]:
-    """On the fullest rank. Their sum bounds the peak, since not all are held at once."""
+    """The fullest rank's memory by use. The sum bounds the peak: not all is held at once."""
     model, itemsize = setup.model, setup.dtype.itemsize
     tokens, weights = setup.batch * max(setup.plan.tokens), model.parameters * itemsize
     saved = [part.saved_bytes for part in setup.parts]

@@ -1,6 +1,7 @@
 """The workload of a training step or a decoding step, as a styled Transformers model takes it."""
 
 from functools import cache
+from itertools import product
 
 from dtensor_cp._decode.schedule import decoding_collectives
 from dtensor_cp._planning.cost import forward_seconds
@@ -8,6 +9,7 @@ from dtensor_cp._planning.layers import work_above
 from dtensor_cp._planning.outline import Load, Shape
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.replay._row import Row
+from dtensor_cp.replay._topology import divided
 from dtensor_cp.replay._tracing.model import Part
 from dtensor_cp.replay._tracing.rows import GradientRows, TraceRows, attention_rows
 from dtensor_cp.replay._tracing.setup import BACKWARD, Setup
@@ -40,7 +42,7 @@ def workload_of(step: list[Row], iterations: int) -> Workload:
 
 
 def training_step(setup: Setup) -> list[Row]:
-    """Forward with the model's own loss, and backward."""
+    """The rows of a forward with the model's own loss, and of its backward."""
     rows, parts, tokens = TraceRows(setup.ranks), setup.parts, setup.plan.tokens
     by_mask = {mask: attention_rows(setup, mask) for mask in set(setup.masks)}
     attention = {1 + 2 * layer: by_mask[mask] for layer, mask in enumerate(setup.masks)}
@@ -67,19 +69,15 @@ def training_step(setup: Setup) -> list[Row]:
 
 
 def decoding_step(setup: Setup) -> list[Row]:
-    """One more token from ``generate``, with ``seq_len`` in the cache."""
+    """The rows for one more token from ``generate``, with ``seq_len`` in the cache."""
     rows, model, ranks = TraceRows(setup.ranks), setup.model, setup.ranks
     node = setup.profile.ranks_per_node
     node = node if ranks >= 4 and ranks % node == 0 else ranks
     state = setup.batch, model.heads, 1, model.head_dim, setup.dtype
     merging = TraceRows(ranks)
     for one in decoding_collectives(*state, node, ranks // node):
-        sizes = {
-            (rank, peer): one.block.nbytes
-            for rank in range(ranks)
-            for first in [rank % node if one.level else rank - rank % node]
-            for peer in (range(first, ranks, node) if one.level else range(first, first + node))
-        }
+        groups = divided(tuple(range(ranks)), f"stride:{node}" if one.level else f"block:{node}")
+        sizes = {pair: one.block.nbytes for group in groups for pair in product(group, group)}
         merging.all_to_all(f"forward.attention.{one.move.value}", sizes)
 
     @cache
@@ -103,7 +101,7 @@ def decoding_step(setup: Setup) -> list[Row]:
 def _compute(
     rows: TraceRows, setup: Setup, part: Part, label: str, tokens: tuple[int, ...], scale: int = 1
 ) -> None:
-    """The row also holds one GEMM with as many FLOPs as the part has on the fullest rank."""
+    """Adds a part's computation: its times, and a GEMM with its FLOPs on the fullest rank."""
     hidden, shapes = setup.model.hidden, None
     if part.multiplied:
         shapes = (scale * setup.batch * max(tokens), hidden), (hidden, part.multiplied // hidden)
