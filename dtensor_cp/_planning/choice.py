@@ -7,11 +7,13 @@ drops the same attention weights as its forward did.
 """
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from dtensor_cp._core.layout import Layout
 from dtensor_cp._planning.cost import Estimate, Shape, estimate, least_seconds
+from dtensor_cp._planning.layers import Layers
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import QUERIES, SPARSE, STRATEGIES, Schedule, schedule_for
 from dtensor_cp.masks._base import Tile
@@ -32,7 +34,7 @@ class Choice:
 
     @property
     def reason(self) -> str:
-        """It prices every candidate, which `choose` need not."""
+        """Why this schedule won, in a sentence. Unlike `choose`, it prices every candidate."""
         call, profile = self.call, self.profile
         costs = {one: estimate(*call, one, profile) for one in _candidates(*call[1:], profile)}
         return _reason(self.schedule, costs, call[1].world_size, profile)
@@ -42,6 +44,7 @@ class Choice:
 def choose(
     tiles: tuple[Tile, ...], q_layout: Layout, k_layout: Layout, shape: Shape, profile: Profile
 ) -> Choice:
+    """The schedule that is predicted to be the fastest of those that fit the workspace."""
     call = tiles, q_layout, k_layout, shape
     seconds: dict[Schedule, float] = {}  # of those that fit
     memory: dict[Schedule, float] = {}
@@ -83,15 +86,15 @@ def _reason(
 ) -> str:
     def described(one: Schedule) -> str:
         stages = len(one.stages(world_size))
-        has_twin = sum(other.name == one.name for other in costs) > 1
-        name = one.name + (f" in {stages} stage{'s' * (stages != 1)}" if has_twin else "")
+        is_ambiguous = sum(other.name == one.name for other in costs) > 1
+        name = one.name + (f" in {stages} stage{'s' * (stages != 1)}" if is_ambiguous else "")
         return f"{name} ({costs[one].seconds * 1e3:,.1f} ms, {costs[one].memory / 2**20:,.0f} MiB)"
 
     workspace = f"the workspace of {profile.workspace / 2**20:,.0f} MiB"
-    rivals = [one for one in costs if one.name != best.name]
-    if not rivals:
+    others = [one for one in costs if one.name != best.name]
+    if not others:
         return "One rank sends nothing."
-    fastest, rival = (min(some, key=lambda one: costs[one].seconds) for some in (costs, rivals))
+    fastest, runner_up = (min(some, key=lambda one: costs[one].seconds) for some in (costs, others))
     if costs[best].memory > profile.workspace:
         return f"Nothing fits {workspace}, and {described(best)} needs the least memory."
     if costs[fastest].memory > profile.workspace:
@@ -100,4 +103,43 @@ def _reason(
         return (
             f"{described(best)} is the default, and within {_MARGIN:.0%} of {described(fastest)}."
         )
-    return f"{described(best)} is predicted to be the fastest, ahead of {described(rival)}."
+    return f"{described(best)} is predicted to be the fastest, ahead of {described(runner_up)}."
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What each strategy would cost a model's layers, and what ``"auto"`` chooses for them."""
+
+    layers: Layers
+    layout: Layout
+    shape: Shape
+    profile: Profile
+
+    def schedule(self, strategy: str) -> Schedule:
+        return schedule_for(strategy, self.layout.world_size, self.profile.ranks_per_node)
+
+    def choices(self) -> list[Choice]:
+        """What ``"auto"`` chooses for each distinct mask."""
+        return [choose(*call, self.profile) for call in self._calls()]
+
+    def estimate(self, strategy: str) -> Estimate:
+        if strategy == "auto":
+            return self._summed(choice.estimate for choice in self.choices())
+        return self.cost(self.schedule(strategy))
+
+    def cost(self, schedule: Schedule) -> Estimate:
+        return self._summed(estimate(*call, schedule, self.profile) for call in self._calls())
+
+    def _calls(self) -> list[tuple[tuple[Tile, ...], Layout, Layout, Shape]]:
+        layout, length = self.layout, self.layout.length
+        return [(mask.tiles(length, length), layout, layout, self.shape) for mask, _ in self.layers]
+
+    def _summed(self, by_mask: Iterable[Estimate]) -> Estimate:
+        pairs = zip(by_mask, self.layers, strict=True)
+        each = [one for one, (_, times) in pairs for _ in range(times)]
+        return Estimate(
+            sum(one.seconds for one in each),
+            sum(one.forward_seconds for one in each),
+            tuple(map(sum, zip(*(one.bytes_received for one in each), strict=True))),
+            max(one.memory for one in each),
+        )

@@ -13,10 +13,10 @@ from dtensor_cp import _compat
 from dtensor_cp._core import caching
 from dtensor_cp._core.runs import Runs, as_index
 from dtensor_cp._core.uploads import keep_if_capturing
-from dtensor_cp.masks._base import Mask, Mod, Piece, Tiles, batch_run
-from dtensor_cp.masks._grid import BLOCK, any_in_blocks, tiles_of_grid, without_repeats
-from dtensor_cp.masks._intervals import simplified
+from dtensor_cp.masks._base import Mask, MaskPiece, Mod, Tiles, batch_run
+from dtensor_cp.masks._dense import without_repeats
 from dtensor_cp.masks._recorded import RecordedMod
+from dtensor_cp.masks._tiling import BLOCK, any_in_blocks, simplified, tiles_of_grid
 
 _STRIP_PAIRS = 2**22
 _CHANGED = (
@@ -38,18 +38,15 @@ class _Snapshot:
         self._storage, self._state = weakref.ref(tensor.untyped_storage()), _state_of(tensor)
 
     def matches(self, tensor: Tensor) -> bool:
-        """Comparing on a GPU would make the host wait, so there an untouched tensor is trusted."""
+        """Whether the values are the same. For an untouched GPU tensor, only the GPU checks."""
         if (self.values.dtype, self.values.device) != (tensor.dtype, tensor.device):
             return False
-        is_untouched = self._storage() is tensor.untyped_storage() and self._state == _state_of(
-            tensor
-        )
+        same_storage = self._storage() is tensor.untyped_storage()
+        is_untouched = same_storage and self._state == _state_of(tensor)
         if is_untouched and not (tensor.is_cpu or tensor.is_inference()):
-            is_same = (
-                ((self.values == tensor) | (tensor != tensor))
-                if tensor.is_floating_point()
-                else self.values == tensor
-            )
+            is_same = self.values == tensor
+            if tensor.is_floating_point():
+                is_same |= tensor != tensor  # NaN
             keep_if_capturing(self)
             _compat.assert_on_device(is_same.all(), _CHANGED)
             return True
@@ -79,7 +76,7 @@ class FunctionMask(Mask):
         return self.remembered((q_len, k_len), lambda: self._search(q_len, k_len))
 
     def remembered(self, question: object, find: Callable[[], Tiles]) -> Tiles:
-        """Tiles that depend on nothing but ``question`` and the values of this function."""
+        """Calls ``find``, unless it has answered ``question`` for these captured values before."""
         program, captured = self._mod
         key = program, self._batch, self._heads, question
         with _recent_lock:
@@ -95,11 +92,11 @@ class FunctionMask(Mask):
 
     def piece(
         self, rows: Runs, keys: Runs, device: torch.device, batch: int | None = None
-    ) -> Piece:
+    ) -> MaskPiece:
         batches = batch_run(batch, self._batch)
         positions = (batches,), ((0, self._heads),), rows, keys
         indices = [as_index(runs, self._device) for runs in positions]
-        return Piece(
+        return MaskPiece(
             without_repeats(self._mod.program.evaluate(indices, self._mod.captured)).bool()
         )
 

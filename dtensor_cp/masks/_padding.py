@@ -14,8 +14,7 @@ from torch import Tensor
 
 from dtensor_cp._core.runs import runs_of
 from dtensor_cp.masks._bands import SOME, Edge, Shape, Span, uniform
-from dtensor_cp.masks._builtin import Builtin
-from dtensor_cp.masks._partition import Partition
+from dtensor_cp.masks._builtin import Builtin, Partition
 
 # With more, tiles for each run would be too narrow, and partial ones over all of them are faster.
 _MAX_RUNS = 32
@@ -29,7 +28,7 @@ class Padding(Builtin):
 
     @classmethod
     def of(cls, attention_mask: Tensor) -> Padding:
-        """``attention_mask`` is ``[batch, keys]``, and 0 at the keys to hide."""
+        """The mask that hides the keys where a ``[batch, keys]`` tensor is 0."""
         if attention_mask.ndim != 2 or not attention_mask.size(0):
             raise ValueError(
                 "A padding mask must be [batch, keys], with at least one batch row, but has shape "

@@ -19,7 +19,7 @@ class Value:
     number: int
 
 
-class Step(NamedTuple):
+class RecordedCall(NamedTuple):
     func: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
@@ -30,12 +30,12 @@ class Step(NamedTuple):
 class Program:
     text: str  # says all that the other fields do, and unlike them can be hashed
     inputs: int = field(compare=False, repr=False)
-    steps: tuple[Step, ...] = field(compare=False, repr=False)
+    steps: tuple[RecordedCall, ...] = field(compare=False, repr=False)
     result: Any = field(compare=False, repr=False)  # a `Value`, or a tuple of them and None
 
     @property
     def function(self) -> Callable[..., Any]:
-        """Takes the function's own arguments, then the captured tensors."""
+        """The program as a function of its own arguments, and then of the captured tensors."""
         return _as_function(self)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class CustomFunction:
 
 
 class _Custom(torch.autograd.Function):
-    """In the form that ``vmap`` and ``vjp`` need, which the user's own may not have."""
+    """Runs a `CustomFunction` in the form that ``vmap`` and ``vjp`` need, as a user's may not."""
 
     generate_vmap_rule = True
 

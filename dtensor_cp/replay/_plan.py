@@ -6,14 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-from dtensor_cp.replay._matching import check_matching
-from dtensor_cp.replay._row import COLLECTIVES, FieldError, Row
-from dtensor_cp.replay._schedule import Schedule
-from dtensor_cp.replay._steps import Options, Resolver, Step
+from dtensor_cp.replay._matching import PipelineWalk
+from dtensor_cp.replay._row import COLLECTIVES, GATHERS, SCATTERS, FieldError, Row
+from dtensor_cp.replay._steps import ReplayOptions, ResolvedRow, Resolver, StageSchedule
 from dtensor_cp.replay._topology import Topology
 from dtensor_cp.replay._workload import Workload
 
 MAX_BUFFER_BYTES = 64 * 2**30  # of one rank
+# How often the other ranks' parts of a message pass over a rank's link.
+PASSES = {"all_reduce": 2, "all_to_all": 1, **dict.fromkeys((*GATHERS, *SCATTERS), 1)}
+LARGE_ENOUGH = 2**18
 
 
 def default_sizes(workload: Workload, cp: int | None, pp: int | None) -> tuple[int, int]:
@@ -32,8 +34,10 @@ def in_units(size: float) -> str:
     return f"{size:.4g} PiB"
 
 
-class Plan:
-    def __init__(self, workload: Workload, topology: Topology, options: Options) -> None:
+class ReplayPlan:
+    """The checked schedule of each pipeline stage, for a workload on a topology."""
+
+    def __init__(self, workload: Workload, topology: Topology, options: ReplayOptions) -> None:
         if len(workload.stages) not in (1, topology.pp):
             raise ValueError(
                 f"the workload has {len(workload.stages)} pipeline stages, but pp is "
@@ -49,7 +53,8 @@ class Plan:
         self.schedules = [
             self._schedule(sections[stage % len(sections)], stage) for stage in range(topology.pp)
         ]
-        check_matching(self.schedules, self.topology, workload._where)
+        if topology.pp > 1:
+            PipelineWalk(self.schedules, self.topology, workload._where).check()
         self.buffer_bytes = max(schedule.buffer_bytes for schedule in self.schedules)
         if self.buffer_bytes > MAX_BUFFER_BYTES:
             limit = f"the limit is {in_units(MAX_BUFFER_BYTES)}"
@@ -57,8 +62,8 @@ class Plan:
                 self.too_large(self.buffer_bytes, MAX_BUFFER_BYTES, "a rank's buffers", limit)
             )
 
-    def _schedule(self, rows: Sequence[Row], stage: int) -> Schedule:
-        known: dict[int, Step | None] = {}
+    def _schedule(self, rows: Sequence[Row], stage: int) -> StageSchedule:
+        known: dict[int, ResolvedRow | None] = {}
         for i, row in enumerate(rows):
             if id(row) not in known:
                 try:
@@ -68,9 +73,9 @@ class Plan:
                     raise ValueError(f"{where}: {error.problem}.") from None
                 if step is not None and row.operation in COLLECTIVES:
                     self._note_differences(step, self._resolver.group_size(row, stage))
-        return Schedule(rows, [known[id(row)] for row in rows])
+        return StageSchedule(rows, [known[id(row)] for row in rows])
 
-    def _note_differences(self, step: Step, size: int) -> None:
+    def _note_differences(self, step: ResolvedRow, size: int) -> None:
         row, notes = step.row, self._differences
         if row.group == "embedding" and size == 1 and self.topology.pp > 1:
             if not self.topology.shares_embedding:
@@ -88,7 +93,7 @@ class Plan:
             f"group sizes differ from the workload's: {'; '.join(islice(self._differences, 12))}."
         )
 
-    def schedule_of(self, rank: int) -> Schedule:
+    def schedule_of(self, rank: int) -> StageSchedule:
         return self.schedules[self.topology.stage_of(rank)]
 
     def where(self, stage: int, step: int, field: str) -> str:
@@ -98,7 +103,7 @@ class Plan:
         return dict(Counter(step.row.operation for step in self.schedules[0].steps))
 
     def too_large(self, needed: int, allowed: int, what: str, limit: str) -> str:
-        """Blames the largest row of the stage that needs most."""
+        """The message for buffers that do not fit. It names the largest row, and a way out."""
         stage, schedule = max(enumerate(self.schedules), key=lambda pair: pair[1].buffer_bytes)
         steps = schedule.steps
         i = max(
@@ -113,7 +118,7 @@ class Plan:
         )
 
     def digest(self) -> int:
-        """Equal on ranks that would do the same."""
+        """A checksum that is equal on ranks that would make the same calls."""
         digest = zlib.crc32(repr((self.topology, self.options)).encode())
         for schedule in self.schedules:
             texts = {step: _essence(step) for step in set(schedule.steps)}
@@ -122,7 +127,7 @@ class Plan:
         return digest
 
 
-def _essence(step: Step) -> bytes:
+def _essence(step: ResolvedRow) -> bytes:
     row = step.row
     what = row.operation, row.group, row.subgroup, row.direction, row.overlap, row.wait_after
     return repr((what, step.root, step.inputs, step.gemm, hash(row.splits or ()))).encode()
@@ -133,3 +138,28 @@ def _first_iterations(rows: Sequence[Row], iterations: int | None) -> Sequence[R
         return rows
     ends = [i + 1 for i, row in enumerate(rows) if row.operation == "epoch_end"]
     return rows[: ends[iterations]] if iterations < len(ends) else rows
+
+
+def shows_link_speed(step: ResolvedRow) -> bool:
+    return step.row.operation in PASSES and step.members > 1 and not step.row.overlap
+
+
+def check_usable(plan: ReplayPlan) -> None:
+    """Raises unless a profile can be fitted to this replay, which is known before it runs."""
+    if plan.options.check:
+        raise ValueError("the check distorts times, so no profile fits them. Leave it out.")
+    steps = (step for schedule in plan.schedules for step in set(schedule.steps))
+    if not any(shows_link_speed(step) and _travelling(step) >= LARGE_ENOUGH for step in steps):
+        raise ValueError(
+            "a profile needs a blocking all-to-all, all-reduce, all-gather or reduce-scatter of "
+            f"{LARGE_ENOUGH // 2**10} KiB or more between ranks, and this replay has none. Raise "
+            "--scale, or run `dtensor-cp calibrate`, which has a workload of its own."
+        )
+
+
+def _travelling(step: ResolvedRow) -> int:
+    """The step's size, less the share that uneven splits keep at home."""
+    splits = step.row.splits
+    if splits is None or not step.size:
+        return step.size
+    return step.size * max(sum(line) - line[i] for i, line in enumerate(splits)) // step.row.size

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from dtensor_cp.replay import _world
-from dtensor_cp.replay._calls import Binder, Call
+from dtensor_cp.replay._calls import Binder, BoundRow
 from dtensor_cp.replay._check import Checker
-from dtensor_cp.replay._clock import clock_for
-from dtensor_cp.replay._plan import Plan, in_units
+from dtensor_cp.replay._plan import ReplayPlan, in_units
 from dtensor_cp.replay._result import Result
 from dtensor_cp.replay._timeline import Run, Timeline
+from dtensor_cp.replay._world import clock_for
 
 # Of free memory. gloo makes copies of a message as it works.
 _USABLE = {"cpu": 0.5, "cuda": 0.9}
@@ -30,12 +30,12 @@ class DeliveryError(RuntimeError):
 
 
 def run(
-    plan: Plan | ValueError,
+    plan: ReplayPlan | ValueError,
     device: torch.device,
     progress: Callable[[int, int], None] | None = None,
     updates: int = 1,
 ) -> Result:
-    """A rank that could not make its plan passes the error, so that every rank raises it.
+    """Replays the plan on every rank. A rank without one passes its error, so that all raise.
 
     ``progress(done, total)`` is called at most ``updates`` times, between steps.
     """
@@ -53,18 +53,20 @@ def run(
     timelines = [
         Timeline(plan.schedule_of(one), array("d", data)) for one, data in enumerate(everyone)
     ]
-    return Result(plan, Run(timelines, hosts, device.type, dist.get_backend(), torch.__version__))
+    # Plain copies: a process that unpickled torch's subclasses of str would import torch.
+    backend, version = "".join(dist.get_backend()), "".join(torch.__version__)
+    return Result(plan, Run(timelines, hosts, device.type, backend, version))
 
 
 def _walk(
-    calls: list[Call],
+    calls: list[BoundRow],
     waits: dict[int, list[int]],
     checker: Checker | None,
     device: torch.device,
     progress: Callable[[int, int], None] | None,
     updates: int,
 ) -> "array[float]":
-    """Marks both ends of each start and of each wait, in the order that `Timeline` reads."""
+    """Makes the calls. Returns the times around each start and wait, as `Timeline` reads them."""
     clock = clock_for(device)
     mark, every = clock.mark, max(1, -(-len(calls) // updates))
     waited = {i for steps in waits.values() for i in steps}
@@ -90,10 +92,10 @@ def _walk(
     return clock.read()
 
 
-def _agree(plan: Plan | ValueError, device: torch.device) -> tuple[Plan, list[str]]:
-    """Sees that all ranks have the same plan, and room for it. Also returns each rank's host."""
+def _agree(plan: ReplayPlan | ValueError, device: torch.device) -> tuple[ReplayPlan, list[str]]:
+    """Checks that all ranks have the same plan, and room for it. Returns it, and their hosts."""
     mine: dict[str, Any] = {"host": socket.gethostname(), "free": _world.free_memory(device)}
-    mine |= {"digest": plan.digest()} if isinstance(plan, Plan) else {"error": str(plan)}
+    mine |= {"digest": plan.digest()} if isinstance(plan, ReplayPlan) else {"error": str(plan)}
     ranks = _world.gather(mine, device)
     if isinstance(plan, ValueError):
         raise plan
@@ -120,7 +122,7 @@ def _agree(plan: Plan | ValueError, device: torch.device) -> tuple[Plan, list[st
     return plan, [theirs["host"] for theirs in ranks]
 
 
-def _raise_if_wrong(plan: Plan, reports: list[Any]) -> None:
+def _raise_if_wrong(plan: ReplayPlan, reports: list[Any]) -> None:
     firsts = [(first[0], rank) for rank, (count, first) in enumerate(reports) if count]
     if firsts:
         i, rank = min(firsts)

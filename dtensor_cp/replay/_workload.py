@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from dtensor_cp._core.files import FilePath
 from dtensor_cp.replay import _reader, _writer
 from dtensor_cp.replay._cells import column_of
-from dtensor_cp.replay._files import FilePath
 from dtensor_cp.replay._row import Row
 
 
@@ -52,7 +52,7 @@ class Workload:
         _writer.write(path, self._stages)
 
     def _where(self, stage: int, index: int, field: str) -> str:
-        """A row's place, for a message. One section may serve every stage."""
+        """Where a row's field stands, for a message. One section may serve every stage."""
         section = stage if len(self._stages) > 1 else 0
         if not self._origins:
             return f"stages[{section}][{index}].{field}"

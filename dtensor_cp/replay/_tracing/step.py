@@ -1,18 +1,17 @@
 """The workload of a training step or a decoding step, as a styled Transformers model takes it."""
 
 from functools import cache
+from itertools import product
 
 from dtensor_cp._decode.schedule import decoding_collectives
 from dtensor_cp._planning.cost import forward_seconds
-from dtensor_cp._planning.demand import work_above
-from dtensor_cp._planning.loads import Load
-from dtensor_cp._planning.outline import Shape
+from dtensor_cp._planning.layers import work_above
+from dtensor_cp._planning.outline import Load, Shape
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.replay._row import Row
-from dtensor_cp.replay._tracing.attention import attention_rows
-from dtensor_cp.replay._tracing.gradients import Gradients
+from dtensor_cp.replay._topology import divided
 from dtensor_cp.replay._tracing.model import Part
-from dtensor_cp.replay._tracing.rows import Rows
+from dtensor_cp.replay._tracing.rows import GradientRows, TraceRows, attention_rows
 from dtensor_cp.replay._tracing.setup import BACKWARD, Setup
 from dtensor_cp.replay._workload import Workload
 
@@ -20,19 +19,19 @@ from dtensor_cp.replay._workload import Workload
 _CALL_CHECK_INTEGERS = 5  # a digest of the call, and one of each global generator
 
 
-def _before_forward(rows: Rows, setup: Setup) -> None:
+def _before_forward(rows: TraceRows, setup: Setup) -> None:
     rows.gather_integers("forward.check_ranks", _CALL_CHECK_INTEGERS)
     if setup.profile.device_type == "cpu":
         rows.gather_integers("forward.check_tokens", 1)
 
 
-def _after_forward(rows: Rows, setup: Setup) -> None:
+def _after_forward(rows: TraceRows, setup: Setup) -> None:
     if setup.profile.device_type == "cpu":
         rows.gather_integers("forward.check_labels", 1)
     rows.collective("all_reduce", "forward.loss", 4)
 
 
-def _after_decoding(rows: Rows, setup: Setup) -> None:
+def _after_decoding(rows: TraceRows, setup: Setup) -> None:
     rows.collective("broadcast", "forward.scores", 4 * setup.batch * setup.model.vocab)
     rows.collective("all_reduce", "forward.stopping", 4 * setup.batch)
 
@@ -43,8 +42,8 @@ def workload_of(step: list[Row], iterations: int) -> Workload:
 
 
 def training_step(setup: Setup) -> list[Row]:
-    """Forward with the model's own loss, and backward."""
-    rows, parts, tokens = Rows(setup.ranks), setup.parts, setup.plan.tokens
+    """The rows of a forward with the model's own loss, and of its backward."""
+    rows, parts, tokens = TraceRows(setup.ranks), setup.parts, setup.plan.tokens
     by_mask = {mask: attention_rows(setup, mask) for mask in set(setup.masks)}
     attention = {1 + 2 * layer: by_mask[mask] for layer, mask in enumerate(setup.masks)}
 
@@ -57,7 +56,7 @@ def training_step(setup: Setup) -> list[Row]:
     for index in range(len(parts)):
         forward(index, "forward")
     _after_forward(rows, setup)
-    gradients = Gradients(parts, setup.dtype.itemsize, rows)
+    gradients = GradientRows(parts, setup.dtype.itemsize, rows)
     for index in reversed(range(len(parts))):
         if setup.checkpointing and index - 1 in attention:
             forward(index - 1, "backward.recompute")
@@ -70,19 +69,15 @@ def training_step(setup: Setup) -> list[Row]:
 
 
 def decoding_step(setup: Setup) -> list[Row]:
-    """One more token from ``generate``, with ``seq_len`` in the cache."""
-    rows, model, ranks = Rows(setup.ranks), setup.model, setup.ranks
+    """The rows for one more token from ``generate``, with ``seq_len`` in the cache."""
+    rows, model, ranks = TraceRows(setup.ranks), setup.model, setup.ranks
     node = setup.profile.ranks_per_node
     node = node if ranks >= 4 and ranks % node == 0 else ranks
     state = setup.batch, model.heads, 1, model.head_dim, setup.dtype
-    merging = Rows(ranks)
+    merging = TraceRows(ranks)
     for one in decoding_collectives(*state, node, ranks // node):
-        sizes = {
-            (rank, peer): one.block.nbytes
-            for rank in range(ranks)
-            for first in [rank % node if one.level else rank - rank % node]
-            for peer in (range(first, ranks, node) if one.level else range(first, first + node))
-        }
+        groups = divided(tuple(range(ranks)), f"stride:{node}" if one.level else f"block:{node}")
+        sizes = {pair: one.block.nbytes for group in groups for pair in product(group, group)}
         merging.all_to_all(f"forward.attention.{one.move.value}", sizes)
 
     @cache
@@ -104,9 +99,9 @@ def decoding_step(setup: Setup) -> list[Row]:
 
 
 def _compute(
-    rows: Rows, setup: Setup, part: Part, label: str, tokens: tuple[int, ...], scale: int = 1
+    rows: TraceRows, setup: Setup, part: Part, label: str, tokens: tuple[int, ...], scale: int = 1
 ) -> None:
-    """The row also holds one GEMM with as many FLOPs as the part has on the fullest rank."""
+    """Adds a part's computation: its times, and a GEMM with its FLOPs on the fullest rank."""
     hidden, shapes = setup.model.hidden, None
     if part.multiplied:
         shapes = (scale * setup.batch * max(tokens), hidden), (hidden, part.multiplied // hidden)
