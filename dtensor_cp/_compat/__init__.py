@@ -188,7 +188,8 @@ def copy_of(function: Any, namespace: dict[str, Any]) -> Any:
 @functools.cache
 def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
     """A Python function of torch's, less its first step of handing over to a subclass."""
-    never = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    checks = [f"has_torch_function{kind}" for kind in ("", "_unary", "_variadic")]
+    never = dict.fromkeys(checks, lambda *_: False)
     return copy_of(function, {**function.__globals__, **never})
 
 

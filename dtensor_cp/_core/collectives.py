@@ -197,12 +197,15 @@ def _swap(
     # As bytes, since backends differ in the dtypes that they take.
     incoming, outgoing = ([n * sent.element_size() for n in counts] for counts in (receive, send))
     with collective("moving shards", ranks.group, size):
-        dist.all_to_all_single(
-            _as_bytes(received), _as_bytes(sent), incoming, outgoing, ranks.group
-        )
+        dist.all_to_all_single(as_bytes(received), as_bytes(sent), incoming, outgoing, ranks.group)
     parts = received.split(receive)
     return {rank: parts[rank].view(shapes[rank]) for rank in others}
 
 
-def _as_bytes(flat: Tensor) -> Tensor:
+def as_bytes(flat: Tensor) -> Tensor:
     return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+
+
+def as_movable(tensor: Tensor) -> Tensor:
+    """A view of ``tensor`` in a dtype that `index_copy_` takes."""
+    return tensor.view(_SAME_SIZE[tensor.dtype]) if tensor.dtype in _SAME_SIZE else tensor

@@ -6,6 +6,7 @@
 from dtensor_cp._compile import graphs  # noqa: F401
 from dtensor_cp._ops import (  # noqa: F401
     autograd,
+    convolutions,
     counting,
     custom_functions,
     encoder,
@@ -15,10 +16,13 @@ from dtensor_cp._ops import (  # noqa: F401
     layers,
     losses,
     pointwise,
+    pooling,
     products,
     reductions,
     registered,
+    scans,
     scattering,
     sdpa,
+    shifts,
     views,
 )

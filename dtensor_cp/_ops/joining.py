@@ -12,6 +12,7 @@ from torch import Tensor
 from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.layout import concatenated, zigzag
+from dtensor_cp._ops.shifts import pad_with_tokens
 from dtensor_cp._ops.tokens import one_token, slice_tokens, take_tokens
 from dtensor_cp._ops.views import on_meta
 from dtensor_cp._tensor.meta import CONTIGUOUS
@@ -138,8 +139,10 @@ def flip(call: OpCall, input: Sharded, *listed: Any, dims: Any = None) -> Route:
 def pad(
     call: OpCall, input: Sharded, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> Route:
-    if mode != "constant" or len(call.tensors) > 1:
+    if len(call.tensors) > 1:
         return None
+    if mode != "constant":
+        return None if value else pad_with_tokens(call, input, pad, mode)
     at = 2 * (input.ndim - 1 - input._split.dim)
     if not any(pad[at : at + 2]):
         return call.local(input)

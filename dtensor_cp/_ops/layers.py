@@ -32,11 +32,6 @@ def _along(call: OpCall, x: Tensor, dims: Any) -> LocalOp | None:
     return call.local(x, target=call.target if call.target is x else None)
 
 
-@rule(ops("cumsum cumsum_ cumprod cumprod_ cummax cummin logcumsumexp"))
-def scan(call: OpCall, input: Tensor, dim: int, *, dtype: Any = None) -> Route:
-    return _along(call, input, dim)
-
-
 @rule(ops("sort argsort"))
 def sort(
     call: OpCall, input: Tensor, dim: int = -1, descending: bool = False, **kwargs: Any
@@ -47,11 +42,6 @@ def sort(
 @rule(ops("topk"))
 def topk(call: OpCall, input: Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Route:
     return _along(call, input, dim)
-
-
-@rule(ops("roll"))
-def roll(call: OpCall, input: Tensor, shifts: Any, dims: Any = None) -> Route:
-    return _along(call, input, dims)
 
 
 @rule(ops("tril triu tril_ triu_"))
@@ -74,11 +64,6 @@ def repeat_interleave(
         return take_tokens(input, positions.repeat_interleave(counts, 0, **kwargs))
 
     return repeated
-
-
-@rule(ops("diff"))
-def diff(call: OpCall, input: Tensor, n: int = 1, dim: int = -1) -> Route:
-    return _along(call, input, dim)
 
 
 @rule(ops("index_fill index_fill_"))
@@ -151,11 +136,44 @@ def softmin(
 
 
 @rule(functional("group_norm"))
-def group_norm(call: OpCall, input: Tensor, num_groups: int, **kwargs: Any) -> Route:
+def group_norm(
+    call: OpCall,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Route:
     # torch refuses a batch of one with one value in each group, which a shard may be.
     if input.ndim < 2 or math.prod(input.shape[1:]) <= num_groups:
         return None
-    return _along(call, input, list(range(1, input.ndim)))
+    if not isinstance(input, Sharded) or input._split.dim < 2:
+        return _along(call, input, list(range(1, input.ndim)))
+    channels, affine = input.size(1), [part for part in (weight, bias) if part is not None]
+    if (
+        not input.is_floating_point()
+        or not input.numel()
+        or num_groups < 1
+        or channels % num_groups
+    ):
+        return None
+    if any(part.shape != (channels,) for part in affine):
+        return None
+
+    def over_tokens() -> Tensor:
+        groups = input.to(acc_dtype(input.dtype)).unflatten(1, (num_groups, -1))
+        dims, each_channel = tuple(range(2, groups.ndim)), (channels, *[1] * (input.ndim - 2))
+        centred = groups - groups.mean(dims, keepdim=True)
+        scale = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+        scale = scale.repeat_interleave(channels // num_groups, 1).flatten(1, 2)
+        result = centred.flatten(1, 2) * (
+            scale if weight is None else scale * weight.view(each_channel)
+        )
+        result = result if bias is None else result + bias.view(each_channel)
+        is_widened = input.is_cuda and torch.is_autocast_enabled("cuda")
+        return result if is_widened else result.to(input.dtype)
+
+    return over_tokens
 
 
 @rule(functional("layer_norm rms_norm"), ops("layer_norm rms_norm", torch))

@@ -22,7 +22,7 @@ from dtensor_cp._gradients.buckets import GradientBuckets, local_part
 from dtensor_cp._gradients.parameters import ParameterGradients
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._tensor.meta import OpCache
-from dtensor_cp.placements import _Split
+from dtensor_cp.placements import _layout_of, _Split
 
 _LIBRARIES = ("dtensor_cp", "torch", "einops")  # a warning points past these, at their caller
 _thread = threading.local()
@@ -86,6 +86,10 @@ class Context(_WeaklyHeld):
         if self.gradients is not None and _is_parameter(whole):
             shared = self.gradients.all_reduce_grad(whole, self.call.buckets if self.call else None)
         return all_reduce_grad(local_part(whole), self.ranks) if shared is None else shared
+
+    def main_layout(self) -> Layout:
+        """The layout of the sequence that the placement was asked for."""
+        return _layout_of(self.placement, self.length, self.ranks.size)
 
     def warn_if_inside(self, op: str, split: Split) -> None:
         """For a gather that the user asks for: only inside a styled module is it a loss."""

@@ -122,14 +122,14 @@ def test_a_hugging_face_model_with_dropout_few_positions_and_a_short_text(run, t
 
 
 def test_gathers_and_a_failed_match_are_reported(run, tmp_path):
-    # Its convolutions mix tokens.
-    layers = {"layer_types": ["conv", "full_attention"], "intermediate_size": 32}
-    model = saved_model(tmp_path / "model", "lfm2", num_key_value_heads=1, **layers)
+    # Its router sorts the tokens.
+    sizes = {"num_key_value_heads": 1, "kv_channels": 8, "intermediate_size": 32}
+    model = saved_model(tmp_path / "model", "jetmoe", **sizes)
     model.get_input_embeddings().weight.data.fill_(torch.nan)
     model.save_pretrained(tmp_path / "model")
     report = report_of(run("demo", "--model", "model", "--steps", 1, "--json"), status=1)
     assert not report["matches"] and report["gradient_error"] is None
-    assert any("conv1d" in warning for warning in report["gather_warnings"])
+    assert any("sort" in warning for warning in report["gather_warnings"])
 
 
 @pytest.mark.parametrize(("loss_error", "gradient_error"), [(1e-3, 0), (0, 1e-3)])

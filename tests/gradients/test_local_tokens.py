@@ -328,7 +328,7 @@ def test_a_new_sharded_tensor_has_the_styles_settings(mesh, maker, reentrant):
 
     def function(m, x, gain):
         with pytest.raises(RuntimeError, match="strict=True"):
-            MAKERS[maker](x).cumsum(1)
+            MAKERS[maker](x).sort(1)
         return checkpoint(work, x, use_reentrant=reentrant)
 
     step(styled(initialized(Model(function)), mesh, strategy="ring", strict=True), 8)

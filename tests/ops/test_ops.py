@@ -255,10 +255,7 @@ def lstm(x):
 
 
 MIX_TOKENS = {
-    "cumsum": lambda x: x.cumsum(1),
-    "cumsum_": lambda x: x.clone().cumsum_(1),
-    "conv1d": lambda x, w: F.conv1d(x.mT, w.T[:, None, :3], padding=1, groups=D),
-    "roll": lambda x: x.roll(1, 1),
+    "renorm_": lambda x: x.clone().renorm_(2, 1, 1.0),
     "lstm": lstm,
     "sort": lambda x: x.sort(1),
     "matmul": lambda x: x @ x.mT,
@@ -303,13 +300,13 @@ def test_the_warning():
     def twice(mesh):
         x = sharded(randn(B, 5, D), mesh)
         for _ in range(2):
-            x = x.cumsum(1)
+            x = x.sort(1).values
 
     first, _ = gather_warnings(2, twice)
     assert first.lineno == twice.__code__.co_firstlineno + 3
     assert_expected_inline(
         str(first.message),
-        """cumsum needs tokens from other ranks, so the whole sequence is gathered for it. The result is exact, but its time and memory do not shrink with more ranks.""",
+        """sort needs tokens from other ranks, so the whole sequence is gathered for it. The result is exact, but its time and memory do not shrink with more ranks.""",
     )
 
 

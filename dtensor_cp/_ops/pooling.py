@@ -1,0 +1,171 @@
+"""Pooling. Along the sequence, only a halo travels: see Note [Halos]."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dtensor_cp import _compat
+from dtensor_cp._core.calls import functional
+from dtensor_cp._core.halos import fetch
+from dtensor_cp._core.runs import Runs, as_index, joined
+from dtensor_cp._core.states import acc_dtype
+from dtensor_cp._ops.convolutions import spatial_axis
+from dtensor_cp._ops.windows import (
+    Window,
+    halo_of,
+    output_count,
+    own_outputs,
+    per_dim,
+    without_entry,
+)
+from dtensor_cp._tensor.rule_table import OpCall, Route, rule
+from dtensor_cp._tensor.sharded import Sharded, shard_of
+
+
+class _Pool(NamedTuple):
+    window: Window
+    dilation: int  # along the tokens
+    options: dict[str, Any]  # for the op on a rank's windows
+
+    def covers(self, x: Sharded) -> bool:
+        """Whether it is a reduction over the whole sequence, and over nothing else."""
+        whole = self.window.span == x._split.layout.length and self.window.outputs == 1
+        is_dense = self.dilation == 1 and not self.window.padding
+        return whole and is_dense and len(self.options["padding"]) == 1
+
+
+def _dims(call: OpCall) -> int:
+    return int(call.name.removesuffix("_with_indices")[-2])
+
+
+def _pool(
+    call: OpCall, at: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
+) -> _Pool | None:
+    dims, length = _dims(call), call.sharded[0]._split.layout.length
+    stride = kernel_size if stride in (None, (), []) else stride
+    sizes, strides, gaps = (per_dim(value, dims, 1) for value in (kernel_size, stride, dilation))
+    pads = per_dim(padding, dims, 0)
+    if not (sizes and strides and gaps and pads) or 2 * pads[at] > sizes[at]:
+        return None
+    span, step, pad = (sizes[at] - 1) * gaps[at] + 1, strides[at], pads[at]
+    outputs = output_count(length, span, step, 2 * pad + (step - 1) * ceil)
+    outputs -= ceil and (outputs - 1) * step >= length + pad  # no window starts in the padding
+    options = {"kernel_size": sizes, "stride": strides, "padding": without_entry(pads, at)}
+    window = Window(span, step, pad, outputs)
+    return _Pool(window, gaps[at], {**options, "ceil_mode": ceil}) if outputs > 0 else None
+
+
+@rule(functional("avg_pool1d avg_pool2d avg_pool3d"))
+def average(
+    call: OpCall,
+    input: Sharded,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Route:
+    at = spatial_axis(call, input, _dims(call))
+    if at is None or at < 0:
+        return call.local(input) if at == -2 else None
+    pool = _pool(call, at, kernel_size, stride, padding, 1, ceil_mode)
+    if pool is None or not input.is_floating_point():
+        return None
+    if pool.covers(input) and divisor_override is None:
+        return partial(input.mean, -1, keepdim=True)
+    options = {**pool.options, "count_include_pad": count_include_pad}
+    if divisor_override is not None:
+        options["divisor_override"] = divisor_override
+    (dim, layout), window = input._split, pool.window
+    margin = window.padding * count_include_pad
+    low, high = -margin, layout.length + margin  # the positions that count
+    last = (window.outputs - 1) * window.stride - window.padding + window.span
+    has_short_windows = divisor_override is None and (-window.padding < low or last > high)
+
+    def pooled() -> Tensor:
+        halo = halo_of(input, window)
+        tokens = fetch(shard_of(input), input._split, halo.reads, input._context.ranks)
+        means = own_outputs(input, halo, call.func(tokens, **options))
+        if not has_short_windows:
+            return means
+        starts = torch.arange(window.outputs, device=input.device) * window.stride - window.padding
+        counts = (starts + window.span).clamp(max=high) - starts.clamp(min=low)
+        factors = window.span / counts.to(acc_dtype(means.dtype))
+        return (means * factors.view(-1, *[1] * (input.ndim - 1 - dim))).to(means.dtype)
+
+    return pooled
+
+
+@rule(*(functional(f"max_pool{n}d max_pool{n}d_with_indices") for n in (1, 2, 3)))
+def maximum(
+    call: OpCall,
+    input: Sharded,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Route:
+    at = spatial_axis(call, input, _dims(call))
+    if at is None or at < 0:
+        return call.local(input) if at == -2 else None
+    pool = _pool(call, at, kernel_size, stride, padding, dilation, ceil_mode)
+    length, with_indices = input._split.layout.length, call.name.endswith("indices")
+    if pool is None or pool.dilation > length:
+        return None
+    if pool.covers(input) and input.is_floating_point() and not with_indices:
+        return lambda: input.max(-1, keepdim=True).values
+
+    def pooled() -> Any:
+        halo, ranks = halo_of(input, pool.window), input._context.ranks
+        reads = tuple(_repeating_edges(runs, length, pool.dilation) for runs in halo.reads)
+        tokens = fetch(shard_of(input), input._split, reads, ranks)
+        result = call.func(tokens, **pool.options, dilation=dilation, return_indices=with_indices)
+        if not with_indices:
+            return own_outputs(input, halo, result)
+        indices = _in_sequence(result[1], tokens, input, as_index(reads[ranks.rank], input.device))
+        return own_outputs(input, halo, result[0]), own_outputs(input, halo, indices)
+
+    return pooled
+
+
+def _repeating_edges(runs: Runs, length: int, dilation: int) -> Runs:
+    """Stands the nearest token of the same window in for padding, which changes no maximum."""
+    result = []
+    for start, stop in runs:
+        before = [p % dilation for p in range(start, min(stop, 0))]
+        after = [length - 1 - (length - 1 - p) % dilation for p in range(max(start, length), stop)]
+        result += [(p, p + 1) for p in before]
+        result += [(max(start, 0), min(stop, length)), *((p, p + 1) for p in after)]
+    return joined(result)
+
+
+def _in_sequence(indices: Tensor, tokens: Tensor, x: Sharded, positions: Tensor) -> Tensor:
+    """Flat indices into ``x``, from those into the ``tokens`` at ``positions``."""
+    dim, layout = x._split
+    inner, rows = x.shape[dim + 1 :].numel(), tokens.size(dim)
+    outer, row = indices // (inner * rows), indices // inner % rows
+    return (outer * layout.length + positions[row]) * inner + indices % inner
+
+
+@rule(functional("lp_pool1d lp_pool2d lp_pool3d"))
+def power_average(call: OpCall, *args: Any, **kwargs: Any) -> Route:
+    return partial(_compat.body_of(call.func), *args, **kwargs)
+
+
+@rule(functional("adaptive_avg_pool1d adaptive_max_pool1d adaptive_max_pool1d_with_indices"))
+def adaptive(call: OpCall, input: Sharded, output_size: Any, return_indices: bool = False) -> Route:
+    at, outputs = spatial_axis(call, input, 1), per_dim(output_size, 1, 1)
+    if at != 0 or outputs is None or not input.is_floating_point():
+        return None
+    size, rest = divmod(input.size(-1), outputs[0])
+    if rest:  # the windows differ in size
+        return None
+    if "avg" in call.name:
+        return partial(F.avg_pool1d, input, size)
+    return partial(F.max_pool1d, input, size, return_indices=call.name.endswith("indices"))
