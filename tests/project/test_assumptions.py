@@ -30,7 +30,6 @@ PRIVATE = {
         _is_alias_of _is_any_autocast_enabled _is_fwd_grad_enabled _is_torch_function_enabled
         _is_torch_function_mode_enabled _len_torch_dispatch_stack _storage_Use_Count
         _will_engine_execute_node""",
-    "torch._C._nn": "unflatten_dense_tensors",
     "torch._C._autograd": """_profiler_enabled _pop_saved_tensors_default_hooks
         _push_saved_tensors_default_hooks _top_saved_tensors_default_hooks""",
     "torch._C._distributed_c10d": "_set_thread_isolation_mode",
@@ -333,8 +332,8 @@ def test_transformers_asks_for_a_mask_by_these_keywords(monkeypatch):
 
 
 @pytest.mark.parametrize("part", ["", "layers.0"])
-def test_an_old_transformers_gets_a_warning(monkeypatch, part):
+def test_an_old_transformers_is_refused(monkeypatch, part):
     module = llama().get_submodule(part)
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.3.0")
-    with pytest.warns(UserWarning, match=r"Before Transformers 5\.4"):
+    with pytest.raises(ImportError, match=r"needs Transformers 5\.4 or later, not 5\.3"):
         on_threads(1, lambda mesh: parallelize_module(module, mesh, ContextParallel()))
