@@ -62,4 +62,4 @@ class TensorMemory(TorchDispatchMode):
 
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
     leaves = (getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves(tree))
-    return [leaf.untyped_storage() for leaf in leaves if type(leaf) is Tensor]
+    return [leaf.untyped_storage() for leaf in leaves if type(leaf) is Tensor and not leaf.is_meta]

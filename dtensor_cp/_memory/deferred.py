@@ -64,7 +64,7 @@ class Deferred(Tensor):
     base: Deferred | None  # of a view, if gradients flow there
     is_used: bool  # whether a recipe has been made from it
     stacked: Sequence[Tensor] = ()  # what `stack` made it from
-    _values: Tensor | None
+    own_values: Tensor | None
 
     @staticmethod
     def __new__(cls: Any, geometry: Tensor, device: torch.device) -> Any:
@@ -124,7 +124,7 @@ def defer(
     else:
         x, inputs = Deferred(geometry, device), tensors
     x.recipe, x.inputs, x.geometry, x.wide_dim = recipe, inputs, geometry, wide_dim % geometry.ndim
-    x.is_view, x.base, x.is_used, x._values = view_of is not None, None, False, None
+    x.is_view, x.base, x.is_used, x.own_values = view_of is not None, None, False, None
     x.memory = _Memory(recipe, tensors, geometry.shape) if view_of is None else view_of.memory
     if view_of is not None and recipe.requires_grad:
         x.base = view_of.base if view_of.is_view else view_of
@@ -147,7 +147,7 @@ def computed(x: Tensor) -> Tensor:
     """The values of a deferred tensor, with its history. Other tensors pass."""
     if type(x) is not Deferred:
         return x
-    if x._values is None:
+    if x.own_values is None:
         memory = x.memory
         # Whatever the modes of the first reader are, later ones get the same tensor.
         with (
@@ -160,8 +160,8 @@ def computed(x: Tensor) -> Tensor:
                 memory.values, memory.tensors = values.view(memory.shape).detach(), {}
                 if memory.counter is not None:
                     memory.counter.data, memory.values = memory.values, memory.counter
-            x._values, x.inputs = _with_history(x, memory.values), {}
-    return x._values
+            x.own_values, x.inputs = _with_history(x, memory.values), {}
+    return x.own_values
 
 
 def _with_history(x: Deferred, values: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ def _view(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _view_at(x: Deferred, view: Tensor, is_learned: bool) -> Tensor | None:
     whole = x.memory.recipe
-    first_row, first_column = divmod(view.storage_offset(), whole.width)
+    first_row, first_column = divmod(int(view.storage_offset()), whole.width)
     wide = [dim for dim in range(view.ndim) if view.stride(dim) == 1 and view.size(dim) > 1]
     if len(wide) != 1 or view.ndim < 2 or view.dtype != x.dtype:
         return None
@@ -148,7 +148,8 @@ def _stack(func: Any, tensors: Sequence[Any], dim: int = 0) -> Tensor | None:
     copies: list[Any] = [_copy(x) for x in tensors]
     if any(type(x) is not Deferred for x in copies):
         return None
-    rows, inputs = first.recipe.rows, {}
+    rows = first.recipe.rows
+    inputs: dict[Any, Tensor] = {}
     numbers = torch.arange(len(copies) * rows, device=first.device)
     for x in copies:
         inputs |= inputs_with(x)

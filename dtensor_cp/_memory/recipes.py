@@ -186,7 +186,7 @@ class Evaluation:
                     summed.addmm_(grad.T, tile)
                 else:
                     summed.add_(grad.T @ tile)
-            if linear.bias in self._wanted:
+            if linear.bias is not None and linear.bias in self._wanted:
                 self.add_gradient(linear.bias, rows, grad.sum(0, dtype=acc_dtype(grad.dtype)))
 
     def _value(self, part: Recipe | Operand, rows: Rows) -> Any:

@@ -23,7 +23,8 @@ Inputs = Mapping[Any, Tensor]  # by the operand or the recipe that each stands f
 
 def in_tiles(recipe: Recipe, tensors: Mapping[Operand, Tensor]) -> list[Tensor]:
     """The results for all rows, with no history."""
-    evaluation, results = Evaluation(recipe, tensors), []
+    evaluation = Evaluation(recipe, tensors)
+    results: list[Tensor] = []
     for rows in recipe.tiles():
         tiles = tensors_in(evaluation.results(rows))
         results = results or [tile.new_empty(recipe.rows, *tile.shape[1:]) for tile in tiles]

@@ -99,7 +99,7 @@ def _set_grad(func: Any, x: Tensor, grad: Tensor | None) -> None:
 
 def _register_hook(func: Any, x: Sharded, hook: Callable[[Any], Any]) -> Any:
     # FSDP2 wants to know when backward arrives, and not with what.
-    is_fsdp = getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
+    is_fsdp = str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
     if is_fsdp and type(shard := bypassing_shard(x)) is Deferred:
         return _on_wrapper(func, always_passed(shard), hook)
     holder = _retaining(x)
