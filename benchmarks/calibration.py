@@ -30,9 +30,9 @@ from dtensor_cp import ContextParallel, Profile, attention, distribute_tensor, m
 from dtensor_cp._cli.bench.settings import PACKED
 from dtensor_cp._cli.launcher import launch
 from dtensor_cp._cli.main import main
-from dtensor_cp._launch.job import Job
 from dtensor_cp.replay import calibrate
 from dtensor_cp.replay._calibration import kernel
+from dtensor_cp.testing._launch.job import Job
 
 # A mask, a placement (None for the planner's), a strategy, then length, batch, heads, KV heads and
 # head size. No shape is among those of the calibration.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dtensor_cp._cli.bench import timing
-from dtensor_cp._launch.job import Job
+from dtensor_cp.testing._launch.job import Job
 
 
 def seconds(job: Job, work: Callable[[], Any]) -> float:

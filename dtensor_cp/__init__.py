@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from dtensor_cp._style.style import ContextParallel
     from dtensor_cp._style.switch import no_context_parallel
     from dtensor_cp._tensor.context import GatherWarning
-    from dtensor_cp._verify.verify import Verifier, verify
     from dtensor_cp.extension import head_wise, token_wise
     from dtensor_cp.placements import LoadBalancedShard, ZigZagShard
+    from dtensor_cp.testing._verify.verify import Verifier, verify
 
 __all__ = [
     "ContextParallel",
@@ -64,7 +64,7 @@ _HOMES = {
     "Plan": "_planning.plan",
     "Profile": "_planning.profile",
     "ShardedKVCache": "_decode.cache",
-    "Verifier": "_verify.verify",
+    "Verifier": "testing._verify.verify",
     "ZigZagShard": "placements",
     "all_reduce_state": "_decode.reduce",
     "attention": "_ops.attention",
@@ -79,7 +79,7 @@ _HOMES = {
     "share_batches": "_style.batches",
     "token_wise": "extension",
     "tree_decode": "_decode.tree",
-    "verify": "_verify.verify",
+    "verify": "testing._verify.verify",
 }
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dtensor_cp._launch.loading import loading_for_good
+from dtensor_cp.testing._launch.rank import loading_for_good
 
 # Ranks are the parallelism here; more threads in each would only contend.
 torch.set_num_threads(1)

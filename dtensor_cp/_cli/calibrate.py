@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 from dtensor_cp._cli import flags, outputs
 from dtensor_cp._cli.errors import UserError
-from dtensor_cp._cli.launcher import launch, torchrun_job
-from dtensor_cp._cli.progress import Progress
+from dtensor_cp._cli.launcher import launch, phases, torchrun_job
 from dtensor_cp._core.files import shown
 
 if TYPE_CHECKING:
-    from dtensor_cp._launch.job import Job
     from dtensor_cp._planning.profile import Profile
     from dtensor_cp.replay import Result
+    from dtensor_cp.testing._launch.job import Job
 
 SUMMARY = 'measure the links and kernels, and save the profile that "auto" and `plan` go by'
 EXAMPLES = [
@@ -49,16 +48,8 @@ def run(args: argparse.Namespace) -> int:
 def on_rank(job: "Job", result: "Result | None" = None) -> "Profile":
     from dtensor_cp.replay._calibration.measure import PARTS, measure
 
-    bar = Progress(len(PARTS), visible=job.rank == 0)
-
-    def begin(part: str) -> None:
-        job.phase = part
-        bar.begin(part)
-
-    try:
+    with phases(job, len(PARTS)) as begin:
         return measure(result, begin)
-    finally:
-        bar.close()
 
 
 def _described(profile: "Profile") -> str:

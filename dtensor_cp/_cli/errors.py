@@ -1,6 +1,6 @@
 """The failures that end a command without a traceback of the launching process."""
 
-from dtensor_cp._launch.errors import RankError
+from dtensor_cp.testing._launch.errors import RankError
 
 __all__ = ["RankError", "UserError"]
 

@@ -6,11 +6,12 @@ returns the exit status. It imports torch only once it runs, so that ``--help`` 
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from dtensor_cp._cli import calibrate, plan, progress, replay, trace
+from dtensor_cp._cli import calibrate, plan, replay, trace
 from dtensor_cp._cli.bench import command as bench
 from dtensor_cp._cli.demo import command as demo
 from dtensor_cp._cli.errors import RankError, UserError
@@ -75,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    progress.erase()
+    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        sys.stderr.write("\r\x1b[K")  # erases the progress bar of a rank that was killed
     print(f"dtensor-cp: {message}", file=sys.stderr)
     return status

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING
 
 from dtensor_cp._cli import calibrate, figures, flags, outputs
 from dtensor_cp._cli.errors import RankError, UserError
-from dtensor_cp._cli.launcher import DEFAULT_NPROC, launch, torchrun_job
-from dtensor_cp._cli.progress import Progress, is_terminal
+from dtensor_cp._cli.launcher import DEFAULT_NPROC, launch, progress_bar, torchrun_job
 from dtensor_cp.replay import Result, Workload
 from dtensor_cp.replay._plan import ReplayPlan, check_usable, default_sizes
 from dtensor_cp.replay._steps import COMPUTE_MODES, ReplayOptions
 from dtensor_cp.replay._topology import Topology
 
 if TYPE_CHECKING:
-    from dtensor_cp._launch.job import Job
     from dtensor_cp._planning.profile import Profile
+    from dtensor_cp.testing._launch.job import Job
 
 SUMMARY = "replay a training job's communication from a workload file, and measure it"
 EXAMPLES = [
@@ -151,18 +150,11 @@ def _replay(plan: ReplayPlan, job: "Job") -> Result:
     from dtensor_cp.replay import _runner
 
     job.phase = "replaying"
-    bar = Progress(max(1, len(plan.schedule_of(job.rank).steps)))
-
-    def show(done: int, total: int) -> None:
-        bar.begin(f"row {done + 1:,} of {total:,}", done)
-
     try:
-        updates = 100 if is_terminal() else 10
-        return _runner.run(plan, job.device, show if job.rank == 0 else None, updates)
+        with progress_bar(job, len(plan.schedule_of(job.rank).steps), unit="row") as bar:
+            show = None if bar.disable else lambda done, total: bar.update(done - bar.n)
+            return _runner.run(plan, job.device, show, 100)
     except _runner.Refusal as error:
         raise UserError(str(error)) from None
     except _runner.DeliveryError as error:
         raise RankError(f"check failed: {error}") from None
-    finally:
-        if job.rank == 0:
-            bar.close()

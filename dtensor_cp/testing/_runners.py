@@ -1,18 +1,23 @@
-"""Ranks as processes, and as threads."""
+"""Runs a function on ranks that are processes or threads, directly or as a pytest test.
 
+Torch is imported late, because the command line loads this package before it parses its flags.
+"""
+
+from __future__ import annotations
+
+import inspect
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
 from datetime import timedelta
-from typing import Any, TypeVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from dtensor_cp.testing._launch.local import LocalRanks
 
-from dtensor_cp._compat.groups import threaded_backend
-from dtensor_cp._launch.local import LocalRanks
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 
@@ -49,6 +54,8 @@ def on_processes(
 
         on_processes(2, share)  # [tensor([0, 1, 6, 7]), tensor([2, 3, 4, 5])]
     """
+    import torch
+
     _check(world_size, function, timeout)
     if device not in ("cpu", "cuda"):
         raise ValueError(f'device must be "cpu" or "cuda", but is {device!r}.')
@@ -81,6 +88,11 @@ def on_threads(
         >>> on_threads(3, lambda mesh: mesh.get_local_rank())
         [0, 1, 2]
     """
+    import torch
+    import torch.distributed as dist
+
+    from dtensor_cp._compat.groups import threaded_backend
+
     _check(world_size, function, timeout)
     results: list[Any] = [None] * world_size
     errors: list[BaseException] = []
@@ -91,7 +103,7 @@ def on_threads(
             dist.init_process_group("threaded", rank=rank, world_size=world_size, store=store)
             # On CUDA, all ranks' backward passes would otherwise queue on one thread.
             with torch.autograd.set_multithreading_enabled(False):
-                results[rank] = function(init_device_mesh(device, (world_size,)))
+                results[rank] = function(dist.init_device_mesh(device, (world_size,)))
         except BaseException as error:
             errors.append(error)
             abort(error)
@@ -111,6 +123,59 @@ def on_threads(
     if errors:
         raise errors[0]
     return results
+
+
+def ranks(
+    *world_sizes: int, processes: bool = False, device: str = "cpu", timeout: timedelta = TIMEOUT
+) -> Callable[[Callable[..., Any]], Callable[..., None]]:
+    """Makes a pytest test of a function or method, which runs once for each number of ranks.
+
+    The first parameter, after ``self``, gets the mesh. The others are pytest's, as usual. The test
+    is skipped if it needs more GPUs than there are.
+
+    Args:
+        world_sizes: The numbers of ranks.
+        processes: Whether to run :func:`on_processes`, rather than :func:`on_threads`.
+        device: As in those functions.
+        timeout: As in those functions.
+
+    Example::
+
+        @ranks(2, 4, processes=True)
+        def test_my_model(mesh):
+            report = verify(MyModel(), mesh, torch.randint(100, (2, 64)))
+            assert report.ok, report
+    """
+    import pytest
+    import torch
+
+    if not world_sizes or not all(isinstance(size, int) for size in world_sizes):
+        raise TypeError("ranks takes the numbers of ranks, as in @ranks(2, 4).")
+    run = on_processes if processes else on_threads
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., None]:
+        parameters = list(inspect.signature(function).parameters.values())
+        place = int(bool(parameters) and parameters[0].name == "self")
+        if len(parameters) == place:
+            raise TypeError(f"{function.__name__} needs a parameter for the mesh.")
+        name = parameters[place].name
+        parameters[place] = parameters[place].replace(name="world_size")
+
+        @wraps(function)
+        def test(*args: Any, world_size: int, **kwargs: Any) -> None:
+            gpus = world_size if processes else 1
+            if device == "cuda" and torch.cuda.device_count() < gpus:
+                pytest.skip(f"needs {gpus} GPUs")
+
+            def on_rank(mesh: Any) -> None:
+                function(*args, **{name: mesh}, **kwargs)
+
+            run(world_size, on_rank, device=device, timeout=timeout)
+
+        test.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return pytest.mark.parametrize("world_size", world_sizes)(test)
+
+    return decorate
 
 
 def _still_running(

@@ -88,7 +88,7 @@ def test_the_built_in_model_trains_without_numpy(run):
         assert part in result.stdout
     assert "16 new tokens after a prompt of 85, the same as in one process" in result.stdout
     assert result.stdout.endswith("match one process (tolerance 1e-04).\n")
-    assert "step 2 of 2, all ranks" in result.stderr
+    assert "step 2 of 2" not in result.stderr  # no progress bar, since it is no terminal
     assert "numpy" not in result.stderr.lower()
 
 

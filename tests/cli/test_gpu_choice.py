@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dtensor_cp._launch.job import Job
+from dtensor_cp.testing._launch.job import Job
 from tests.helpers.harness import on_threads
 
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from dtensor_cp._cli import main
-from dtensor_cp._cli.launcher import launch
+from dtensor_cp._cli.launcher import launch, phases
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -47,12 +47,25 @@ def outlasts_the_timeout_then_stops(job):
     job.alone(lambda: os.kill(os.getpid(), signal.SIGSTOP))
 
 
-def processes_of(session):
+def shows_progress(job):
+    with phases(job, 2) as begin:
+        begin("the first half")
+        begin(f"the second half on rank {job.rank}")
+
+
+def noting_its_session(job):
+    """The ranks and the process that starts them have a session of their own."""
+    Path(os.environ["TMPDIR"], f"session-{os.getsid(0)}").touch()
+    return work(job)
+
+
+def processes_of(process, folder):
+    sessions = {process.pid, *(int(path.name[8:]) for path in folder.glob("session-*"))}
     found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
             state, _, _, its_session = stat.read_text().rpartition(")")[2].split()[:4]
-            if int(its_session) == session and state != "Z":
+            if int(its_session) in sessions and state != "Z":
                 found.append(int(stat.parent.name))
     return found
 
@@ -68,21 +81,21 @@ def listening_addresses(pids):
 
 
 @contextmanager
-def started(work, folder):
+def started(work, folder, stderr=subprocess.PIPE):
     """Runs the command, and checks that it leaves no process and no rendezvous file behind."""
     with subprocess.Popen(
         [sys.executable, __file__, work.__name__],
         env={**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(folder)},
-        stderr=subprocess.PIPE,
+        stderr=stderr,
         text=True,
         start_new_session=True,
     ) as process:
         try:
             yield process
             deadline = time.monotonic() + 60
-            while processes_of(process.pid) and time.monotonic() < deadline:
+            while processes_of(process, folder) and time.monotonic() < deadline:
                 time.sleep(0.05)
-            assert not processes_of(process.pid)
+            assert not processes_of(process, folder)
             assert not list(folder.glob("dtensor-cp-*"))
         finally:
             with suppress(ProcessLookupError):
@@ -126,7 +139,7 @@ def test_idle_ranks_wait_as_long_as_rank_0_lives(tmp_path):
 def test_ranks_listen_on_loopback_and_end_on_ctrl_c(tmp_path):
     with started(hangs, tmp_path) as process:
         wait_until_ready(process)
-        addresses = listening_addresses(processes_of(process.pid))
+        addresses = listening_addresses(processes_of(process, tmp_path))
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
         assert outcome(process) == (130, "dtensor-cp: interrupted\n")
     assert addresses and addresses <= {"0100007F", "00000000000000000000000001000000"}
@@ -138,6 +151,23 @@ def test_ranks_end_when_the_launcher_is_killed(tmp_path):
         process.kill()
 
 
+def test_sigterm_ends_the_ranks(tmp_path):
+    with started(hangs, tmp_path) as process:
+        wait_until_ready(process)
+        process.terminate()
+        assert outcome(process) == (143, "")
+
+
+def test_rank_0_shows_its_progress_on_a_terminal(tmp_path):
+    screen, terminal = os.openpty()
+    with open(screen, "rb", 0) as shown, open(terminal, "wb"):
+        with started(shows_progress, tmp_path, terminal) as process:
+            assert process.wait(180) == 0
+        os.set_blocking(screen, False)
+        text = (shown.read(4096) or b"").decode()
+    assert "50%" in text and "second half on rank 0" in text and "rank 1" not in text
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     work = globals()[sys.argv[1]]
@@ -146,6 +176,6 @@ if __name__ == "__main__":
         SUMMARY="",
         EXAMPLES=[""],
         add_flags=lambda parser: None,
-        run=lambda args: launch(work, 2, timeout=timeout),
+        run=lambda args: launch(noting_its_session, 2, timeout=timeout),
     )
     sys.exit(main.main())

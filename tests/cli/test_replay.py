@@ -123,7 +123,7 @@ def test_a_run_needs_no_numpy_and_its_launcher_no_torch(tmp_path):
         PYTHONPATH=os.pathsep.join(map(str, (tmp_path, ROOT))),
     )
     assert done.returncode == 0, done.stderr
-    assert "row 1 of 23" in done.stderr and "numpy" not in done.stderr.lower()
+    assert "row" not in done.stderr and "numpy" not in done.stderr.lower()
     assert "The slowest rank is rank " in done.stdout and "Check passed" in done.stdout
     report = json.loads((tmp_path / "report").read_text())
     assert len(report["iteration_seconds"]) == 2 and report["operations"]["computation"] == 4

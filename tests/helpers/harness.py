@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from dtensor_cp import GatherWarning, LoadBalancedShard, ZigZagShard, testing
-from dtensor_cp._launch.local import LocalRanks
+from dtensor_cp.testing._launch.local import LocalRanks
 
 TIMEOUT_S = 180
 TIMEOUT = timedelta(seconds=TIMEOUT_S)

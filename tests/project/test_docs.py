@@ -20,7 +20,7 @@ import torch
 
 from dtensor_cp._cli.errors import UserError
 from dtensor_cp._cli.main import build_parser
-from dtensor_cp._launch.local import LocalRanks
+from dtensor_cp.testing._launch.local import LocalRanks
 from tests.helpers import manual
 from tests.helpers.harness import TIMEOUT
 from tests.helpers.manual import PAGES, ROOT

@@ -175,7 +175,7 @@ def test_ranks_are_seeded_alike_and_see_edits_to_modules(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_new_interpreters_and_a_changed_environment(monkeypatch):
     on_processes(1, lambda mesh: None)
-    monkeypatch.setattr("dtensor_cp._launch.local._may_fork", lambda: False)
+    monkeypatch.setattr("dtensor_cp.testing._launch.local._may_fork", lambda: False)
     monkeypatch.setenv("A_NEW_VARIABLE", "set")
     assert on_processes(2, lambda mesh: os.environ["A_NEW_VARIABLE"]) == ["set"] * 2
 

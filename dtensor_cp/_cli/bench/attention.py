@@ -18,8 +18,8 @@ from dtensor_cp._cli.bench.settings import Settings
 from dtensor_cp._cli.bench.timing import Step, Times, peak_memory, ratio, ratio_interval
 from dtensor_cp._cli.bench.traffic import bytes_received
 from dtensor_cp._cli.plan_report import over_mean
-from dtensor_cp._launch.job import Job
 from dtensor_cp._planning.profile import Profile
+from dtensor_cp.testing._launch.job import Job
 
 Runs = dict[str, list[Times]]
 

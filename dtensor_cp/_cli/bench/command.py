@@ -16,7 +16,7 @@ from dtensor_cp._cli.mask_syntax import ParsedMask
 from dtensor_cp._cli.quiet import stdout_to_stderr
 
 if TYPE_CHECKING:
-    from dtensor_cp._launch.job import Job
+    from dtensor_cp.testing._launch.job import Job
 
 SUMMARY = "measure attention, a training step or decoding, beside the ideal and the peers"
 EXAMPLES = [

@@ -18,7 +18,7 @@ from dtensor_cp._cli.bench.timing import peak_memory, ratio, seconds
 from dtensor_cp._cli.bench.traffic import bytes_received
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.registry import decoded_state
-from dtensor_cp._launch.job import Job
+from dtensor_cp.testing._launch.job import Job
 
 _OURS, _READ = "dtensor_cp, tree_decode", "summing K and V"
 _GRAPH_BYTES, _IN_A_ROW = 2**30, 10

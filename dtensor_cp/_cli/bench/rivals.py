@@ -19,8 +19,8 @@ from dtensor_cp._cli.bench.case import Case
 from dtensor_cp._compat.experimental import BALANCERS, torch_context_parallel
 from dtensor_cp._core.runs import as_index
 from dtensor_cp._kernels.interface import additive
-from dtensor_cp._launch.job import Job
 from dtensor_cp.placements import _layout_of
+from dtensor_cp.testing._launch.job import Job
 
 _LARGEST_MASK = 2**29  # pairs, on one rank
 

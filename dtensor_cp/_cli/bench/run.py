@@ -7,10 +7,10 @@ from dtensor_cp._cli.bench.case import Case, WrongResult
 from dtensor_cp._cli.bench.report import Report, Table
 from dtensor_cp._cli.bench.settings import CaseText, Settings
 from dtensor_cp._cli.errors import RankError, UserError
-from dtensor_cp._cli.progress import Progress
-from dtensor_cp._launch.job import Job, usable_cores
+from dtensor_cp._cli.launcher import phases
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._planning.schedules import check_strategy
+from dtensor_cp.testing._launch.job import Job, usable_cores
 
 
 def run_cases(settings: Settings, job: Job) -> Report:
@@ -25,15 +25,14 @@ def run_cases(settings: Settings, job: Job) -> Report:
     except (OSError, ValueError) as error:
         raise UserError(str(error)) from None
 
-    progress, tables = Progress(len(cases), visible=job.rank == 0), []
-    for text in cases:
-        job.phase = str(text)
-        progress.begin(job.phase)
-        try:
-            tables.append(_measured(text, settings, profile, job))
-        except WrongResult as error:
-            raise RankError(f"{text}: dtensor_cp was not timed, since {error}.") from None
-    progress.close()
+    tables = []
+    with phases(job, len(cases)) as begin:
+        for text in cases:
+            begin(str(text))
+            try:
+                tables.append(_measured(text, settings, profile, job))
+            except WrongResult as error:
+                raise RankError(f"{text}: dtensor_cp was not timed, since {error}.") from None
     on_cpu, threads = job.device.type == "cpu", torch.get_num_threads()
     if on_cpu and job.local_size * threads > usable_cores():
         tables[-1].notes.append(f"The ranks shared {usable_cores()} cores, which slows them.")

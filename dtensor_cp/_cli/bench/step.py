@@ -15,8 +15,8 @@ from dtensor_cp._cli.demo import huggingface
 from dtensor_cp._cli.demo.comparison import gradient_error
 from dtensor_cp._cli.demo.trainer import Trainer
 from dtensor_cp._cli.demo.transformer import Transformer
-from dtensor_cp._launch.job import Job
 from dtensor_cp._planning.profile import Profile
+from dtensor_cp.testing._launch.job import Job
 
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}  # of the largest gradient
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from dtensor_cp._compat.watching import watching
 from dtensor_cp._core.trees import tensors_in
-from dtensor_cp._launch.job import Job
+from dtensor_cp.testing._launch.job import Job
 
 
 def bytes_received(work: Callable[[], Any], job: Job) -> int:

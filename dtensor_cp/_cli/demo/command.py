@@ -11,7 +11,7 @@ from dtensor_cp._cli.launcher import launch
 from dtensor_cp._cli.quiet import stdout_to_stderr
 
 if TYPE_CHECKING:
-    from dtensor_cp._launch.job import Job
+    from dtensor_cp.testing._launch.job import Job
 
 SUMMARY = "train and generate with the sequence split over ranks, and compare with one process"
 EXAMPLES = [

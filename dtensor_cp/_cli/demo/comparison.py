@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import accumulate, pairwise
@@ -21,18 +21,17 @@ from dtensor_cp._cli.demo.report import Generation, Report, Step
 from dtensor_cp._cli.demo.task import Task
 from dtensor_cp._cli.demo.trainer import Trainer
 from dtensor_cp._cli.demo.transformer import Transformer
-from dtensor_cp._cli.progress import Progress
-from dtensor_cp._launch.job import Job, usable_cores
+from dtensor_cp._cli.launcher import phases
+from dtensor_cp.testing._launch.job import Job, usable_cores
 
 
 def compare(task: Task, job: Job) -> Report | None:
     """The report on rank 0, and None on the others."""
-    progress = Progress(3 + 2 * task.steps + bool(task.new_tokens), visible=job.rank == 0)
+    with phases(job, 3 + 2 * task.steps + bool(task.new_tokens)) as begin:
+        return _compare(task, job, begin)
 
-    def begin(phase: str) -> None:
-        job.phase = phase
-        progress.begin(phase)
 
+def _compare(task: Task, job: Job, begin: Callable[[str], None]) -> Report | None:
     begin("loading the model")
     torch.manual_seed(0)
     model = Transformer() if task.folder is None else huggingface.load(task.folder)
@@ -75,7 +74,6 @@ def compare(task: Task, job: Job) -> Report | None:
             generation = _generation(
                 task, prompt, model, single.model if single else None, job, notes
             )
-    progress.close()
     if single_bytes is None:
         return None
     return Report(

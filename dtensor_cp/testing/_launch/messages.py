@@ -10,24 +10,23 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
-from torch.distributed.tensor import DTensor
 
 from dtensor_cp._core.files import replacing
 
 POLL_S = 0.01
+EXIT = "exit"  # sent in place of a request
 
 
 def _warning_filters() -> list[Any]:
-    """Others' categories are left out, as each rank would have to import their libraries."""
+    """The filters of built-in warnings and ours. For others, each rank would import a library."""
     ours = ("builtins", "dtensor_cp")
     return [rule for rule in warnings.filters if rule[2].__module__.startswith(ours)]
 
@@ -39,10 +38,11 @@ def _cells() -> dict[str, Any]:
 
 
 @dataclass
-class Call:
+class RankRequest:
+    """A function for a rank to run, with the caller's path, folder and warning filters."""
+
     function: bytes  # loaded last, since it needs the path
-    device: str
-    timeout: timedelta
+    job: dict[str, Any]  # the arguments of `Job` that all ranks share
     path: list[str] = field(default_factory=lambda: list(sys.path))
     directory: str = field(default_factory=os.getcwd)
     filters: list[Any] = field(default_factory=_warning_filters)
@@ -59,11 +59,11 @@ class Call:
 @dataclass
 class Outcome:
     value: bytes  # the result, or the exception
-    failure: str | None = None
+    failure: str = ""
     time: float = 0
 
 
-def write(path: Path, message: Call | Outcome) -> None:
+def write(path: Path, message: RankRequest | Outcome | str) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(cloudpickle.dumps(message))
 
@@ -78,10 +78,11 @@ def take(path: Path) -> Any:
 
 
 class Codec:
-    """Functions and classes that cannot be imported, as a notebook's, travel with their code.
+    """Pickles a function on its way to the ranks, and their results on the way back.
 
-    Such a class returns as a number. Loading its code would replace the original's methods with
-    copies that no longer see the notebook's variables.
+    Functions and classes that cannot be imported, as a notebook's, travel with their code. Such a
+    class returns as a number: loading its code would replace the original's methods with copies
+    that no longer see the notebook's variables.
     """
 
     def __init__(self) -> None:
@@ -101,13 +102,8 @@ class Codec:
         return function
 
     def dump_result(self, value: Any) -> bytes:
-        file, numbers = io.BytesIO(), {id(cls): i for i, cls in enumerate(self._classes)}
-
-        class Pickler(_Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                return numbers.get(id(value))
-
-        Pickler(file).dump(value)
+        file = io.BytesIO()
+        _Pickler(file, self._classes).dump(value)
         return file.getvalue()
 
     def load_result(self, data: bytes) -> Any:
@@ -118,17 +114,23 @@ class Codec:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, numbered: Sequence[type] = ()) -> None:
         super().__init__(file)
+        self._numbers = {id(cls): i for i, cls in enumerate(numbered)}
         self.copied_classes: list[type] = []
 
+    def persistent_id(self, value: Any) -> int | None:
+        return self._numbers.get(id(value))
+
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, DTensor):
+        if isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
             raise TypeError(
                 "A DTensor cannot leave its rank. Use its full_tensor() or its to_local()."
             )
         if isinstance(value, CodeType):  # cloudpickle may drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if not isinstance(value, type | FunctionType):
+            return NotImplemented
         with _by_value_if_out_of_reach(value):
             reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
@@ -137,9 +139,9 @@ class _Pickler(cloudpickle.Pickler):
 
 
 @contextmanager
-def _by_value_if_out_of_reach(value: Any) -> Iterator[None]:
+def _by_value_if_out_of_reach(value: type | FunctionType) -> Iterator[None]:
     """Pytest's importlib mode loads modules that no rank could find by their names."""
-    name = value.__module__ if isinstance(value, type | FunctionType) else None
+    name = value.__module__
     module = sys.modules.get(name) if name and name != "__main__" else None
     if (
         module is None

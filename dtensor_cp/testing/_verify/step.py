@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp._core.trees import tensors_in
 from dtensor_cp._tensor.sharded import replicate
-from dtensor_cp._verify.errors import errors_of, gradient_floor
+from dtensor_cp.testing._verify.errors import errors_of, gradient_floor
 
 T = TypeVar("T")
 LossFn = Callable[[Any], Tensor]

@@ -1,12 +1,10 @@
-"""What a launcher says of a rank that has failed."""
+"""The errors that name a rank that has raised, died or stopped."""
 
 import signal
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-
-SETTLE_S = 0.3  # for a death to show, after a peer has reported its effect
 
 
 class RankError(Exception):
@@ -20,7 +18,7 @@ class RankError(Exception):
 
 
 def failure(rank: int, phase: str) -> RankError:
-    """For the exception that is being handled."""
+    """An error with the traceback of the exception that is being handled."""
     return RankError(f"rank {rank} failed ({phase}):\n{traceback.format_exc().rstrip()}")
 
 
@@ -32,15 +30,11 @@ def death(rank: int, status: int) -> RankError:
     return RankError(f"rank {rank} was ended by signal {-status} ({name}).{hint}")
 
 
-def late(rank: int) -> RankError:
-    return RankError(f"rank {rank} did not finish within the timeout, though another did.")
-
-
-def naming_the_stopped(error: RankError, pids: Iterable[int | None]) -> RankError:
-    """A rank that a signal has stopped shows only as its peers' timeout."""
+def naming_the_stopped(message: str, pids: Iterable[int | None]) -> RankError:
+    """An error with a line for each stopped rank, which otherwise shows only as a timeout."""
     lines = []
     for rank, pid in enumerate(pids):
         with suppress(OSError):  # only Linux has the file
             if Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T":
                 lines.append(f"rank {rank} was stopped by a signal, and no longer answered.")
-    return RankError("\n".join([*lines, str(error)]))
+    return RankError("\n".join([*lines, message]))

@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from dtensor_cp._compat.groups import set_default_timeout
+
 T = TypeVar("T")
 
 
@@ -34,16 +36,9 @@ class Job:
     mesh: DeviceMesh = field(init=False)
     _host_group: Any = field(init=False)  # gloo, which waits asleep where NCCL spins
 
-    def run(self, work: "Callable[[Job], T]") -> T:
-        self.join()
-        self.phase = "running"
-        result = work(self)
-        self.phase = "leaving the group"
-        self.barrier()
-        dist.destroy_process_group()
-        return result
-
     def join(self) -> None:
+        """Chooses this rank's threads and device, and makes the process groups and the mesh."""
+        set_default_timeout(self.timeout)
         if "OMP_NUM_THREADS" not in os.environ:
             cores = min(torch.get_num_threads(), usable_cores())
             torch.set_num_threads(max(1, cores // self.local_size))
@@ -70,8 +65,14 @@ class Job:
         self._host_group = dist.new_group(backend="gloo", timeout=self.timeout)
         self.mesh = init_device_mesh(self.device.type, (self.size,))
 
+    def leave(self) -> None:
+        self.phase = "leaving the group"
+        self.barrier()
+        dist.destroy_process_group()
+
     def _choose(self, gpus: int, store: dist.Store) -> tuple[str, torch.device]:
-        """NCCL needs a GPU for each rank. Counting won't tell: under Slurm, each may see one."""
+        """The backend and the device: NCCL only if each rank has a GPU of its own."""
+        # Counting them won't tell: under Slurm, each rank may see just its own.
         gpu = torch.device("cuda", self.local_rank % gpus)
         keys = [f"dtensor_cp/gpu/{rank}" for rank in range(self.size)]
         store.set(keys[self.rank], str(torch.cuda.get_device_properties(gpu).uuid))
@@ -124,7 +125,7 @@ def usable_cores() -> int:
 
 
 def _listen_on_loopback() -> None:
-    """By default, both back ends accept connections from the network."""
+    """Keeps gloo and NCCL from accepting connections from the network, as they do by default."""
     for _, name in socket.if_nameindex():
         if name in ("lo", "lo0"):
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = name

@@ -18,10 +18,10 @@ from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.replicas import broadcast_state
 from dtensor_cp._style.style import ContextParallel
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp._verify.errors import default_tolerance
-from dtensor_cp._verify.report import Verification, agreed
-from dtensor_cp._verify.step import LossFn, Step, copied, run_step
-from dtensor_cp._verify.tracing import Trace
+from dtensor_cp.testing._verify.errors import default_tolerance
+from dtensor_cp.testing._verify.report import Verification, agreed
+from dtensor_cp.testing._verify.step import LossFn, Step, copied, run_step
+from dtensor_cp.testing._verify.tracing import Trace
 
 _WRAPPERS = nn.parallel.DistributedDataParallel, FullyShardedDataParallel
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from dtensor_cp import _compat
 from dtensor_cp._core.trees import map_tensors
 from dtensor_cp._tensor.sharded import Sharded, replicate
-from dtensor_cp._verify.errors import error_of, gradient_floor
-from dtensor_cp._verify.step import named_tensors
+from dtensor_cp.testing._verify.errors import error_of, gradient_floor
+from dtensor_cp.testing._verify.step import named_tensors
 
 
 @dataclass

@@ -21,11 +21,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from dtensor_cp._launch.errors import RankError
-from dtensor_cp._launch.loading import loading_for_good
+from dtensor_cp.testing._launch import rank
+from dtensor_cp.testing._launch.errors import RankError
 
 # Slow to import, and safe to fork after. Users' modules are not: they may be edited between calls.
-_ALWAYS = ("dtensor_cp._launch.rank", "dtensor_cp._style.style")
+_ALWAYS = ("dtensor_cp.testing._launch.job", "dtensor_cp._style.style")
 _IF_THE_CLIENT_HAS = (
     "pytest",
     "torch._dynamo",
@@ -35,7 +35,7 @@ _IF_THE_CLIENT_HAS = (
     "transformers.trainer",
     "peft",
 )
-_MAIN = "import sys; sys.path[:] = sys.argv[1:]; import dtensor_cp._launch.server as s; s.serve()"
+_MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 class Server:
@@ -57,19 +57,24 @@ class Server:
 
     @classmethod
     def acquire(cls) -> "Server":
+        """A running server that suits this process. Call `release` when its ranks are done."""
         server = cls._current
-        if server is None or server._made_for != _circumstances() or not server._is_running():
+        if (
+            server is None
+            or server._made_for != _circumstances()
+            or server._process.poll() is not None
+        ):
             if server is not None and not server._users:
                 server._close()
             server = cls._current = cls()
         server._users += 1
         return server
 
-    def release(self, folder: str) -> None:
-        """Ends the ranks that meet in ``folder``."""
+    def release(self, folder: str, grace_s: float) -> None:
+        """Ends the ranks that meet in ``folder``, unless they exit within ``grace_s``."""
         self._users -= 1
         with suppress(RankError):
-            self.request("end", folder)
+            self.request("end", folder, grace_s)
         if not self._users and self is not Server._current:
             self._close()
 
@@ -89,9 +94,6 @@ class Server:
                     raise RankError("The process that starts the ranks has ended.") from error
                 raise
 
-    def _is_running(self) -> bool:
-        return self._process.poll() is None
-
     def _close(self) -> None:
         atexit.unregister(self._close)
         if self._made_for[0] == os.getpid():  # a fork of the client leaves it alone
@@ -100,7 +102,7 @@ class Server:
 
 
 def _circumstances() -> tuple[int, dict[str, str]]:
-    """Libraries read variables as they load, so other values need another server."""
+    """The process and the environment that a server suits: libraries read variables on import."""
     return os.getpid(), {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
 
 
@@ -114,11 +116,11 @@ class _Groups:
         ranks = self.ranks[folder] = []
         for name in [name for name in preloaded or () if name not in sys.modules]:
             # A rank that needs it meets the same error, and reports it.
-            with suppress(Exception), loading_for_good():
+            with suppress(Exception), rank.loading_for_good():
                 importlib.import_module(name)
         context: Any = multiprocessing.get_context("spawn" if preloaded is None else "fork")
-        for rank in range(size):
-            process = context.Process(target=_rank_main, args=(folder, rank, size))
+        for number in range(size):
+            process = context.Process(target=rank.main, args=(folder, number))
             process.start()
             ranks.append(process)
         return [process.pid for process in ranks]
@@ -126,8 +128,9 @@ class _Groups:
     def statuses(self, folder: str) -> list[int | None]:
         return [process.exitcode for process in self.ranks[folder]]
 
-    def end(self, folder: str) -> None:
+    def end(self, folder: str, grace_s: float = 0) -> None:
         for process in self.ranks.get(folder, ()):
+            process.join(grace_s)
             with suppress(OSError, AttributeError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its data loader's workers
             process.kill()
@@ -154,27 +157,3 @@ def serve() -> None:
             pickle.dump(getattr(groups, name)(*args), replies)
             replies.flush()
     leave()
-
-
-def _rank_main(folder: str, rank: int, size: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
-    for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        path = os.path.join(folder, f"{name}-{rank}")
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
-        stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-        setattr(sys, name, stream)
-    threading.Thread(target=exit_with_parent, args=(folder,), daemon=True).start()
-    from dtensor_cp._launch.rank import take_calls
-
-    take_calls(folder, rank, size)
-
-
-def exit_with_parent(folder: str) -> None:
-    """A parent that is killed outright can clean up nothing, so its ranks do."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)

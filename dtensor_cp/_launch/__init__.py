@@ -1,1 +1,0 @@
-"""Local processes as ranks: starting them, joining them in a group, and ending them."""
