@@ -73,10 +73,17 @@ def pointwise(call: OpCall, *args: Any, **kwargs: Any) -> LocalOp | None:
         return None
     if target is not None and 0 in target._strides and "fill" not in call.name:
         _check_no_overlap(call.name, target)
-    found = spanning(call.sharded if target is None else [target], shape)
+    candidates = call.sharded if target is None else [target]
+    if len({x._split.dim - x.ndim for x in candidates}) > 1:
+        # Scores stay where they are when they meet a mask or a bias of the keys.
+        candidates = sorted(candidates, key=lambda x: (-x.shape.numel(), x._split.dim - x.ndim))
+    found = spanning(candidates, shape)
     if found is None:
         return None
-    return call.local(*found, target=target, strides=_result_strides(call, shape))
+    # A sharded operand that is not cut is no larger than one token's share of the result.
+    pairs_tokens = any(found[2](x) is None and x._split.layout.length > 1 for x in call.sharded)
+    strides = _result_strides(call, shape)
+    return call.local(*found, target=target, strides=strides, pairs_tokens=pairs_tokens)
 
 
 def _check_no_overlap(op: str, x: Sharded) -> None:
@@ -191,6 +198,21 @@ def new_from_data(call: OpCall, x: Tensor, *args: Any, **kwargs: Any) -> Route:
 @rule(ops("isin bucketize", torch))
 def looked_up(call: OpCall, values: Any, table: Any, **kwargs: Any) -> Route:
     return call.local(values) if isinstance(values, Sharded) and values is not table else None
+
+
+@rule([torch.searchsorted])
+def searchsorted(call: OpCall, sorted_sequence: Tensor, input: Any, **options: Any) -> Route:
+    """Each token searches a whole row of the table. See Note [Pairs of tokens]."""
+    table, is_alone = sorted_sequence, len(call.tensors) == 2
+    if not (isinstance(input, Sharded) and is_alone and table is not input and table.ndim):
+        return None
+    if table.ndim > 1 and table.shape[:-1] != input.shape[:-1]:
+        return None
+    own = input._split.dim
+    is_batched = own < table.ndim - 1
+    return call.local(
+        input, cut=lambda t: own if t is input or is_batched else None, pairs_tokens=True
+    )
 
 
 @rule(ops("broadcast_tensors"))

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.collectives import Split
-from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, axis, rule
+from dtensor_cp._tensor.rule_table import (
+    WIDEST_KEY,
+    AlongTokens,
+    LocalOp,
+    OpCall,
+    Route,
+    axis,
+    rule,
+)
 from dtensor_cp._tensor.sharded import Sharded
 
 Labels = Sequence[Hashable]
@@ -37,7 +45,14 @@ def _contraction(
         for x, own in zip(operands, labels, strict=True)
         if isinstance(x, Sharded)
     ]
-    anchor, tokens = min(sharded, key=lambda pair: pair[1] not in result)
+    enough = min(sharded[0][0]._context.ranks.size, max(_length(x) for x, _ in sharded))
+
+    def unfitness(pair: tuple[Sharded, Hashable]) -> tuple[int, ...]:
+        # Scores are split by query, which comes first in them, unless ranks would then stand idle.
+        x, label = pair
+        return label not in result, _length(x) < enough, [*result, label].index(label)
+
+    anchor, tokens = min(sharded, key=unfitness)
     args: list[Any] = []
     for operand, own in zip(operands, labels, strict=True):
         if tokens not in own:
@@ -51,7 +66,20 @@ def _contraction(
         else:
             return None
     split = Split(result.index(tokens), anchor._split.layout) if tokens in result else None
-    return LocalOp(func, [*before, *args], kwargs or {}, anchor, split)
+    paired = {*result, *(label for own in labels if tokens in own for label in own)}
+    keys = [(x, label) for x, label in sharded if label != tokens and any(x is a for a in args)]
+    pairs_tokens = split is not None and bool(keys) and _length(anchor) >= enough
+    pairs_tokens &= all(label in paired and not _holds_pairs(x) for x, label in keys)
+    return LocalOp(func, [*before, *args], kwargs or {}, anchor, split, pairs_tokens=pairs_tokens)
+
+
+def _holds_pairs(x: Sharded) -> bool:
+    """Whether ``x`` has a value for each pair of tokens. A short length may be a head's size."""
+    return _length(x) > WIDEST_KEY and x.shape.count(_length(x)) > 1
+
+
+def _length(x: Sharded) -> int:
+    return x._split.layout.length
 
 
 def _matmul_labels(left: Tensor, right: Tensor) -> tuple[Labels, Labels, Labels]:
@@ -64,7 +92,8 @@ def _matmul_labels(left: Tensor, right: Tensor) -> tuple[Labels, Labels, Labels]
 
 
 @rule(ops("matmul mm bmm mv dot __matmul__"), ops("matmul", torch.linalg))
-def matmul(call: OpCall, input: Tensor, other: Tensor) -> Route:
+def matmul(call: OpCall, input: Tensor, other: Any = None, *, mat2: Any = None) -> Route:
+    other = mat2 if other is None and call.name in ("mm", "bmm") else other
     if not isinstance(other, Tensor):
         return None
     *labels, result = _matmul_labels(input, other)
@@ -94,9 +123,14 @@ def _fits(bias: Tensor, shape: Sequence[int]) -> bool:
 
 
 @rule(ops("addmm baddbmm"))
-def matmul_and_add(
-    call: OpCall, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
-) -> Route:
+def matmul_and_add(call: OpCall, *args: Any, beta: Any = 1, alpha: Any = 1, **named: Any) -> Route:
+    names = ("input", "mat1", "mat2") if call.name == "addmm" else ("input", "batch1", "batch2")
+    if len(args) > 3 or set(named) != set(names[len(args) :]):
+        return None
+    bias, left, right = *args, *(named[name] for name in names[len(args) :])
+    if not all(isinstance(operand, Tensor) for operand in (bias, left, right)):
+        return None
+    scales = {name: value for name, value in call.kwargs.items() if name not in named}
     *labels, result = _matmul_labels(left, right)
     # Only the bias broadcasts, and not beyond the product.
     if left.ndim < 2 or left.shape[:-2] != right.shape[:-2] or right.ndim < 2:
@@ -104,7 +138,7 @@ def matmul_and_add(
     if not _fits(bias, (*left.shape[:-1], right.size(-1))):
         return None
     labels.insert(0, result[len(result) - bias.ndim :])
-    route = _contraction(call.func, [bias, left, right], labels, result, kwargs=call.kwargs)
+    route = _contraction(call.func, [bias, left, right], labels, result, kwargs=scales)
     if route is None or route.split is not None:
         return route
     if left.ndim != (2 if call.name == "addmm" else 3) or not _same_dtype(bias, left):

@@ -13,7 +13,15 @@ from dtensor_cp._core.uploads import sent_to
 from dtensor_cp._ops.indexing import INDEX_DTYPES
 from dtensor_cp._ops.tokens import in_range, take_tokens
 from dtensor_cp._tensor import dispatch
-from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, axis, rule
+from dtensor_cp._tensor.rule_table import (
+    WIDEST_KEY,
+    AlongTokens,
+    LocalOp,
+    OpCall,
+    Route,
+    axis,
+    rule,
+)
 from dtensor_cp._tensor.sharded import Sharded, shard_as, shard_of
 from dtensor_cp._tensor.views import check_writable, note_write
 
@@ -127,7 +135,14 @@ def scatter(
 def scatter_add(call: OpCall, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Route:
     if isinstance(index, Sharded) and not isinstance(input, Sharded) and input.ndim == 1:
         is_valid = index.ndim == 1 and index.dtype in INDEX_DTYPES and axis(dim, 1) == 0
-        return _add_to_bins(call, input, index, src) if is_valid else None
+        return _add_to_bins(call, input, 0, index, src) if is_valid else None
+    along = axis(dim, input.ndim)
+    if along is not None and _moves_whole_tokens(call, input, along, index, src):
+        if isinstance(input, Sharded):
+            return partial(_add_tokens, call, input, index, src)
+        # An indexer collects its keys so. A buffer of all hidden states deserves the warning.
+        if input.shape[along + 1 :].numel() <= WIDEST_KEY or input.size(along) < src.size(along):
+            return _add_to_bins(call, input, along, index, src)
     return _aligned_with_index(call, input, dim, index)
 
 
@@ -156,14 +171,36 @@ def bincount(call: OpCall, input: Tensor, weights: Any = None, minlength: int = 
     return counted
 
 
-def _add_to_bins(call: OpCall, bins: Tensor, index: Sharded, src: Tensor) -> Route:
-    """``scatter_add`` into replicated ``bins``. All three have one dimension."""
+def _moves_whole_tokens(call: OpCall, x: Tensor, dim: int, index: Tensor, src: Tensor) -> bool:
+    """Whether a scatter sends all features of a token to one place, as in dropping padding."""
+    if not isinstance(src, Sharded) or any(t._split.dim != dim for t in call.sharded):
+        return False
+    if index.shape != src.shape or src.shape != src._split.resized(x.shape, src.size(dim)):
+        return False
+    if index.dtype not in INDEX_DTYPES or src.dtype != x.dtype or x.ndim != src.ndim:
+        return False
+    features = range(dim + 1, index.ndim)
+    return src.numel() > 0 and all(index.size(d) == 1 or not index.stride(d) for d in features)
+
+
+def _add_tokens(call: OpCall, x: Sharded, index: Tensor, src: Tensor) -> Tensor:
+    """Only the tokens that change owner travel."""
+    dim, layout = x._split
+    places = in_range(index[(..., *[0] * (x.ndim - dim - 1))], layout.length, 0)
+    places = places.reshape(-1, index.size(dim))
+    rows = torch.arange(len(places), device=places.device)[:, None] * layout.length
+    flat = x.flatten(0, dim).index_add(0, (places + rows).flatten(), src.flatten(0, dim))
+    return x.copy_(flat.view(x.shape)) if call.target is x else flat.view(x.shape)
+
+
+def _add_to_bins(call: OpCall, bins: Tensor, dim: int, index: Tensor, src: Tensor) -> Route:
+    """``scatter_add`` of tokens into replicated ``bins``."""
     if src.shape != index.shape or src.dtype != bins.dtype or bins.dtype == torch.bool:
         return None
 
     def added() -> Tensor:
-        args = torch.zeros_like(bins), 0, AlongTokens(index, 0), AlongTokens(src, 0)
-        route = LocalOp(torch.scatter_add, args, {}, index, None, checks_values=True)
+        args = torch.zeros_like(bins), dim, AlongTokens(index, dim), AlongTokens(src, dim)
+        route = LocalOp(torch.scatter_add, args, {}, call.sharded[0], None, checks_values=True)
         sums = dispatch.run_local(call.name, route)
         return bins.add_(sums) if call.target is bins else bins + sums
 

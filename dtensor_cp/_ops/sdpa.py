@@ -13,8 +13,10 @@ from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 
 from dtensor_cp import _compat
 from dtensor_cp._compat import patches
+from dtensor_cp._core.collectives import Split
 from dtensor_cp._ops.attention import attention, report_gather, sharded_attention
-from dtensor_cp._tensor.rule_table import OpCall, Route, rule
+from dtensor_cp._tensor import dispatch
+from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, rule
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._causal import Causal
 
@@ -46,6 +48,19 @@ def _sdpa(
         raise ValueError("query, key and value need at least the dimensions [seq, head_dim].")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must lie between 0 and 1, but is {dropout_p}.")
+    if not is_causal and (rows := _rows_of(attn_mask, query, key)) is not None:
+        args = (
+            AlongTokens(query, query.ndim - 2),
+            key,
+            value,
+            AlongTokens(attn_mask, attn_mask.ndim - 2),
+        )
+        options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
+        split = Split(max(query.ndim, key.ndim, value.ndim) - 2, rows._split.layout)
+        route = LocalOp(
+            _own_rows, args, options, rows, split, random=dropout_p > 0, pairs_tokens=True
+        )
+        return dispatch.run_local("scaled_dot_product_attention", route)
     mask = _mask(attn_mask, is_causal, query.size(-2), key.size(-2))
     if _is_usual(query.shape, key.shape, value.shape, enable_gqa):
         return sharded_attention(query, key, value, mask, scale=scale, dropout_p=dropout_p)[0]
@@ -73,6 +88,28 @@ def _sdpa(
     if ndim > 4:
         return out.unflatten(0, batch)
     return out if ndim == 4 else out[(0,) * (4 - ndim)]
+
+
+def _rows_of(mask: Any, q: Tensor, k: Tensor) -> Sharded | None:
+    """For a sharded mask of all pairs, as top-k attention makes: what says where its rows go.
+
+    No rank knows enough of such a mask to plan for it. See Note [Pairs of tokens].
+    """
+    lengths = q.size(-2), k.size(-2)
+    if not isinstance(mask, Sharded) or mask.shape[-2:] != lengths or min(lengths) < 2:
+        return None
+    return next(
+        (x for x in (q, mask) if isinstance(x, Sharded) and x._split.dim == x.ndim - 2), None
+    )
+
+
+def _own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
+    # Without queries torch skips the keys, and backward must pass through them on every rank.
+    rows = q.size(-2)
+    if not rows:
+        q, mask = F.pad(q, (0, 0, 0, 1)), F.pad(mask, (0, 0, 0, 1))
+    out = F.scaled_dot_product_attention(q, k, v, mask, **options)
+    return out if rows else out[..., :0, :]
 
 
 def _is_usual(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:

@@ -107,6 +107,14 @@ def unsqueeze(call: OpCall, input: Sharded, dim: int) -> Route:
     return call.local(input, own + (new <= own), meta_views=[on_meta(call, input)])
 
 
+@rule(ops("atleast_1d atleast_2d atleast_3d", torch))
+def at_least(call: OpCall, input: Tensor) -> Route:
+    if not isinstance(input, Sharded):
+        return None
+    shape = on_meta(call, input).shape
+    return lambda: input if shape == input.shape else input.view(shape)
+
+
 @rule(ops("view", Tensor))
 def view(call: OpCall, x: Sharded, *shape: Any, size: Any = None, dtype: Any = None) -> Route:
     if dtype is not None or (shape and isinstance(shape[0], torch.dtype)):

@@ -7,6 +7,11 @@ A rule looks only at shapes and placements, and computes nothing. It answers wit
 - None: gather the sequence, which is always exact.
 
 A rule that is unsure, or finds the call invalid, answers None; torch then raises its own error.
+
+Note [Pairs of tokens]
+Attention that is written by hand pairs each query with every key. The queries and their rows of
+scores stay on their ranks, and the keys are gathered. That is no cause for a warning: the work and
+the scores, which are what grows with the square of the length, still shrink with more ranks.
 """
 
 from __future__ import annotations
@@ -21,6 +26,8 @@ from dtensor_cp._core.calls import map_arguments, op_name, written_argument
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.sharded import Sharded
+
+WIDEST_KEY = 1024  # numbers for a token in one head; see Note [Pairs of tokens]
 
 
 @dataclass(slots=True)
@@ -51,6 +58,7 @@ class LocalOp:
     random: bool = False
     strides: Sequence[int] = CONTIGUOUS  # of a new result; see Note [Strides]
     checks_values: bool = False  # whether a bad value, such as an index, makes the op raise
+    pairs_tokens: bool = False  # see Note [Pairs of tokens]
 
 
 Route = LocalOp | Callable[[], Any] | None

@@ -30,6 +30,7 @@ from dtensor_cp._core.collectives import Split, reshard
 from dtensor_cp._gradients.attach import attach
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context, inherited, note_use, ranks_of
+from dtensor_cp._tensor.deferred import DeferredTensor
 from dtensor_cp._tensor.local import leave
 from dtensor_cp._tensor.meta import CONTIGUOUS, ShardMeta
 from dtensor_cp._tensor.placing import check_shard_shape, mixed_meshes, placed
@@ -248,6 +249,8 @@ def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
     tensor = adopt(tensor, context)
     if isinstance(tensor, Sharded):
         return reshard(shard_of(tensor), tensor._split, split, context.ranks)
+    if isinstance(tensor, DeferredTensor) and split is not None and tensor.dense is None:
+        return tensor.part(split.dim, split.layout.runs[context.ranks.rank])
     return reshard(tensor, None, split, context.ranks)
 
 

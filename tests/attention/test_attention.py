@@ -14,7 +14,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import dtensor_cp
-from dtensor_cp import ContextParallel, GatherWarning, ZigZagShard, distribute_tensor, masks
+from dtensor_cp import ContextParallel, ZigZagShard, distribute_tensor, masks
 from dtensor_cp._kernels.tiled import backend as tiles
 from dtensor_cp._ops.attention import sharded_attention
 from tests.helpers.harness import (
@@ -441,13 +441,12 @@ def test_multihead_attention(mesh, batch_first, options, extra_keys):
     check_module(mesh, initialized(layer), call, x, seq_dim=int(batch_first))
 
 
-def test_multihead_attention_weights_need_a_gather():
+def test_multihead_attention_weights_stay_sharded():
     def run(mesh):
         layer = initialized(nn.MultiheadAttention(16, 4, batch_first=True))
         check_module(mesh, layer, lambda module, x: module(x, x, x)[1], randn(2, 11, 16))
 
-    with pytest.warns(GatherWarning, match="bmm"):
-        on_threads(3, run)
+    on_threads(3, run)
 
 
 @ranks(3)

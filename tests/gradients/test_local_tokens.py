@@ -15,7 +15,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from dtensor_cp import ContextParallel, GatherWarning, ZigZagShard, distribute_tensor, from_local
+from dtensor_cp import (
+    ContextParallel,
+    GatherWarning,
+    ZigZagShard,
+    attention,
+    distribute_tensor,
+    from_local,
+)
 from tests.helpers.harness import (
     ProcessTest,
     assert_matches,
@@ -368,10 +375,10 @@ def test_a_gather_inside_the_module_is_reported_whoever_asks(op, way):
 
 
 @ranks(2)
-def test_an_attention_bias_from_the_activations_is_a_gather(mesh):
+def test_planning_for_a_bias_from_the_activations_is_a_gather(mesh):
     def function(m, x, gain):
         bias = x @ m.table[: x.size(1)].T
-        return F.scaled_dot_product_attention(*[x[:, None]] * 3, attn_mask=bias[:, None])
+        return attention(*[x[:, None]] * 3, bias[:, None])
 
     with pytest.raises(RuntimeError, match=r"attn_mask needs tokens .* strict=True"):
         step(styled(initialized(Model(function)), mesh, strict=True), 8)

@@ -2,7 +2,6 @@
 
 import copy
 import types
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -113,8 +112,7 @@ def test_a_patch_below_the_stock_function_is_seen_after_a_first_step(monkeypatch
             monkeypatch.setattr(F, "scaled_dot_product_attention", windowed_sdpa)
         return before, model(**inputs).logits.full_tensor()
 
-    with pytest.warns(GatherWarning) if implementation == "eager" else nullcontext():
-        before, after = on_threads(2, run)[0]
+    before, after = on_threads(2, run)[0]
     assert_matches(after, reference(**inputs).logits)
     assert (after - before).abs().max() > 0.1
 
@@ -151,8 +149,7 @@ def test_a_function_that_records_runs_once_for_each_call(monkeypatch):
         (weights,) = model.model.layers[1].self_attn.records
         return weights.full_tensor()
 
-    with pytest.warns(GatherWarning):
-        weights = on_threads(2, run)[0]
+    weights = on_threads(2, run)[0]
     reference(ids)
     assert_matches(weights, reference.model.layers[1].self_attn.records[0])
 

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dtensor_cp import ContextParallel, GatherWarning, ZigZagShard
+from dtensor_cp import ContextParallel, ZigZagShard
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 from dtensor_cp._style.integration import integrations_for
 from dtensor_cp.masks._dense import DenseMask
@@ -105,10 +105,9 @@ def test_eager_attention_is_exact(family):
     check(build(family, attention="eager"), batch(31, "left"))
 
 
-def test_attention_weights_are_exact_through_a_gather():
+def test_attention_weights_are_exact():
     reference, inputs = build("llama", attention="eager"), batch(31, "left")
-    with pytest.warns(GatherWarning, match="matmul"):
-        out = check(reference, {**inputs, "output_attentions": True})
+    out = check(reference, {**inputs, "output_attentions": True})
     assert [weights.shape for weights in out.attentions] == [(2, 6, 31, 31)] * 2
 
 

@@ -258,7 +258,7 @@ MIX_TOKENS = {
     "renorm_": lambda x: x.clone().renorm_(2, 1, 1.0),
     "lstm": lstm,
     "sort": lambda x: x.sort(1),
-    "matmul": lambda x: x @ x.mT,
+    "einsum": lambda x: torch.einsum("bsd,btd->bsd", x, x),
 }
 
 # One token, fewer tokens than ranks, and primes.
