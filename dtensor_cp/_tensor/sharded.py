@@ -256,6 +256,8 @@ def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
 
 def replicate(tensor: Tensor) -> Tensor:
     """All of a tensor, as a plain one on every rank. Differentiable."""
+    if isinstance(tensor, DeferredTensor):
+        return tensor.built()
     return shard_as(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
 
 

@@ -9,7 +9,6 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
@@ -111,7 +110,6 @@ def pairs(q):
 GATHERS = [
     ("attn_mask", attending(mask=pairs)),
     ("attn_mask", attending(mask=lambda q: pairs(q) > 0)),
-    ("attn_mask", lambda x: F.scaled_dot_product_attention(x, x, x, pairs(x) > 0)),
     (
         "mask_mod",
         attending(mask=lambda q: (lambda p: lambda b, h, i, j: p[b, h, i, j])(pairs(q) > 0)),

@@ -2,6 +2,7 @@
 
 import copy
 import types
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -91,7 +92,7 @@ CHANGES = [
 def test_a_patched_function_runs_as_it_is(monkeypatch, change):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", attention_with(change))
     model = llama()
-    assert "matmul" in compare(model, batch_for(model, "CausalLM", LENGTH), 2)
+    assert not compare(model, batch_for(model, "CausalLM", LENGTH), 2)
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
@@ -112,7 +113,8 @@ def test_a_patch_below_the_stock_function_is_seen_after_a_first_step(monkeypatch
             monkeypatch.setattr(F, "scaled_dot_product_attention", windowed_sdpa)
         return before, model(**inputs).logits.full_tensor()
 
-    before, after = on_threads(2, run)[0]
+    with pytest.warns(GatherWarning) if implementation == "eager" else nullcontext():
+        before, after = on_threads(2, run)[0]
     assert_matches(after, reference(**inputs).logits)
     assert (after - before).abs().max() > 0.1
 
