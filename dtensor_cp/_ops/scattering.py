@@ -186,7 +186,8 @@ def _moves_whole_tokens(call: OpCall, x: Tensor, dim: int, index: Tensor, src: T
 def _add_tokens(call: OpCall, x: Sharded, index: Tensor, src: Tensor) -> Tensor:
     """Only the tokens that change owner travel."""
     dim, layout = x._split
-    places = in_range(index[(..., *[0] * (x.ndim - dim - 1))], layout.length, 0)
+    first_feature: Any = ..., *[0] * (x.ndim - dim - 1)
+    places = in_range(index[first_feature], layout.length, 0)
     places = places.reshape(-1, index.size(dim))
     rows = torch.arange(len(places), device=places.device)[:, None] * layout.length
     flat = x.flatten(0, dim).index_add(0, (places + rows).flatten(), src.flatten(0, dim))
