@@ -1,13 +1,14 @@
 """The result of a model's head, computed only where it is read.
 
 Note [Deferred logits]
-A `Deferred` is a recipe in the shape of a tensor. Views and ops that treat each row alone extend
-the recipe. An op that makes a row small, such as a loss, runs it in tiles. Any other op computes
-the values, once, and from then on it is an ordinary tensor. The recipe reads private copies of its
-operands, so it gives the same values after an optimizer step, or when FSDP2 has freed the weight.
+`DeferredLogits` are a recipe in the shape of a tensor. Views and ops that treat each row alone
+extend the recipe. An op that makes a row small, such as a loss, runs it in tiles. Any other op
+computes the values, once, and from then on they are an ordinary tensor. The recipe reads private
+copies of its operands, so the values are the same after an optimizer step, or once FSDP2 has freed
+the weight.
 
-It is only ever the shard of a sharded tensor, and `shard_of` computes it for all who do not ask for
-it by name. Nothing here communicates, so ranks may differ in what they have computed.
+They are only ever the shard of a sharded tensor, and `shard_of` computes them unless its caller
+says otherwise. Nothing here communicates, so ranks may differ in what they have computed.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ class _Memory:
     counter: Tensor | None = None  # see `version_holder`
 
 
-class Deferred(Tensor):
+class DeferredLogits(Tensor):
     """See Note [Deferred logits]. Its rows are all dimensions but the wide one, in order."""
 
     recipe: Recipe
@@ -61,7 +62,7 @@ class Deferred(Tensor):
     wide_dim: int
     memory: _Memory
     is_view: bool
-    base: Deferred | None  # of a view, if gradients flow there
+    base: DeferredLogits | None  # of a view, if gradients flow there
     is_used: bool  # whether a recipe has been made from it
     stacked: Sequence[Tensor] = ()  # what `stack` made it from
     own_values: Tensor | None
@@ -81,11 +82,11 @@ class Deferred(Tensor):
         with _compat.without_subclass_overrides(), _compat.outside_selective_checkpoint():
             if func in _QUESTIONS or (is_field and _field_name(func) not in _VALUE_PROPERTIES):
                 return func(*args, **kwargs)
-            if func in _FACTORIES and type(like := args[0]) is Deferred:
+            if func in _FACTORIES and type(like := args[0]) is DeferredLogits:
                 args = torch.empty(0, dtype=like.dtype, device=like.device), *args[1:]
             elif func in DEFERRING and "out" not in kwargs:
                 args, kwargs = map_tensors(latest, (args, kwargs))
-                is_pending = any(type(t) is Deferred for t in tensors_in((args, kwargs)))
+                is_pending = any(type(t) is DeferredLogits for t in tensors_in((args, kwargs)))
                 if is_pending and (result := DEFERRING[func](func, *args, **kwargs)) is not None:
                     return result
         args, kwargs = map_tensors(computed, (args, kwargs))
@@ -101,7 +102,7 @@ class Deferred(Tensor):
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype})"
+        return f"DeferredLogits(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
 def _field_name(accessor: Any) -> str | None:
@@ -113,8 +114,8 @@ def defer(
     inputs: Inputs,
     geometry: Tensor,
     wide_dim: int = -1,
-    view_of: Deferred | None = None,
-) -> Deferred:
+    view_of: DeferredLogits | None = None,
+) -> DeferredLogits:
     """Unless it is a view, ``geometry`` is contiguous and the wide dimension is the last."""
     tensors = {key: t.detach() for key, t in inputs.items() if isinstance(key, Operand)}
     device = next(iter(tensors.values())).device
@@ -122,7 +123,7 @@ def defer(
         # The node's gradient comes with the wide dimension where the tensor has it.
         (x,) = recorded(recipe, inputs, lambda ctx: _begin(ctx, geometry, device, wide_dim))
     else:
-        x, inputs = Deferred(geometry, device), tensors
+        x, inputs = DeferredLogits(geometry, device), tensors
     x.recipe, x.inputs, x.geometry, x.wide_dim = recipe, inputs, geometry, wide_dim % geometry.ndim
     x.is_view, x.base, x.is_used, x.own_values = view_of is not None, None, False, None
     x.memory = _Memory(recipe, tensors, geometry.shape) if view_of is None else view_of.memory
@@ -133,19 +134,19 @@ def defer(
 
 def _begin(ctx: Any, geometry: Tensor, device: torch.device, wide_dim: int) -> list[Tensor]:
     ctx.wide_dim = wide_dim
-    return [Deferred(geometry, device)]
+    return [DeferredLogits(geometry, device)]
 
 
 def latest(tensor: Tensor) -> Tensor:
     """Once there are values, they count: they may have been changed in place."""
-    is_pending = type(tensor) is Deferred and tensor.memory.values is None
+    is_pending = type(tensor) is DeferredLogits and tensor.memory.values is None
     return tensor if is_pending else computed(tensor)
 
 
 @_compat.never_compiled
 def computed(x: Tensor) -> Tensor:
     """The values of a deferred tensor, with its history. Other tensors pass."""
-    if type(x) is not Deferred:
+    if type(x) is not DeferredLogits:
         return x
     if x.own_values is None:
         memory = x.memory
@@ -164,7 +165,7 @@ def computed(x: Tensor) -> Tensor:
     return x.own_values
 
 
-def _with_history(x: Deferred, values: Tensor) -> Tensor:
+def _with_history(x: DeferredLogits, values: Tensor) -> Tensor:
     if not x.is_view:
         return _Computed.apply(x, [values]) if x.requires_grad else values.detach()
     base, like = values.detach() if x.base is None else computed(x.base), x.geometry
@@ -173,7 +174,7 @@ def _with_history(x: Deferred, values: Tensor) -> Tensor:
 
 class _Computed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Deferred, values: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, x: DeferredLogits, values: list[Tensor]) -> Tensor:
         return values[0].detach()
 
     @staticmethod
@@ -183,7 +184,7 @@ class _Computed(torch.autograd.Function):
 
 def gradient_holder(x: Tensor, watch: bool) -> Tensor:
     """The tensor that the gradient of ``x`` reaches, provided that someone said ``watch``."""
-    if type(x) is not Deferred:
+    if type(x) is not DeferredLogits:
         return x
     if watch and x.is_used and (x.is_view or x.stacked):
         raise NotImplementedError(
@@ -198,7 +199,7 @@ def gradient_holder(x: Tensor, watch: bool) -> Tensor:
 
 def version_holder(x: Tensor) -> Tensor:
     """A tensor that counts the in-place changes of ``x``, once it has values."""
-    if type(x := latest(x)) is not Deferred:
+    if type(x := latest(x)) is not DeferredLogits:
         return x
     if x.memory.counter is None:
         x.memory.counter = x.new_empty(0)
@@ -207,7 +208,7 @@ def version_holder(x: Tensor) -> Tensor:
 
 def always_passed(x: Tensor) -> Tensor:
     """A tensor whose hooks run whenever backward passes ``x``, though maybe with no gradient."""
-    return x.base if type(x) is Deferred and x.base is not None else x
+    return x.base if type(x) is DeferredLogits and x.base is not None else x
 
 
 def handles(*groups: Iterable[Any]) -> Callable[[_Handler], _Handler]:
@@ -226,7 +227,7 @@ def learns(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def inputs_with(x: Deferred) -> dict[Any, Tensor]:
+def inputs_with(x: DeferredLogits) -> dict[Any, Tensor]:
     x.is_used = True
     return {**x.inputs, x.recipe: x} if x.requires_grad else dict(x.inputs)
 

@@ -16,7 +16,7 @@ from dtensor_cp._core.calls import functional, map_arguments, op_name, ops
 from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._memory.deferred import (
-    Deferred,
+    DeferredLogits,
     computed,
     defer,
     derived,
@@ -65,7 +65,7 @@ class _RowCall:
     @staticmethod
     def of(args: Any, kwargs: Any, copies: bool) -> "_RowCall | None":
         tensors = tensors_in((args, kwargs))
-        deferred = [tensor for tensor in tensors if type(tensor) is Deferred]
+        deferred = [tensor for tensor in tensors if type(tensor) is DeferredLogits]
         shape = deferred[0].shape
         if any(x.shape != shape or x.wide_dim != x.ndim - 1 for x in deferred):
             return None
@@ -78,7 +78,7 @@ class _RowCall:
 
     def recipe(self, func: Any, args: Any, kwargs: Any) -> RowOp:
         tensors = tensors_in((args, kwargs))
-        device = next(tensor.device for tensor in tensors if type(tensor) is Deferred)
+        device = next(tensor.device for tensor in tensors if type(tensor) is DeferredLogits)
         return RowOp(
             func,
             *map_arguments(self._part, args, kwargs),
@@ -90,7 +90,7 @@ class _RowCall:
         )
 
     def _part(self, value: Any) -> Any:
-        if type(value) is Deferred:
+        if type(value) is DeferredLogits:
             self.inputs |= inputs_with(value)
             return value.recipe
         if not isinstance(value, Tensor):
@@ -138,7 +138,7 @@ def _elementwise(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     if (call := _RowCall.of(args, kwargs, copies=True)) is None:
         return None
     trial, is_unchanged = call.trial(func, args, kwargs)
-    first = next(tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Deferred)
+    first = next(tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is DeferredLogits)
     if not isinstance(trial, Tensor) or trial.device != first.device:
         return None
     if is_unchanged:  # as `float` of a float
@@ -162,7 +162,7 @@ def _dims(func: Any, args: Any, kwargs: Any) -> list[int] | None:
     dim = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("axis"))
     dim = -1 if dim is None and op_name(func) == "topk" else dim
     dims = list(dim) if isinstance(dim, (list, tuple)) else [dim]
-    if not (args and type(args[0]) is Deferred and dims):
+    if not (args and type(args[0]) is DeferredLogits and dims):
         return None
     ndim = args[0].ndim
     is_valid = all(type(one) is int and -ndim <= one < ndim for one in dims)
@@ -197,7 +197,9 @@ def _reduction(func: Any, *args: Any, **kwargs: Any) -> Any:
     x, call = args[0], _RowCall.of(args, kwargs, copies=False)
     # An index does not broadcast, and must keep its dimensions.
     others = tensors_in((args[1:], kwargs))
-    if call is None or any(t.shape[:-1] != x.shape[:-1] or type(t) is Deferred for t in others):
+    if call is None or any(
+        t.shape[:-1] != x.shape[:-1] or type(t) is DeferredLogits for t in others
+    ):
         return None
     trial, _ = call.trial(func, args, kwargs)
     recipe = call.recipe(func, args, kwargs)
@@ -244,7 +246,7 @@ def _classification(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
 def _loss_terms(
     func: Any, x: Tensor, target: Tensor, **options: Any
 ) -> tuple[RowOp, dict[Any, Tensor]] | None:
-    if type(x) is not Deferred or x.wide_dim != 1:
+    if type(x) is not DeferredLogits or x.wide_dim != 1:
         return None
     if options.get("size_average") is not None or options.get("reduce") is not None:
         return None
@@ -256,12 +258,12 @@ def _loss_terms(
             return operand
         return value
 
-    if type(target) is Deferred and target.shape == x.shape and target.wide_dim == 1:
+    if type(target) is DeferredLogits and target.shape == x.shape and target.wide_dim == 1:
         inputs |= inputs_with(target)
         labels = target.recipe
-    elif target.shape == x.shape and type(target) is not Deferred:
+    elif target.shape == x.shape and type(target) is not DeferredLogits:
         labels = part(target.movedim(1, -1).flatten(0, -2), has_rows=True)
-    elif target.shape == (x.size(0), *x.shape[2:]) and type(target) is not Deferred:
+    elif target.shape == (x.size(0), *x.shape[2:]) and type(target) is not DeferredLogits:
         labels = part(target.flatten(), has_rows=True)
     else:
         return None

@@ -11,7 +11,7 @@ from dtensor_cp import _compat
 from dtensor_cp._core.calls import ops
 from dtensor_cp._core.trees import tensors_in
 from dtensor_cp._memory.deferred import (
-    Deferred,
+    DeferredLogits,
     computed,
     defer,
     derived,
@@ -46,7 +46,7 @@ def _picked(
 )
 def _view(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """It runs on the meta device, where the strides then tell which rows it has taken."""
-    if type(x) is not Deferred or tensors_in((args, kwargs)):
+    if type(x) is not DeferredLogits or tensors_in((args, kwargs)):
         return None
     views = func(x.geometry, *args, **kwargs)
     if views is x.geometry:
@@ -54,14 +54,14 @@ def _view(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(views, Tensor) and not _compat.is_view_of(views, x.geometry):
         is_reshape = func in _RESHAPES and not x.is_contiguous()
         copy = _copy(x) if is_reshape else None
-        return _view(func, copy, *args, **kwargs) if type(copy) is Deferred else None
+        return _view(func, copy, *args, **kwargs) if type(copy) is DeferredLogits else None
     results = [_view_at(x, view, learns(x)) for view in tensors_in(views)]
     if any(result is None for result in results):
         return None
     return results[0] if isinstance(views, Tensor) else tuple(results)
 
 
-def _view_at(x: Deferred, view: Tensor, is_learned: bool) -> Tensor | None:
+def _view_at(x: DeferredLogits, view: Tensor, is_learned: bool) -> Tensor | None:
     whole = x.memory.recipe
     first_row, first_column = divmod(int(view.storage_offset()), whole.width)
     wide = [dim for dim in range(view.ndim) if view.stride(dim) == 1 and view.size(dim) > 1]
@@ -100,15 +100,15 @@ def _is_in_order(sizes: Sequence[int], steps: Sequence[int]) -> bool:
 
 
 @handles(ops("detach data"))
-def _detach(func: Any, x: Deferred) -> Tensor | None:
+def _detach(func: Any, x: DeferredLogits) -> Tensor | None:
     return _view_at(x, x.geometry, is_learned=False)
 
 
-def _lead(x: Deferred) -> Sequence[int] | None:
+def _lead(x: DeferredLogits) -> Sequence[int] | None:
     return x.shape[:-1] if x.wide_dim == x.ndim - 1 else None
 
 
-def _copy(x: Deferred, index: Tensor | None = None) -> Tensor | None:
+def _copy(x: DeferredLogits, index: Tensor | None = None) -> Tensor | None:
     if (lead := _lead(x)) is None:
         return None
     inputs = inputs_with(x)
@@ -117,19 +117,19 @@ def _copy(x: Deferred, index: Tensor | None = None) -> Tensor | None:
 
 
 @handles(ops("clone"))
-def _clone(func: Any, x: Deferred, **options: Any) -> Tensor | None:
+def _clone(func: Any, x: DeferredLogits, **options: Any) -> Tensor | None:
     return _copy(x) if func(x.geometry, **options).is_contiguous() else None
 
 
 @handles(ops("contiguous"))
-def _contiguous(func: Any, x: Deferred, *args: Any, **options: Any) -> Tensor | None:
+def _contiguous(func: Any, x: DeferredLogits, *args: Any, **options: Any) -> Tensor | None:
     result = func(x.geometry, *args, **options)
     return x if result is x.geometry else _copy(x) if result.is_contiguous() else None
 
 
 @handles(ops("index_select"))
 def _index_select(func: Any, x: Tensor, dim: int, index: Tensor) -> Tensor | None:
-    if type(x) is not Deferred or (lead := _lead(x)) is None or not -x.ndim <= dim < x.ndim:
+    if type(x) is not DeferredLogits or (lead := _lead(x)) is None or not -x.ndim <= dim < x.ndim:
         return None
     if dim % x.ndim == x.wide_dim:
         return None
@@ -140,13 +140,13 @@ def _index_select(func: Any, x: Tensor, dim: int, index: Tensor) -> Tensor | Non
 @handles(ops("stack"))
 def _stack(func: Any, tensors: Sequence[Any], dim: int = 0) -> Tensor | None:
     first = tensors[0]
-    if dim or any(type(x) is not Deferred or _lead(x) is None for x in tensors):
+    if dim or any(type(x) is not DeferredLogits or _lead(x) is None for x in tensors):
         return None
     if any(x.shape != first.shape or x.dtype != first.dtype for x in tensors):
         return None
     # Copies, which a later change to one of the tensors leaves alone.
     copies: list[Any] = [_copy(x) for x in tensors]
-    if any(type(x) is not Deferred for x in copies):
+    if any(type(x) is not DeferredLogits for x in copies):
         return None
     rows = first.recipe.rows
     inputs: dict[Any, Tensor] = {}
@@ -175,6 +175,6 @@ def _one_of(which: Tensor, *tiles: Tensor) -> Tensor:
 
 def values_to_send(x: Tensor) -> Tensor:
     """For a reader that makes a copy: of a view, only its own rows are computed."""
-    if type(x) is Deferred and x.memory.values is None and x.is_view:
+    if type(x) is DeferredLogits and x.memory.values is None and x.is_view:
         x = x.clone(memory_format=torch.contiguous_format)
     return computed(x)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._core.calls import op_name, ops
-from dtensor_cp._memory.deferred import Deferred, always_passed, gradient_holder
+from dtensor_cp._memory.deferred import DeferredLogits, always_passed, gradient_holder
 from dtensor_cp._tensor.sharded import (
     HANDLERS,
     Sharded,
@@ -100,7 +100,7 @@ def _set_grad(func: Any, x: Tensor, grad: Tensor | None) -> None:
 def _register_hook(func: Any, x: Sharded, hook: Callable[[Any], Any]) -> Any:
     # FSDP2 wants to know when backward arrives, and not with what.
     is_fsdp = str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
-    if is_fsdp and type(shard := bypassing_shard(x)) is Deferred:
+    if is_fsdp and type(shard := bypassing_shard(x)) is DeferredLogits:
         return _on_wrapper(func, always_passed(shard), hook)
     holder = _retaining(x)
     is_shard = holder is not x

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dtensor_cp._core.calls import functional
 from dtensor_cp._core.states import acc_dtype
-from dtensor_cp._memory.deferred import Deferred
+from dtensor_cp._memory.deferred import DeferredLogits
 from dtensor_cp._memory.deferred_ops import summed_loss
 from dtensor_cp._memory.recipes import autocast_dtype
 from dtensor_cp._ops.pointwise import pointwise
@@ -63,7 +63,12 @@ def classification(
         return call.local(anchor, own, cut, checks_values=not soft)
     if reduction not in ("mean", "sum"):
         return None
-    if soft or anchor is not input or not input.numel() or type(anchor._shard) is not Deferred:
+    if (
+        soft
+        or anchor is not input
+        or not input.numel()
+        or type(anchor._shard) is not DeferredLogits
+    ):
         return lambda: _summed(call, count)
 
     def of_deferred() -> Tensor:

@@ -28,10 +28,11 @@ from dtensor_cp import _compat
 from dtensor_cp._compat import never_compiled, patches
 from dtensor_cp._core.collectives import Split, reshard
 from dtensor_cp._gradients.attach import attach
-from dtensor_cp._memory.deferred import Deferred, computed
+from dtensor_cp._memory.deferred import DeferredLogits, computed
 from dtensor_cp._memory.deferred_views import values_to_send
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context, inherited, note_use, ranks_of
+from dtensor_cp._tensor.deferred import DeferredTensor
 from dtensor_cp._tensor.local import leave
 from dtensor_cp._tensor.meta import CONTIGUOUS, ShardMeta
 from dtensor_cp._tensor.placing import check_shard_shape, mixed_meshes, placed
@@ -227,7 +228,7 @@ def shard_of(x: Sharded, may_defer: bool = False) -> Tensor:
 
     ``may_defer`` is for a caller that only runs torch's ops on it: see Note [Deferred logits].
     """
-    if type(x._shard) is Deferred and not may_defer:
+    if type(x._shard) is DeferredLogits and not may_defer:
         return computed(shard_of(x, may_defer=True))
     if (aliases := x._aliases) is not None and aliases.may_be_stale:
         aliases.check_before_read()
@@ -260,11 +261,15 @@ def shard_as(
             return shard_of(tensor, may_defer)
         shard = values_to_send(shard_of(tensor, may_defer=True))
         return reshard(shard, tensor._split, split, context.ranks)
+    if isinstance(tensor, DeferredTensor) and split is not None and tensor.dense is None:
+        return tensor.part(split.dim, split.layout.runs[context.ranks.rank])
     return reshard(tensor, None, split, context.ranks)
 
 
 def replicate(tensor: Tensor) -> Tensor:
     """All of a tensor, as a plain one on every rank. Differentiable."""
+    if isinstance(tensor, DeferredTensor):
+        return tensor.built()
     return shard_as(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 
 from dtensor_cp import _compat
 from dtensor_cp._core.collectives import Split
-from dtensor_cp._memory.deferred import Deferred, computed, version_holder
+from dtensor_cp._memory.deferred import DeferredLogits, computed, version_holder
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.sharded import Sharded, grad_shard, link, shard_as, shard_of, wrap
@@ -64,7 +64,7 @@ def copied_view(result: Tensor, base: Sharded, op: str, key: Any = None) -> Tens
 
 
 def check_writable(x: Sharded) -> None:
-    if type(x._shard) is Deferred:  # the write gives the values a new history
+    if type(x._shard) is DeferredLogits:  # the write gives the values a new history
         for member in [x] if x._aliases is None else x._aliases.members():
             member._shard = computed(member._shard)
     """Raises if ``x`` must not be changed in place."""

@@ -28,4 +28,4 @@ def small_heads():
 
 
 def is_deferred(x):
-    return type(x._shard) is deferred.Deferred and x._shard.memory.values is None
+    return type(x._shard) is deferred.DeferredLogits and x._shard.memory.values is None
