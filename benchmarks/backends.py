@@ -7,8 +7,6 @@ glue. For a new packing, one rank of 8 runs 32 layers of 131,072 tokens; its mes
 """
 
 import argparse
-import math
-import random
 import time
 from functools import partial
 from statistics import median
@@ -16,6 +14,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from measuring import document_lengths
 from tabulate import tabulate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
@@ -32,13 +31,6 @@ GPU, TOKENS, LAYERS, RANKS, STEPS = torch.device("cuda", 0), 2**14, 32, 8, 6
 NAMES = "cudnn", "flash", "flex"
 
 
-def lengths(middle: int, tokens: int, seed: int = 0) -> list[int]:
-    generator, drawn = random.Random(seed), []
-    while left := tokens - sum(drawn):
-        drawn.append(min(math.ceil(generator.lognormvariate(math.log(middle), 1)), left))
-    return drawn
-
-
 def milliseconds(case: Case, name: str) -> float | None:
     """None if the backend declines."""
     own = [backend for backend in registry.BACKENDS if backend.name == name]
@@ -53,9 +45,8 @@ def milliseconds(case: Case, name: str) -> float | None:
 
 
 def compare_backends(head_dim: int) -> None:
-    texts = {
-        f"documents of {n:,}": f"documents:{str(lengths(n, TOKENS))[1:-1]}" for n in (1500, 200)
-    }
+    drawn = {n: ",".join(map(str, document_lengths(n, TOKENS))) for n in (1500, 200)}
+    texts = {f"documents of {n:,}": f"documents:{lengths}" for n, lengths in drawn.items()}
     rows = []
     for title in ("causal", "packed", *texts, "window:4096", "window:1024"):
         case = Case(CaseText(texts.get(title, title), TOKENS, 1, 32, 8, head_dim, "bfloat16"), GPU)
@@ -97,7 +88,7 @@ def compare_packings() -> None:
         return marks[0].elapsed_time(marks[-1]) / (len(marks) - 1)
 
     for middle in (1500, 200):
-        packings = [lengths(middle, RANKS * TOKENS, seed) for seed in range(STEPS + 2)]
+        packings = [document_lengths(middle, RANKS * TOKENS, seed) for seed in range(STEPS + 2)]
         run(packings[:2])
         new, known = run(packings[2:]), run(packings[2:])
         start = time.perf_counter()

@@ -63,10 +63,10 @@ def attention_call(job: Job, case: tuple, profile: Profile) -> Ready:
     options = {"placement": placement, "strategy": strategy, "profile": profile, "dtype": dtype}
     made = plan(mask, length, job.size, **options, **shape)
     torch.manual_seed(0)
-    whole = [torch.randn(batch, length, n, head_dim) for n in (heads, kv_heads, kv_heads, heads)]
+    plain = [torch.randn(batch, length, n, head_dim) for n in (heads, kv_heads, kv_heads, heads)]
     sharded = [
         distribute_tensor(t.to(job.device, dtype), job.mesh, [made.placement], src_data_rank=None)
-        for t in whole
+        for t in plain
     ]
     run = partial(step, partial(attention, mask=made), *(t.transpose(1, 2) for t in sharded))
     return made.chosen, made.estimates[strategy].seconds, run

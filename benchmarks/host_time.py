@@ -63,15 +63,10 @@ def run(repeats: int) -> str:
         [part, own["plain"], own["styled"], own["styled"] / own["plain"] - 1]
         for part, own in (("each layer", layer), ("the rest of a step", rest))
     ]
-    return tabulate(
-        rows,
-        ["", "plain, ms", "styled, ms", "added / plain"],
-        floatfmt=".2f",
-    )
+    return tabulate(rows, ["", "plain, ms", "styled, ms", "added / plain"], floatfmt=".2f")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=40)
-    options = parser.parse_args()
-    print(run(options.repeats))
+    print(run(parser.parse_args().repeats))

@@ -1,5 +1,7 @@
 """What the scripts beside this one share."""
 
+import math
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -22,3 +24,12 @@ def step(
     leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
     out = attend(*leaves)
     return [out, *torch.autograd.grad(out, leaves, grad)]
+
+
+def document_lengths(median: int, tokens: int, seed: int = 0, sigma: float = 1) -> list[int]:
+    """Log-normal lengths that add up to ``tokens``."""
+    generator, lengths = random.Random(seed), []
+    while tokens:
+        lengths.append(min(tokens, math.ceil(generator.lognormvariate(math.log(median), sigma))))
+        tokens -= lengths[-1]
+    return lengths

@@ -8,9 +8,7 @@ lookup that each later layer makes. The table gives medians; documents are drawn
 """
 
 import argparse
-import math
 import multiprocessing
-import random
 import resource
 import sys
 import time
@@ -19,6 +17,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from measuring import document_lengths
 from tabulate import tabulate
 
 from dtensor_cp import masks, plan
@@ -37,11 +36,8 @@ LOOKUPS = 1000
 def make_mask(name: str, length: int, seed: int) -> Any:
     if name not in MIXES:
         return masks.causal() if name == "causal" else masks.sliding_window(4096)
-    (middle, sigma), generator, lengths = MIXES[name], random.Random(seed), []
-    while length:
-        lengths.append(min(length, math.ceil(generator.lognormvariate(math.log(middle), sigma))))
-        length -= lengths[-1]
-    return masks.documents(lengths)
+    middle, sigma = MIXES[name]
+    return masks.documents(document_lengths(middle, length, seed, sigma))
 
 
 def clear_caches() -> None:

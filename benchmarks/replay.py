@@ -39,13 +39,13 @@ def bare_loop(operation, size, job):
     # No more memory than the call needs, as in a replay, so that the caches are as warm.
     length = size // 2 // job.size * job.size
     more = {"all_gather": length // job.size, "all_to_all": length}.get(operation, 0)
-    whole, other = torch.zeros(length + more, dtype=torch.bfloat16).split([length, more])
-    parts = list(whole.chunk(job.size))
+    full, other = torch.zeros(length + more, dtype=torch.bfloat16).split([length, more])
+    parts = list(full.chunk(job.size))
     call = {
-        "all_reduce": partial(dist.all_reduce, whole),
+        "all_reduce": partial(dist.all_reduce, full),
         "all_gather": partial(dist.all_gather, parts, other),
-        "all_to_all": partial(dist.all_to_all_single, other, whole),
-        "broadcast": partial(dist.broadcast, whole, 0),
+        "all_to_all": partial(dist.all_to_all_single, other, full),
+        "broadcast": partial(dist.broadcast, full, 0),
     }[operation]
     job.barrier()
     call()
@@ -68,8 +68,8 @@ def overhead(seconds, job):
         for size, calls in CALLS.items():
             times, start = {bare_loop: [], replayed: []}, time.monotonic()
             while job.largest(time.monotonic() - start) < seconds:
-                for rival in (bare_loop, replayed, replayed, bare_loop):
-                    times[rival].append(rival(operation, size, job))
+                for timed in (bare_loop, replayed, replayed, bare_loop):
+                    times[timed].append(timed(operation, size, job))
             bare, ours = times.values()
             figures = ratio(ours, bare), *(ratio_interval(ours, bare) or (None, None))
             table.append([operation, size >> 20, len(bare), median(bare) / calls * 1e3, *figures])

@@ -3,8 +3,8 @@
     OMP_NUM_THREADS=1 python benchmarks/strategies.py [choice | overlap] [--calibrate]
     bash benchmarks/throttled.sh 2 200mbit python benchmarks/strategies.py ...
 
-Forward plus backward in fp32. Each result is checked before it is timed. Rivals take turns within
-each repeat, a time is that of the slowest rank, and the tables give medians. Short
+Forward plus backward in fp32. Each result is checked before it is timed. Candidates take turns
+within each repeat, a time is that of the slowest rank, and the tables give medians. Short
 sequences get three times the repeats.
 """
 
@@ -53,12 +53,12 @@ def prepared(job: Job, case: tuple, length: int, profile: Profile) -> tuple[Any,
     made = plan(mask, length, job.size, placement=placement, profile=profile, **shape)
     torch.manual_seed(0)
     sizes = heads, kv_heads, kv_heads, heads
-    whole = [torch.randn(1, length, n, HEAD_DIM).to(job.device) for n in sizes]
+    plain = [torch.randn(1, length, n, HEAD_DIM).to(job.device) for n in sizes]
     sharded = [
         distribute_tensor(t, job.mesh, [made.placement], src_data_rank=None).transpose(1, 2)
-        for t in whole
+        for t in plain
     ]
-    expected = step(partial(attention, mask=mask), *(t.transpose(1, 2) for t in whole))
+    expected = step(partial(attention, mask=mask), *(t.transpose(1, 2) for t in plain))
     steps = {}
     for name in STRATEGIES:
         steps[name] = partial(step, partial(attention, mask=made, strategy=name), *sharded)
@@ -68,11 +68,11 @@ def prepared(job: Job, case: tuple, length: int, profile: Profile) -> tuple[Any,
     return made, steps
 
 
-def medians(job: Job, rivals: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    # In a new order each time, the same on all ranks: a rival inherits its forerunner's heap.
-    orders = (random.Random(i).sample(list(rivals), len(rivals)) for i in range(repeats))
-    runs = [{name: seconds(job, rivals[name]) for name in order} for order in orders]
-    return {name: median(run[name] for run in runs) for name in rivals}
+def medians(job: Job, candidates: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+    # In a new order each time, the same on all ranks: each inherits the heap of the one before.
+    orders = (random.Random(i).sample(list(candidates), len(candidates)) for i in range(repeats))
+    runs = [{name: seconds(job, candidates[name]) for name in order} for order in orders]
+    return {name: median(run[name] for run in runs) for name in candidates}
 
 
 def choice(job: Job, args: argparse.Namespace, profile: Profile) -> str:

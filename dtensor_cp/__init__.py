@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dtensor_cp import masks
     from dtensor_cp._decode.cache import ShardedKVCache
-    from dtensor_cp._decode.merge import merge_states
-    from dtensor_cp._decode.reduce import all_reduce_state
+    from dtensor_cp._decode.merge import all_reduce_state, merge_states
     from dtensor_cp._decode.tree import tree_decode
     from dtensor_cp._integrations.transformers.training.trainer import parallelize_trainer
     from dtensor_cp._ops.attention import attention
@@ -66,7 +65,7 @@ _HOMES = {
     "ShardedKVCache": "_decode.cache",
     "Verifier": "testing._verify.verify",
     "ZigZagShard": "placements",
-    "all_reduce_state": "_decode.reduce",
+    "all_reduce_state": "_decode.merge",
     "attention": "_ops.attention",
     "distribute_tensor": "_ops.factories",
     "from_local": "_ops.factories",

@@ -83,7 +83,7 @@ MUTANTS = {
         "attention/test_properties_attention.py -k test_attention",
     ),
     "merge: a returned state's lse": (
-        "_attention/stages.py",
+        "_attention/routes.py",
         "put_at(lse, 2, offsets, own_lse)",
         "pass",
         "attention/test_strategies.py -k queries",
@@ -180,8 +180,8 @@ MUTANTS = {
     ),
     "head split: a shared head's gradient is overwritten": (
         "_attention/ulysses.py",
-        "(Tensor.add_ if overlap else Tensor.copy_)",
-        "Tensor.copy_",
+        "add_at if target.overlaps[slab.field] else put_at",
+        "put_at",
         "attention/test_strategies.py -k any_heads",
     ),
     "cache slot: a new token's owner": (

@@ -1,4 +1,4 @@
-"""From a strategy's name to a schedule, this rank's plan under it, and its run."""
+"""The way into attention: a strategy's name gives a schedule, and that this rank's plan."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +32,7 @@ def prepare_across_ranks(
     strategy: str,
     profile: Profile | None,
 ) -> Prepared:
-    """For tensors like these. An int for the keys' layout says that they are whole."""
+    """Attention for tensors like these. Replicated keys have their length for a layout."""
     (q, k, v), (rows, keys), schedule = tensors, layouts, SPARSE
     if isinstance(keys, Layout) and ranks.size > 1 and problem.tiles:
         node = ranks_per_node(ranks, q.device) if strategy in ("auto", "hybrid") else 1
@@ -54,7 +54,7 @@ def run_schedule(
     schedule: Schedule,
     transport: Transport,
 ) -> tuple[Tensor, Tensor]:
-    """It needs no process group, so one process can also run it for each rank in turn."""
+    """One rank's ``(out, lse)``. With its own transport, a process can emulate any rank."""
     return _prepare(problem, layouts, rank, schedule, transport)(*tensors)
 
 

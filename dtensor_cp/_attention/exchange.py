@@ -36,9 +36,9 @@ class over:
 
 
 class InFlight:
-    """``message`` is flat, since ranks with different heads take part in one call.
+    """An all-to-all that has started. ``send`` and ``receive`` count its entries, for each rank.
 
-    ``send`` and ``receive`` count its entries, for each rank.
+    ``message`` is flat, since ranks with different heads take part in one call.
     """
 
     def __init__(
@@ -53,13 +53,13 @@ class InFlight:
         self._sent = message  # alive until the transfer ends
         self._received = new_buffer(message, sum(receive)) if received is None else received
         among = (transport.group, transport.size) if isinstance(transport, over) else ()
-        self._doing = collective(activity, *among)
-        with self._doing:
+        self._collective = collective(activity, *among)
+        with self._collective:
             self._work = transport(self._received, message, receive, send)
 
     @in_phase("wait")
     def wait(self) -> Tensor:
-        with self._doing:
+        with self._collective:
             self._work.wait()
         del self._sent
         return self._received
@@ -105,31 +105,24 @@ class Fetcher:
         return InFlight(message, send, receive, self._transport, activity)
 
 
-def _add_replies(route: Route, totals: Sequence[Sum], fields: Fields, message: Tensor) -> None:
-    route.add(totals, fields, message)
-
-
 class Returner:
-    """Sends each stage's results to the tokens' owners, and absorbs ours into ``totals``."""
+    """Sends each stage's results to the tokens' owners, and takes ours into ``totals``.
+
+    They are gradients, which add up, or states, which merge.
+    """
 
     def __init__(
-        self,
-        totals: Sequence[Sum],
-        transport: Transport,
-        absorb: Callable[[Route, Sequence[Sum], Fields, Tensor], None] = _add_replies,
-        activity: str = "returning gradients",
+        self, totals: Sequence[Sum], transport: Transport, are_states: bool = False
     ) -> None:
-        self._totals, self._absorb = totals, absorb
-        self._transport, self._activity = transport, activity
+        self._totals, self._transport, self._are_states = totals, transport, are_states
+        self._activity = "returning partial outputs" if are_states else "returning gradients"
         self._fields = Fields([total.value for total in totals])
         self._last: tuple[Route, InFlight] | None = None
 
     def blank(self, route: Route) -> tuple[Tensor, list[Sum]]:
         """A message of zeros for the tokens that the stage received, and its fields."""
-        like = self._totals[0].value
-        message = new_buffer(
-            like, route.received * self._fields.width, acc_dtype(like.dtype)
-        ).zero_()
+        like, size = self._totals[0].value, route.received * self._fields.width
+        message = new_buffer(like, size, acc_dtype(like.dtype)).zero_()
         return message, list(map(Sum, self._fields.views(route.stage, message, route.received)))
 
     @in_phase("return")
@@ -143,4 +136,5 @@ class Returner:
     def finish(self) -> None:
         if self._last is not None:
             (route, in_flight), self._last = self._last, None
-            self._absorb(route, self._totals, self._fields, in_flight.wait())
+            absorb = route.merge if self._are_states else route.add
+            absorb(self._totals, self._fields, in_flight.wait())

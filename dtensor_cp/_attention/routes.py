@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dtensor_cp._attention.buffers import new_buffer
 from dtensor_cp._core.runs import Runs, add_at, put_at, select, select_into
+from dtensor_cp._core.states import merge_into
 from dtensor_cp._core.uploads import Upload
 from dtensor_cp._kernels.interface import Sum
 from dtensor_cp._kernels.request import Request
@@ -49,7 +50,7 @@ class Fields:
 
 
 class Route:
-    """With torch ops, for any tensors."""
+    """Packs and unpacks a stage's messages with torch ops."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
@@ -60,7 +61,7 @@ class Route:
             select_into(view, tensor, 2, self.stage.sent_offsets)
 
     def sort(self, message: Tensor, fields: Fields) -> Tensor:
-        """From the order of arrival to that of positions."""
+        """The message, with its tokens in the order of their positions and not of their arrival."""
         result, shape = new_buffer(message, message.numel()), (self.received, fields.width)
         put_at(result.view(shape), 0, self.stage.arrival, message.view(shape))
         return result
@@ -68,8 +69,8 @@ class Route:
     def unsort(self, message: Tensor, fields: Fields) -> Tensor:
         return select(message.view(self.received, fields.width), 0, self.stage.arrival).view(-1)
 
-    def replies(self, message: Tensor, fields: Fields) -> Iterator[tuple[Runs, list[Tensor]]]:
-        """One peer at a time: no index repeats then, so a sum has the same order in every run."""
+    def _replies(self, message: Tensor, fields: Fields) -> Iterator[tuple[Runs, list[Tensor]]]:
+        """Each peer's results. No index repeats within one, so sums have a fixed order."""
         first = 0
         for offsets, tokens in zip(self.stage.send, self.stage.sent_counts, strict=True):
             if tokens:
@@ -77,13 +78,23 @@ class Route:
                 first += tokens
 
     def add(self, totals: Sequence[Sum], fields: Fields, message: Tensor) -> None:
-        for offsets, parts in self.replies(message, fields):
+        for offsets, parts in self._replies(message, fields):
             for total, part in zip(totals, parts, strict=True):
                 add_at(total.value, 2, offsets, part)
 
+    def merge(self, totals: Sequence[Sum], fields: Fields, message: Tensor) -> None:
+        """Merges the states that came back into ``totals``, which are the output and the lse."""
+        out, lse = totals[0].value, totals[1].value[..., 0]
+        for offsets, (their_out, their_lse) in self._replies(message, fields):
+            own_out, own_lse = select(out, 2, offsets), select(lse, 2, offsets)
+            merge_into(own_out, own_lse, their_out, their_lse[..., 0])
+            if len(offsets) > 1:  # otherwise those were views
+                put_at(out, 2, offsets, own_out)
+                put_at(lse, 2, offsets, own_lse)
+
 
 class FusedRoute(Route):
-    """With one Triton launch for each, for K and V."""
+    """A route for K and V that takes one Triton launch for each step."""
 
     def __init__(self, stage: Stage, request: Request, upload: Upload) -> None:
         super().__init__(stage)
@@ -110,7 +121,7 @@ class FusedRoute(Route):
 
 
 def _boxes(runs: Runs, request: Request) -> list[Box]:
-    """Of a message that holds these tokens of K and V."""
+    """The boxes of a message that holds these tokens of K and V."""
     heads, size = request.kv_heads, request.head_dim + request.value_dim
     boxes: list[Box] = []
     place = Place(0, size, request.batch * heads * size)

@@ -7,10 +7,8 @@ from torch import Tensor
 
 from dtensor_cp._attention.buffers import new_gradients, one_pass, result_of, zeros_to_accumulate
 from dtensor_cp._attention.exchange import Fetcher, Returner, Transport
-from dtensor_cp._attention.routes import Fields, Route
 from dtensor_cp._attention.work import RankWork
-from dtensor_cp._core.runs import put_at, select
-from dtensor_cp._core.states import acc_dtype, merge_into
+from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._kernels.interface import Operands, RunningState, Sum, Totals, Upstream
 
 
@@ -27,8 +25,7 @@ def forward(work: RankWork, own: Operands, transport: Transport, state: RunningS
         return
 
     remote = Fetcher([own.q], own.q.dtype, work.routes, transport)
-    totals = [state.out, Sum(state.lse[..., None])]
-    returner = Returner(totals, transport, _merge_replies, "returning partial outputs")
+    returner = Returner([state.out, Sum(state.lse[..., None])], transport, are_states=True)
     work.early.forward(own, state)
     for i, (route, launches) in enumerate(work.remote):
         remote_queries = own._replace(q=remote.take(i)[0])
@@ -75,13 +72,3 @@ def _unpacked(received: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Upstrea
     q, out, lse, grad_out, *grad_lse = received
     q, out, grad_out = (t.to(like.dtype).contiguous() for t in (q, out, grad_out))
     return q, Upstream(out, lse[..., 0].contiguous(), grad_out, *(t[..., 0] for t in grad_lse))
-
-
-def _merge_replies(route: Route, totals: Sequence[Sum], fields: Fields, message: Tensor) -> None:
-    out, lse = totals[0].value, totals[1].value[..., 0]
-    for offsets, (their_out, their_lse) in route.replies(message, fields):
-        own_out, own_lse = select(out, 2, offsets), select(lse, 2, offsets)
-        merge_into(own_out, own_lse, their_out, their_lse[..., 0])
-        if len(offsets) > 1:  # otherwise those were views
-            put_at(out, 2, offsets, own_out)
-            put_at(lse, 2, offsets, own_lse)

@@ -40,15 +40,15 @@ _faults = weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, tuple[
 
 
 class Agreement:
-    """``facts`` and ``tensors`` must be exactly the same on each rank, and ``q`` up to rounding."""
+    """Checks that ranks have the same ``settings`` and ``tensors``, and ``q`` up to rounding."""
 
     def __init__(
         self,
-        facts: dict[str, object],
+        settings: dict[str, object],
         q: Tensor | None = None,
         tensors: Mapping[str, Tensor] = {},
     ) -> None:
-        self.facts, self._q, self._tensors = facts, q, tensors
+        self.settings, self._q, self._tensors = settings, q, tensors
         self.words = 1 if q is None else QUERY_WORDS
 
     @classmethod
@@ -60,7 +60,7 @@ class Agreement:
         options: Mapping[str, object],
         tensors: Mapping[str, Tensor | None],
     ) -> "Agreement":
-        facts = {
+        settings = {
             "the shape of q": tuple(q.shape),
             "the dtype of q": q.dtype,
             "the number of KV heads": v.size(1),
@@ -70,8 +70,8 @@ class Agreement:
             **options,
         }
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        facts |= {f"the dtype of {name}": tensor.dtype for name, tensor in given.items()}
-        return cls(facts, q, given)
+        settings |= {f"the dtype of {name}": tensor.dtype for name, tensor in given.items()}
+        return cls(settings, q, given)
 
     def start(self, rows: int, ranks: Ranks, device: torch.device) -> Tensor:
         """This rank's fingerprints. It raises if the device found a fault in an earlier call."""
@@ -82,7 +82,7 @@ class Agreement:
         if fault := int(self._on_host):
             message = f"Ranks disagreed in an earlier call, which gave NaN: {_FAULTS[fault]}."
             raise_on_every_rank(ranks.group, f"{message} {_CURE}")
-        checksum = derive_seed(self.facts) % 2**30
+        checksum = derive_seed(self.settings) % 2**30
         if self._q is None:
             return fingerprints.of_settings(checksum, rows, device)
         tags = [_tags(name, tensor) for name, tensor in self._tensors.items()]
@@ -95,21 +95,22 @@ class Agreement:
         return fingerprints.compared(prints, lse, tolerance, self._fault)
 
     def finish(self, ranks: Ranks) -> None:
+        """Raises if the ranks differed. On a GPU it leaves that to a later call."""
         if log_of(ranks.group) is None or self._fault.is_meta:
             return  # no message has really come
         if checksums.is_compared_late(self._fault):
             self._on_host.copy_(self._fault, non_blocking=True)
         elif fault := int(self._fault):
             self._fault.zero_()
-            facts = RankCheck(self.facts)
+            check = RankCheck(self.settings)
             for name, tensor in {"q": self._q, **self._tensors}.items():
-                facts.add(name, tensor)
-            facts.check(ranks, self._fault.device, _CURE)  # which names the ranks and the values
+                check.add(name, tensor)
+            check.check(ranks, self._fault.device, _CURE)  # which names the ranks and the values
             raise ValueError(f"Ranks disagree: {_FAULTS[fault]}. {_CURE}")
 
 
 def number(value: float) -> str:
-    """Without the last bits, in which ``d ** -0.5`` and ``1 / sqrt(d)`` may differ."""
+    """A float without its last bits, in which ``d ** -0.5`` and ``1 / sqrt(d)`` may differ."""
     return f"{float(value):.12g}"
 
 

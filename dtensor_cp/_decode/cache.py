@@ -1,4 +1,4 @@
-"""`ShardedKVCache`."""
+"""A cache of keys and values that is spread over the ranks."""
 
 import copy
 import operator
@@ -60,9 +60,9 @@ class ShardedKVCache:
         self._order = 0  # a checksum of the calls of `reorder`
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedKVCache":
-        twin = copy.copy(self)
-        twin._layers = copy.deepcopy(self._layers, memo)
-        return twin
+        copied = copy.copy(self)
+        copied._layers = copy.deepcopy(self._layers, memo)
+        return copied
 
     def __repr__(self) -> str:
         return f"ShardedKVCache(length={self.length()}, nbytes={self.nbytes})"

@@ -1,12 +1,19 @@
-"""What `tree_decode` and the cache ask of their arguments."""
+"""Checks of the arguments of the decoding functions and of the cache."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
-from dtensor_cp._decode.merge import OUT_DTYPES
+from dtensor_cp._core.collectives import Ranks
+from dtensor_cp._kernels.merging import needs_grad
+from dtensor_cp._tensor.context import ranks_of
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LSE_DTYPES = (torch.float32, torch.float64)
 
 
 def check_keys(k: Tensor, v: Tensor) -> None:
@@ -34,7 +41,7 @@ def check_attention(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _check_alike(names: str, first: Tensor, second: Tensor) -> None:
-    if first.dtype != second.dtype or first.dtype not in OUT_DTYPES:
+    if first.dtype != second.dtype or first.dtype not in _DTYPES:
         raise ValueError(
             f"{names} must share the dtype fp16, bf16, fp32 or fp64, but are {first.dtype} and "
             f"{second.dtype}. Cast them."
@@ -68,10 +75,59 @@ def integers(name: str, values: Any, *shapes: tuple[int, ...]) -> Tensor | None:
     if values is None:
         return None
     tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
-    is_whole = not (tensor.is_floating_point() or tensor.dtype == torch.bool) or not tensor.numel()
-    if not is_whole or tensor.shape not in shapes:
+    is_integral = (
+        not (tensor.is_floating_point() or tensor.dtype == torch.bool) or not tensor.numel()
+    )
+    if not is_integral or tensor.shape not in shapes:
         raise ValueError(
             f"{name} must hold integers in the shape {' or '.join(map(str, shapes))}, but holds "
             f"{tensor.dtype} in {tuple(tensor.shape)}."
         )
     return tensor.long()
+
+
+def check_state(out: Tensor, lse: Tensor, base: float) -> None:
+    check_plain(out=out, lse=lse)
+    if not 1 < base < math.inf:
+        raise ValueError(f"base must be a finite number above 1, such as 2, but is {base}.")
+    if not out.ndim or out.shape[:-1] != lse.shape:
+        raise ValueError(
+            "lse must have the shape of out without its last dimension, but out is "
+            f"{tuple(out.shape)} and lse is {tuple(lse.shape)}."
+        )
+    if out.dtype not in _DTYPES or lse.dtype not in _LSE_DTYPES:
+        raise ValueError(
+            "out must have the dtype fp16, bf16, fp32 or fp64, and lse fp32 or fp64, but they are "
+            f"{out.dtype} and {lse.dtype}. Cast them."
+        )
+    if out.device != lse.device:
+        raise ValueError(
+            f"out and lse lie on the devices {out.device} and {lse.device}. Move them to one."
+        )
+
+
+def check_plain(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or isinstance(tensor, DTensor):
+            raise TypeError(
+                f"{name} must be a plain tensor, not a {type(tensor).__name__}. For a DTensor, "
+                "pass its `.to_local()` or `.full_tensor()`."
+            )
+
+
+def refuse_grad(what: str, *tensors: Tensor | None) -> None:
+    if needs_grad(*tensors):
+        raise RuntimeError(
+            f"{what} has no backward pass, but an input requires grad. Call it under "
+            "torch.no_grad(). For gradients, use `attention` or `merge_states`."
+        )
+
+
+def mesh_ranks(mesh: DeviceMesh, tensor: Tensor) -> Ranks:
+    """The ranks of a mesh, which must be for the device of ``tensor``."""
+    if tensor.device.type != mesh.device_type:
+        raise ValueError(
+            f"The tensors lie on the device {tensor.device}, but the mesh is for "
+            f"{mesh.device_type}. Move them there."
+        )
+    return ranks_of(mesh)

@@ -29,7 +29,7 @@ def of_settings(checksum: int, rows: int, device: torch.device) -> Tensor:
 
 
 def of_queries(checksum: int, q: Tensor, tags: Tensor | None) -> Tensor:
-    """``tags`` are integers that broadcast to ``[batch, heads]``, and join the checksum."""
+    """Each query's fingerprint. ``tags`` broadcast to ``[batch, heads]``, and join the checksum."""
     batch, heads, queries, head_dim = q.shape
     rows, directions = batch * heads * queries, _directions(head_dim, q.device).tensor
     prints = q.new_empty((rows, QUERY_WORDS), dtype=torch.int32)

@@ -13,10 +13,8 @@ from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.layout import Layout, window, zigzag
 from dtensor_cp._core.runs import as_index, runs_of
 from dtensor_cp._decode.agreement import Agreement
-from dtensor_cp._decode.checks import check_attention, check_keys
-from dtensor_cp._decode.merge import refuse_grad
+from dtensor_cp._decode.checks import check_attention, check_keys, mesh_ranks, refuse_grad
 from dtensor_cp._decode.pages import Pages
-from dtensor_cp._decode.reduce import mesh_ranks
 from dtensor_cp._decode.tree import finished
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.merging import merged
@@ -46,10 +44,10 @@ class Layer:
         self._chunks: list[tuple[int, Layout]] = []  # each with its first position
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
-        twin = copy.copy(self)  # a process group cannot be copied
+        copied = copy.copy(self)  # a process group cannot be copied
         with torch.inference_mode(False):
-            twin.pages, twin._chunks = copy.deepcopy(self.pages, memo), list(self._chunks)
-        return twin
+            copied.pages, copied._chunks = copy.deepcopy(self.pages, memo), list(self._chunks)
+        return copied
 
     def append(self, k: Tensor, v: Tensor) -> None:
         k, v = self.adopted(k), self.adopted(v)
@@ -72,7 +70,7 @@ class Layer:
         self.length += count
 
     def adopted(self, tensor: Tensor) -> Tensor:
-        """As `attention` would take it. Under autocast, rotated keys come wider than values."""
+        """The tensor as `attention` takes it: under autocast, keys may come wider than values."""
         if isinstance(tensor, DTensor) and tensor.device_mesh != self.mesh:
             raise mixed_meshes(self.mesh, tensor.device_mesh)
         return autocasted(adopt(tensor))

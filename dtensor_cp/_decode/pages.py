@@ -73,7 +73,7 @@ class Pages:
 
     @property
     def sample(self) -> tuple[Tensor, Tensor]:
-        """Keys and values of which only the kind means anything: not the length or the contents."""
+        """Keys and values with the batch, heads, sizes, dtype and device of the cached ones."""
         return self._pages[0].k, self._pages[0].v
 
     def parts(self, start: int = 0) -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -94,11 +94,8 @@ class Pages:
             else:
                 fitting = last.room
                 last.write(k[:, :, :fitting], v[:, :, :fitting], host_positions[:fitting])
-                k, v, host_positions = (
-                    k[:, :, fitting:],
-                    v[:, :, fitting:],
-                    host_positions[fitting:],
-                )
+                k, v = k[:, :, fitting:], v[:, :, fitting:]
+                host_positions = host_positions[fitting:]
                 self._pages.append(Page.like(k, v, room - fitting))
         self._pages[-1].write(k, v, host_positions)
 

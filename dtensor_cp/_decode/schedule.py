@@ -81,9 +81,8 @@ def decoding_collectives(
     nodes: int = 1,
 ) -> tuple[Collective, ...]:
     """What one layer runs in a decoding step. The number of keys plays no part."""
-    state = Packing(
-        batch * heads * queries, value_dim, acc_dtype(dtype), acc_dtype(dtype), QUERY_WORDS
-    )
+    dtype = acc_dtype(dtype)
+    state = Packing(batch * heads * queries, value_dim, dtype, dtype, QUERY_WORDS)
     return collectives(state, ranks_in_node, nodes)
 
 

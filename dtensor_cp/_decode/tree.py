@@ -11,9 +11,15 @@ from dtensor_cp._core.collectives import Ranks
 from dtensor_cp._core.failures import collective
 from dtensor_cp._core.uploads import sent_to
 from dtensor_cp._decode.agreement import Agreement
-from dtensor_cp._decode.checks import check_attention, check_options, integers
-from dtensor_cp._decode.merge import check_plain, refuse_grad
-from dtensor_cp._decode.reduce import mesh_ranks, reduced
+from dtensor_cp._decode.checks import (
+    check_attention,
+    check_options,
+    check_plain,
+    integers,
+    mesh_ranks,
+    refuse_grad,
+)
+from dtensor_cp._decode.merge import reduced
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.registry import decoded_state
 from dtensor_cp._ops.attention import autocasted
@@ -103,7 +109,7 @@ def tree_decode(
     mask = None if filled is None else filled[:, None, None]
     if is_masked:
         if positions is None or start is None:
-            positions, end = _located(positions, filled, k, ranks, agreement.facts)
+            positions, end = _located(positions, filled, k, ranks, agreement.settings)
             start = end - queries if start is None else start
         in_reach = causal_mask(start, queries, positions, window)
         mask = in_reach if mask is None else mask & in_reach
@@ -150,7 +156,7 @@ def _located(
     filled: Tensor | None,
     k: Tensor,
     ranks: Ranks | None,
-    facts: Mapping[str, object],
+    settings: Mapping[str, object],
 ) -> tuple[Tensor, Tensor]:
     """The positions of this rank's keys, and the length of each row's whole sequence."""
     batch, keys = k.size(0), k.size(2)
@@ -162,7 +168,7 @@ def _located(
     everyone = own[None]
     if ranks is not None and ranks.size > 1:
         everyone = own.new_empty(ranks.size, batch)
-        with collective("counting keys for decoding", ranks.group, own, facts):
+        with collective("counting keys for decoding", ranks.group, own, settings):
             dist.all_to_all_single(everyone, own.repeat(ranks.size, 1), group=ranks.group)
     if positions is not None:
         return positions, everyone.amax(0)

@@ -15,7 +15,7 @@ from dtensor_cp._checks import checksums
 from dtensor_cp._core.lockstep import watchdog
 from dtensor_cp._decode import schedule
 from dtensor_cp._decode.agreement import Agreement, _faults
-from dtensor_cp._decode.reduce import reduced
+from dtensor_cp._decode.merge import reduced
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.triton import launching
 from dtensor_cp._tensor.context import ranks_of
