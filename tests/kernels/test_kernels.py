@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from dtensor_cp import _compat, attention, masks
-from dtensor_cp._kernels.interface import Upstream
+from dtensor_cp._attention import work
+from dtensor_cp._kernels import registry
+from dtensor_cp._kernels.interface import Backend, Upstream
 from dtensor_cp._kernels.tiled import backend as tiles
 from dtensor_cp._kernels.tiled import chunked, efficient
 from dtensor_cp._kernels.tiled.backend import choose_kernel
@@ -177,3 +179,30 @@ def test_cuda_dropout_follows_the_seed_and_is_the_same_in_backward(name):
     grad_out = randn(*first[0].shape, seed=2, dtype=torch.float16).cuda()
     terms = first[0].double() * grad_out
     assert abs(terms.sum() - (v.double() * first[4]).sum()) < 1e-2 * terms.norm()
+
+
+class Halving(Backend):
+    """A backend from outside: it takes only heads of size 6, and halves what the last one gives."""
+
+    name = "halving"
+
+    def declines(self, request, pairs):
+        return None if request.head_dim == 6 else "it takes only heads of 6"
+
+    def prepare(self, request, pairs, upload):
+        return [HalvingLaunch(request, pairs, own) for own in pairs.groups]
+
+
+class HalvingLaunch(tiles.TileLoop):
+    def forward(self, given, state):
+        super().forward(given, state)
+        state.out.value.div_(2)
+
+
+@pytest.mark.parametrize(("head_dim", "factor"), [(6, 0.5), (8, 1)])
+def test_a_new_backend_runs_what_it_does_not_decline(monkeypatch, request, head_dim, factor):
+    monkeypatch.setattr(registry, "BACKENDS", (Halving(), *registry.BACKENDS))
+    request.addfinalizer(work._work.cache_clear)
+    work._work.cache_clear()
+    q = randn(1, 2, 9, head_dim)
+    assert_matches(attention(q, q, q), factor * dense_attention(q, q, q, None)[0])

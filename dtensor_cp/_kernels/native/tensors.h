@@ -33,7 +33,7 @@ INLINE __m256 eight_at(const Bfloat16* p) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(bits, 16));
 }
 
-// [batch, heads, tokens, size], as `library.call` packs it.
+// [batch, heads, tokens, size], as `operators._call` packs it.
 struct Tensor {
     char* data;
     Dtype dtype;

@@ -13,7 +13,7 @@ constexpr Index PAD = 16;  // between rows, so that a column does not fall into 
 
 enum Kind : Index { FULL, CAUSAL, RAGGED };
 
-// A row of `table.Table.tiles`.
+// A row of `backend._TileTable.tiles`.
 struct Tile {
     Index top, bottom, left, right, batch;  // a batch of -1 stands for all
     Kind kind;
