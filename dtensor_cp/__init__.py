@@ -11,15 +11,14 @@ if TYPE_CHECKING:
     from dtensor_cp._decode.cache import ShardedKVCache
     from dtensor_cp._decode.merge import all_reduce_state, merge_states
     from dtensor_cp._decode.tree import tree_decode
-    from dtensor_cp._integrations.transformers.training.trainer import parallelize_trainer
+    from dtensor_cp._integrations.transformers.trainer import parallelize_trainer
     from dtensor_cp._ops.attention import attention
     from dtensor_cp._ops.factories import distribute_tensor, from_local
     from dtensor_cp._planning.plan import Plan, plan
     from dtensor_cp._planning.profile import Profile
     from dtensor_cp._style.batches import share_batches
     from dtensor_cp._style.integration import ForwardCall, Integration, register_integration
-    from dtensor_cp._style.style import ContextParallel
-    from dtensor_cp._style.switch import no_context_parallel
+    from dtensor_cp._style.style import ContextParallel, no_context_parallel
     from dtensor_cp._tensor.context import GatherWarning
     from dtensor_cp.extension import head_wise, token_wise
     from dtensor_cp.placements import LoadBalancedShard, ZigZagShard
@@ -71,8 +70,8 @@ _HOMES = {
     "from_local": "_ops.factories",
     "head_wise": "extension",
     "merge_states": "_decode.merge",
-    "no_context_parallel": "_style.switch",
-    "parallelize_trainer": "_integrations.transformers.training.trainer",
+    "no_context_parallel": "_style.style",
+    "parallelize_trainer": "_integrations.transformers.trainer",
     "plan": "_planning.plan",
     "register_integration": "_style.integration",
     "share_batches": "_style.batches",

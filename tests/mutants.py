@@ -215,7 +215,7 @@ MUTANTS = {
         "style/test_reported_cases.py -k drop",
     ),
     "Transformers: sinks are forgotten": (
-        "_integrations/transformers/attention.py",
+        "_integrations/transformers/attention_functions.py",
         "sinks=plain.sinks,",
         "",
         "integrations/test_transformers.py -k gpt_oss",

@@ -1,1 +1,1 @@
-"""What the style knows of other libraries. None is imported unless the model comes from it."""
+"""An `Integration` for each library that we support. `_style/integration.py` lists them."""

@@ -1,7 +1,4 @@
-"""Runs the style under a PEFT wrapper that calls the model's ``forward``, past its hooks.
-
-Releases before 0.22 always do, and later ones for some methods, such as AdaLoRA.
-"""
+"""Runs the style under PEFT wrappers that call ``forward`` past its hooks, as AdaLoRA's does."""
 
 import inspect
 from functools import cache

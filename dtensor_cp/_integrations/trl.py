@@ -1,4 +1,4 @@
-"""What TRL's trainers settle by ranks before `parallelize_trainer` is called."""
+"""Makes TRL's trainers count context groups, where their constructors have counted ranks."""
 
 import functools
 from collections import defaultdict, deque

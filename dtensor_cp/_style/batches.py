@@ -1,19 +1,26 @@
 """One batch for all ranks of a context group."""
 
-from collections.abc import Callable, Iterable, Iterator
+import io
+import pickle
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler
 
 from dtensor_cp._checks.generators import generator_states, set_generator_states
 from dtensor_cp._core.collectives import gather_integers
-from dtensor_cp._style.batch_messages import Message, receive
+from dtensor_cp._core.failures import collective
+from dtensor_cp._style.replicas import broadcast
 from dtensor_cp._tensor.context import ranks_of
 
 _BATCH, _END, _FAILURE = range(3)  # the highest among the ranks decides
 _UNKNOWN = -1
+_ACTIVITY = "sharing a batch"
 
 
 def share_batches(
@@ -72,6 +79,7 @@ class _SharedBatches:
 
 
 def check_sampler(loader: Any, mesh: DeviceMesh, data_mesh: DeviceMesh | None) -> None:
+    """Raises on every rank if a sampler gives the ranks of one group different rows."""
     is_split = len({rank for (rank,) in _gather([_sampler_rank(loader)], mesh)} - {_UNKNOWN}) > 1
     if any(split for (split,) in _gather([is_split], data_mesh)):
         raise ValueError(
@@ -90,17 +98,18 @@ def first_ranks_batches(
     loader: Iterable[Any], mesh: DeviceMesh, data_mesh: DeviceMesh | None
 ) -> Iterator[Any]:
     """Every rank steps through its ``loader``, and gets the batch of the group's first rank."""
-    sends, read = mesh.get_local_rank() == 0, _reader(loader)
+    sends = mesh.get_local_rank() == 0
+    batches = chain(loader)  # it starts the loader with the first read, since that may fail too
     device = torch.device(mesh.device_type)
     while True:
         outcome, batch, message, error = _BATCH, None, None, None
         try:
             try:
-                batch = read()
+                batch = next(batches)
             except StopIteration:
                 outcome = _END if sends else _BATCH
             if sends and mesh.size() > 1:
-                message = Message((batch, generator_states(device)))
+                message = _BatchPickler((batch, generator_states(device)))
         except Exception as caught:
             outcome, error = _FAILURE, caught
         outcome = max(_gather(max(_gather([outcome], mesh)), data_mesh))[0]
@@ -109,23 +118,60 @@ def first_ranks_batches(
         if message is not None:
             message.send(mesh)
         elif not sends:
-            batch, states = receive(mesh)
+            batch, states = _BatchUnpickler(mesh).load()
             set_generator_states(states, device)
         if outcome == _END:
             return
         yield batch
 
 
-def _reader(loader: Iterable[Any]) -> Callable[[], Any]:
-    """Starts the loader with the first read, since that may fail too."""
-    iterators: list[Iterator[Any]] = []
+class _BatchPickler(pickle.Pickler):
+    """A batch that is ready to send. Its tensors travel beside the pickle, without a copy.
 
-    def read() -> Any:
-        if not iterators:
-            iterators.append(iter(loader))
-        return next(iterators[0])
+    It pickles at once, so that a value that cannot be sent fails before any rank waits for it.
+    """
 
-    return read
+    def __init__(self, value: Any) -> None:
+        self._stream = io.BytesIO()
+        self._tensors: dict[int, Tensor] = {}
+        super().__init__(self._stream)
+        self.dump(value)
+
+    def persistent_id(self, value: Any) -> Any:
+        is_dense = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
+        if not is_dense or value.is_quantized or value.is_meta:
+            return None
+        self._tensors[id(value)] = value
+        return id(value), tuple(value.shape), value.dtype, value.device.type, value.requires_grad
+
+    def send(self, mesh: DeviceMesh) -> None:
+        _broadcast_pickle(self._stream.getvalue(), mesh)
+        for tensor in self._tensors.values():
+            broadcast(tensor.detach().resolve_conj().resolve_neg(), mesh, _ACTIVITY)
+
+
+class _BatchUnpickler(pickle.Unpickler):
+    """Its ``load`` gives the batch that the first rank sends."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__(io.BytesIO(_broadcast_pickle(b"", mesh)))
+        self._mesh = mesh
+        self._tensors: dict[int, Tensor] = {}
+
+    def persistent_load(self, description: Any) -> Tensor:
+        key, shape, dtype, device_type, requires_grad = description
+        if key not in self._tensors:
+            tensor = torch.empty(shape, dtype=dtype, device=device_type)
+            broadcast(tensor, self._mesh, _ACTIVITY)
+            self._tensors[key] = tensor.requires_grad_(requires_grad)
+        return self._tensors[key]
+
+
+def _broadcast_pickle(data: bytes, mesh: DeviceMesh) -> bytes:
+    box, group = [data], mesh.get_group()
+    with collective(_ACTIVITY, group):
+        dist.broadcast_object_list(box, group=group, group_src=0)
+    return box[0]
 
 
 def _gather(values: list[int], mesh: DeviceMesh | None) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""The two hooks that a style puts on a module."""
+"""The forward hooks that `ContextParallel` puts on a module."""
 
 import weakref
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp import _compat
-from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.failures import refuse_jit_trace
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
@@ -20,7 +19,7 @@ from dtensor_cp._gradients.local_outputs import InputScale
 from dtensor_cp._gradients.local_work import GradKind, mark
 from dtensor_cp._ops import encoder
 from dtensor_cp._style.agreement import check_call
-from dtensor_cp._style.calls import Call, Calls
+from dtensor_cp._style.calls import RunningCall, RunningCalls
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.integration import (
     ForwardCall,
@@ -28,13 +27,12 @@ from dtensor_cp._style.integration import (
     integrations_for,
     loaded_integrations,
 )
-from dtensor_cp._style.options import Options
-from dtensor_cp._style.outputs import Entry, lay_out, once_each
-from dtensor_cp._style.replicas import LateState, buckets_for
+from dtensor_cp._style.options import StyleOptions
+from dtensor_cp._style.outputs import OutputLayout, once_each
+from dtensor_cp._style.replicas import LateBroadcast, buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._tensor.context import LastOpCache, ModuleCall, running
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
-from dtensor_cp._tensor.views import resplit
 from dtensor_cp.placements import LoadBalancedShard
 
 # Every rank runs all of so few tokens, since splitting them would move the cached keys.
@@ -42,9 +40,13 @@ _MAX_TOKENS_IN_STEP = 32
 
 
 class Boundary:
-    def __init__(self, options: Options, mesh: DeviceMesh, late_state: LateState | None) -> None:
+    """A styled module's two hooks: one checks and shards its inputs, one places its outputs."""
+
+    def __init__(
+        self, options: StyleOptions, mesh: DeviceMesh, late_state: LateBroadcast | None
+    ) -> None:
         self._options, self._mesh, self._late_state = options, mesh, late_state
-        self._calls, self._last = Calls(), LastOpCache()
+        self._calls, self._last = RunningCalls(), LastOpCache()
         self._prepared: set[type[Integration]] = set()
         self._warned: set[tuple[str, str, int]] = set()
         self._is_generating = False
@@ -52,6 +54,7 @@ class Boundary:
 
     @staticmethod
     def on(module: nn.Module) -> list["Boundary"]:
+        """The boundaries that are hooked to ``module`` itself."""
         owners = (getattr(hook, "__self__", None) for hook in _compat.forward_hooks(module))
         return [owner for owner in owners if isinstance(owner, Boundary)]
 
@@ -86,6 +89,7 @@ class Boundary:
 
     @property
     def is_idle(self) -> bool:
+        """Whether it is switched on, and no call is passing through it."""
         return self.enabled and not self._calls
 
     def hook(self, module: nn.Module) -> list[Any]:
@@ -96,7 +100,7 @@ class Boundary:
 
     @contextmanager
     def generating(self) -> Iterator[None]:
-        """``generate`` passes whole inputs of many lengths, and reads whole outputs."""
+        """In the block, inputs and outputs are plain tensors of any length, as in generation."""
         before = options, _ = self._options, self._is_generating
         placement = None if isinstance(options.placement, LoadBalancedShard) else options.placement
         self._options = replace(
@@ -149,14 +153,14 @@ class Boundary:
             for tensor in tensors_in(inputs.values):
                 if type(tensor) is Tensor:
                     mark(tensor, GradKind.REPLICATED)  # see Note [Local work]
-        call.entry = Entry(context, main._split, arrival, scale)
+        call.outputs = OutputLayout(self._options, context, main._split, arrival, scale)
         if integrations and not alone:
             forward = ForwardCall(hints.named, self._mesh, context.length, hints.document_start())
             for integration in integrations:
                 call.scopes.enter_context(integration.forward_context(forward))
         return inputs.as_call()
 
-    def _check(self, module: nn.Module, inputs: Inputs, call: Call) -> None:
+    def _check(self, module: nn.Module, inputs: Inputs, call: RunningCall) -> None:
         unlike = check_call(module, inputs.by_name(), self._options, self._mesh, call.scopes)
         inputs.guard(unlike, call.scopes)
 
@@ -170,28 +174,15 @@ class Boundary:
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if (entry := self._calls.end()) is None:
-            return None
-        if output is None:
+        layout = self._calls.end()
+        if layout is None or output is None:
             return None
         if self._is_generating:
             return map_tensors(once_each(replicate), output)
-        if entry.context.ranks.size == 1:
-            output = map_tensors(lambda tensor: _as_on_more_ranks(tensor, entry), output)
-        return lay_out(output, self._options, entry)
+        return layout.apply(output)
 
 
 def _scaled(tensor: Tensor, scale: InputScale) -> Tensor:
     if isinstance(tensor, Sharded) and tensor.requires_grad and torch.is_grad_enabled():
         return wrap(scale.apply(shard_of(tensor)), tensor._split, tensor._context)
     return scale.apply(tensor)
-
-
-def _as_on_more_ranks(tensor: Tensor, entry: Entry) -> Tensor:
-    """One rank runs the module on plain tensors, but its caller expects DTensors all the same."""
-    dim, layout = entry.split
-    if type(tensor) is not Tensor or tensor.ndim <= dim or tensor.size(dim) != layout.length:
-        return tensor
-    whole = Split(dim, layout.ascending)
-    x = wrap(tensor, whole, entry.context)
-    return x if whole == entry.split else resplit(x, entry.split, entry.context)

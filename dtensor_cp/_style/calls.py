@@ -15,14 +15,14 @@ from typing import Any
 
 from torch import nn
 
-from dtensor_cp._style.outputs import Entry
+from dtensor_cp._style.outputs import OutputLayout
 
 _CALL = nn.Module.__call__.__code__
 
 
-class Call:
+class RunningCall:
     def __init__(self) -> None:
-        self.entry: Entry | None = None  # None if the module runs on what it was given
+        self.outputs: OutputLayout | None = None  # None if the inputs were not sharded
         self.scopes = ExitStack()  # open until the call ends
         self._thread = threading.get_ident()
         self._frame = _frame_where(lambda frame: frame.f_code is _CALL)
@@ -33,28 +33,28 @@ class Call:
         return _frame_where(lambda frame: frame is self._frame) is not None
 
 
-class Calls:
+class RunningCalls:
     def __init__(self) -> None:
-        self._calls: list[Call] = []
+        self._calls: list[RunningCall] = []
 
     def __reduce__(self) -> Any:
-        return Calls, ()  # a copy of the module is not being called
+        return RunningCalls, ()  # a copy of the module is not being called
 
     def __bool__(self) -> bool:
         return any(call.is_running() for call in self._calls)
 
-    def begin(self) -> Call:
+    def begin(self) -> RunningCall:
         self._end_interrupted()
-        self._calls.append(Call())
+        self._calls.append(RunningCall())
         return self._calls[-1]
 
-    def end(self) -> Entry | None:
+    def end(self) -> OutputLayout | None:
         self._end_interrupted()
         if not self._calls:  # an earlier hook raised, so the call never began
             return None
         call = self._calls.pop()
         call.scopes.close()
-        return call.entry
+        return call.outputs
 
     def _end_interrupted(self) -> None:
         while self._calls and not self._calls[-1].is_running():

@@ -40,6 +40,8 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Hints:
+    """Reads a call's plan, masks, positions and padding from its arguments."""
+
     def __init__(
         self,
         arguments: Mapping[str, Any],
@@ -112,7 +114,7 @@ class Hints:
         return kept != 0 if kept is not None else None if dropped is None else dropped == 0
 
     def _per_token(self, names: tuple[str, ...]) -> Tensor | None:
-        """As ``[batch, length]``."""
+        """The first of these arguments as ``[batch, length]``, if it has an entry a token."""
         found = self._tensor(names)
         shapes = (self._length,), (1, self._length), (self._batch, self._length)
         fits = found is not None and found.numel() and found.shape in shapes

@@ -1,6 +1,8 @@
 """Choosing the main input of a call, and sharding it."""
 
 import inspect
+import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,12 +17,11 @@ from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._gradients.local_outputs import InputScale
 from dtensor_cp._ops.factories import gather_shapes
 from dtensor_cp._planning.plan import Plan, check_plan
-from dtensor_cp._style.agreement import check_whole_inputs
-from dtensor_cp._style.callers import is_pipeline_stage, refuse_shared_loss
+from dtensor_cp._style.agreement import check_replicated_inputs
 from dtensor_cp._style.hints import Hints, leaves
 from dtensor_cp._style.integration import Integration
 from dtensor_cp._style.numbers import guarded
-from dtensor_cp._style.options import Options
+from dtensor_cp._style.options import StyleOptions
 from dtensor_cp._tensor.context import Context, LastOpCache, ranks_of
 from dtensor_cp._tensor.local import as_plain, enter
 from dtensor_cp._tensor.placing import dim_of, placed, placed_as_given
@@ -139,7 +140,7 @@ def _parameter_names(module: nn.Module) -> list[str]:
 
 def shard_inputs(
     inputs: Inputs,
-    options: Options,
+    options: StyleOptions,
     mesh: DeviceMesh,
     last: LastOpCache,
     scale: InputScale,
@@ -149,10 +150,10 @@ def shard_inputs(
     key, given = inputs.main(options.seq_dim)
     place = next(i for i, tensor in enumerate(tensors_in(inputs.values[key])) if tensor is given)
     takes_shards = _wrap_local_shards(inputs, given, options, mesh, scale)
-    inputs.guard(check_whole_inputs(inputs.by_name(), options, mesh, scopes), scopes)
+    inputs.guard(check_replicated_inputs(inputs.by_name(), options, mesh, scopes), scopes)
     passes_gradients = takes_shards and given.requires_grad and mesh.size() > 1
-    if passes_gradients and not options.use_local_output and is_pipeline_stage():
-        refuse_shared_loss("lacks use_local_output=True")
+    if passes_gradients and not options.use_local_output and _is_pipeline_stage():
+        _refuse_shared_loss("lacks use_local_output=True")
     given = tensors_in(inputs.values[key])[place]
 
     main = _adopted(as_plain(given), mesh)
@@ -168,10 +169,10 @@ def shard_inputs(
     sharded = resplit(main, split, context)
 
     def prepared(tensor: Tensor, is_main_argument: bool) -> Tensor:
-        # Token ids often serve as the labels too, and those stay whole.
+        # Token ids often serve as the labels too, and those stay replicated.
         if tensor is given and (is_main_argument or tensor.is_floating_point()):
             return sharded
-        return _beside(_adopted(tensor, mesh), sharded) if _is_on(tensor, mesh) else tensor
+        return _aligned(_adopted(tensor, mesh), sharded) if _is_on(tensor, mesh) else tensor
 
     for name, value in inputs.values.items():
         inputs.values[name] = map_tensors(lambda t, name=name: prepared(t, name == key), value)  # type: ignore[misc]
@@ -183,6 +184,7 @@ def _is_on(tensor: Tensor, mesh: DeviceMesh) -> bool:
 
 
 def _adopted(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """A stock DTensor as one of ours. Any other tensor stays as it is."""
     if isinstance(tensor, (Sharded, DTensor)) and tensor.device_mesh != mesh:
         raise NotImplementedError(
             f"The main input is a DTensor on {tensor.device_mesh}, but ContextParallel works on "
@@ -194,7 +196,7 @@ def _adopted(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
 
 
 def _choose_split(
-    main: Tensor, options: Options, mesh: DeviceMesh, hints: Hints
+    main: Tensor, options: StyleOptions, mesh: DeviceMesh, hints: Hints
 ) -> tuple[Split, Context]:
     dim, placement = options.seq_dim % main.ndim, options.placement
     if placement is not None and dim_of(placement, main.ndim) != dim:
@@ -219,8 +221,8 @@ def _choose_split(
     return placed(placement, main.shape, mesh)
 
 
-def _beside(tensor: Tensor, main: Sharded) -> Tensor:
-    """Another input that arrived sharded. Labels, positions and masks are made whole."""
+def _aligned(tensor: Tensor, main: Sharded) -> Tensor:
+    """Lines another sharded input up with the main one. Labels and masks are replicated."""
     if not isinstance(tensor, Sharded):
         return tensor
     dim = main._split.dim
@@ -234,7 +236,7 @@ def _beside(tensor: Tensor, main: Sharded) -> Tensor:
 
 
 def _wrap_local_shards(
-    inputs: Inputs, main: Tensor, options: Options, mesh: DeviceMesh, scale: InputScale
+    inputs: Inputs, main: Tensor, options: StyleOptions, mesh: DeviceMesh, scale: InputScale
 ) -> bool:
     """Replaces the inputs that ``input_layouts`` declares as shards by sharded tensors, if any."""
     layouts = options.input_layouts
@@ -255,8 +257,8 @@ def _wrap_local_shards(
     shapes = gather_shapes([tensor for _, tensor, _ in declared], ranks_of(mesh), mesh)
     main_shapes = next((s for s, (_, t, _) in zip(shapes, declared, strict=True) if t is main), [])
 
-    is_stage = options.use_local_output and main.requires_grad and is_pipeline_stage()
-    if_shared = partial(refuse_shared_loss, "its loss is shared") if is_stage else None
+    is_stage = options.use_local_output and main.requires_grad and _is_pipeline_stage()
+    if_shared = partial(_refuse_shared_loss, "its loss is shared") if is_stage else None
     wrapped: dict[tuple[int, _Split], Tensor] = {}
     for (key, tensor, layout), own_shapes in zip(declared, shapes, strict=True):
         if for_all:
@@ -285,4 +287,22 @@ def _is_split_alike(
         and shape[dim] == main[dim]
         and all(size in (1, full) for size, full in zip(shape[:dim], main, strict=False))
         for shape, main in zip(shapes, main_shapes, strict=True)
+    )
+
+
+def _is_pipeline_stage() -> bool:
+    """Whether torch's pipelining makes this call, which only the call stack shows."""
+    package = "torch.distributed.pipelining"
+    if package not in sys.modules:
+        return False
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(caller.startswith(package) for caller in callers)
+
+
+def _refuse_shared_loss(fault: str) -> None:
+    """A stage cannot tell the others what kind its loss is. See Note [Each rank's own loss]."""
+    raise ValueError(
+        f"This pipeline stage takes local shards, but {fault}. The stages that made them would get "
+        "only a part of their parameters' gradients. Set use_local_output=True on every stage, and "
+        "let each rank compute the loss of its own tokens."
     )

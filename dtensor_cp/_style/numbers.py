@@ -19,8 +19,8 @@ _OTHERS = "neg pos abs invert index eq ne lt le gt ge getitem contains"
 _CONVERSIONS = bool, int, float, complex, hash, round, divmod, len, iter, reversed
 
 
-class Unlike:
-    """It can be printed, passed on and appended to. Any other use raises until the call ends."""
+class PerRankNumber:
+    """Stands in for a number. Until the call ends, any use but printing or appending raises."""
 
     def __init__(self, value: Any, difference: str) -> None:
         self._value, self._difference, self._is_released = value, difference, False
@@ -39,14 +39,14 @@ class Unlike:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`. Not for a list: code that looks for tensors would go through it."""
-        return Unlike if isinstance(self._value, list | tuple) else type(self._value)
+        return PerRankNumber if isinstance(self._value, list | tuple) else type(self._value)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def plain(value: Any) -> Any:
             if type(value) in (list, tuple):
                 return type(value)(map(plain, value))
-            return value._used() if type(value) is Unlike else value
+            return value._used() if type(value) is PerRankNumber else value
 
         return func(*plain(args), **{name: plain(x) for name, x in (kwargs or {}).items()})
 
@@ -67,7 +67,7 @@ class Unlike:
 
 
 def _forward(name: str, function: Callable[..., Any]) -> None:
-    setattr(Unlike, f"__{name}__", lambda self, *others: function(self._used(), *others))
+    setattr(PerRankNumber, f"__{name}__", lambda self, *others: function(self._used(), *others))
 
 
 def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,7 +89,7 @@ def guarded(name: str, value: Any, differences: Mapping[str, str], scopes: ExitS
     until ``scopes`` close.
     """
     if name in differences:
-        number = Unlike(value, differences[name])
+        number = PerRankNumber(value, differences[name])
         scopes.callback(number._release)
         return number
     if not any(other.startswith(f"{name}[") for other in differences):

@@ -14,7 +14,7 @@ Layouts = Placement | Sequence[Placement | None] | Mapping[str, Placement | None
 
 
 @dataclass(frozen=True)
-class Options:
+class StyleOptions:
     placement: _Split | None
     strategy: str
     seq_dim: int
@@ -26,7 +26,7 @@ class Options:
     strict: bool = False
 
     @cached_property
-    def as_facts(self) -> dict[str, str]:
+    def as_texts(self) -> dict[str, str]:
         return {f"the style's {one.name}": repr(getattr(self, one.name)) for one in fields(self)}
 
     @property

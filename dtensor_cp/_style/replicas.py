@@ -1,4 +1,4 @@
-"""Every rank holds the whole model, and must start from the same values."""
+"""Keeping the ranks' copies of a model equal: broadcasting weights, and bucketing gradients."""
 
 from itertools import chain
 from typing import Any
@@ -27,10 +27,10 @@ def broadcast_state(module: nn.Module, source: int, ranks: Ranks, mesh: DeviceMe
     """Overwrites the parameters and buffers of every rank with those of rank ``source``."""
     if ranks.size > 1:
         state = [*module.named_parameters(), *module.named_buffers()]
-        _broadcast(_to_copy(state, mesh), source, mesh)
+        _broadcast_all(_to_copy(state, mesh), source, mesh)
 
 
-class LateState:
+class LateBroadcast:
     """Broadcasts what a module gets after the style: adapters, a new head, or its first values."""
 
     def __init__(
@@ -58,9 +58,11 @@ class LateState:
             setattr(part, self._mark, True)
         if tensors := _to_copy(state, self._mesh):
             self._blank -= tensors.keys()
-            facts = RankCheck({name: f"{x.dtype} {tuple(x.shape)}" for name, x in tensors.items()})
-            facts.check(ranks_of(self._mesh), torch.device(self._mesh.device_type), _SAME_MODEL)
-            _broadcast(tensors, self._source, self._mesh)
+            checked = RankCheck(
+                {name: f"{x.dtype} {tuple(x.shape)}" for name, x in tensors.items()}
+            )
+            checked.check(ranks_of(self._mesh), torch.device(self._mesh.device_type), _SAME_MODEL)
+            _broadcast_all(tensors, self._source, self._mesh)
 
 
 def _to_copy(state: list[tuple[str, Any]], mesh: DeviceMesh) -> dict[str, Tensor]:
@@ -90,7 +92,7 @@ def _has_values(tensor: Tensor) -> bool:
 
 
 def _is_split(tensor: Tensor, mesh: DeviceMesh) -> bool:
-    """Whether our ranks may hold different parts of it."""
+    """Whether the ranks of ``mesh`` may hold different parts of ``tensor``."""
     if not isinstance(tensor, DTensor):
         return is_plain_shard(tensor)
     peers = set(mesh.mesh.flatten().tolist())
@@ -102,19 +104,26 @@ def _is_split(tensor: Tensor, mesh: DeviceMesh) -> bool:
 
 
 def _data(tensor: Tensor) -> Tensor:
-    """Writing to it leaves a graph that has saved ``tensor`` valid."""
+    """The local data, outside autograd: a write leaves a graph that saved ``tensor`` valid."""
     return (_compat.local_data(tensor) if isinstance(tensor, DTensor) else tensor).data
 
 
-def _broadcast(tensors: dict[str, Tensor], source: int, mesh: DeviceMesh) -> None:
+def _broadcast_all(tensors: dict[str, Tensor], source: int, mesh: DeviceMesh) -> None:
     with _compat.outside_selective_checkpoint():
-        for data in filter(Tensor.numel, map(_data, tensors.values())):
-            staged = data.to(mesh.device_type).contiguous()
-            as_bytes = staged.view(-1).view(torch.uint8)
-            with collective("broadcasting the weights", mesh.get_group(), as_bytes):
-                dist.broadcast(as_bytes, group=mesh.get_group(), group_src=source)
-            if staged.data_ptr() != data.data_ptr():
-                data.copy_(staged)
+        for tensor in tensors.values():
+            broadcast(_data(tensor), mesh, "broadcasting the weights", source)
+
+
+def broadcast(tensor: Tensor, mesh: DeviceMesh, activity: str, source: int = 0) -> Tensor:
+    """Overwrites a tensor of any dtype, strides and device with that of rank ``source``."""
+    if tensor.numel():
+        staged = tensor.to(mesh.device_type).contiguous()
+        as_bytes = staged.as_strided([staged.numel()], [1]).view(torch.uint8)
+        with collective(activity, mesh.get_group(), as_bytes):
+            dist.broadcast(as_bytes, group=mesh.get_group(), group_src=source)
+        if staged is not tensor and mesh.get_local_rank() != source:
+            tensor.copy_(staged)
+    return tensor
 
 
 def buckets_for(

@@ -1,23 +1,27 @@
-"""The one line."""
+"""`ContextParallel`, the style that splits a module's sequence, and `no_context_parallel`."""
 
 import operator
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate
-from torch.distributed.tensor.parallel import ParallelStyle
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
+from dtensor_cp import _compat
 from dtensor_cp._gradients import local_outputs
 from dtensor_cp._planning.profile import GivenProfile, as_profile
 from dtensor_cp._planning.schedules import check_strategy
+from dtensor_cp._style.agreement import share_randomness
 from dtensor_cp._style.boundary import Boundary
-from dtensor_cp._style.callers import model_being_parallelized
-from dtensor_cp._style.options import Layouts, Options
-from dtensor_cp._style.replicas import LateState, broadcast_state
-from dtensor_cp._style.surroundings import Surroundings
+from dtensor_cp._style.calls import RunningCalls
+from dtensor_cp._style.options import Layouts, StyleOptions
+from dtensor_cp._style.replicas import LateBroadcast, broadcast_state
 from dtensor_cp._style.tensor_parallel import check_tensor_parallel
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.placing import check_source_rank
@@ -84,7 +88,7 @@ class ContextParallel(ParallelStyle):
             )
         _check_layouts("input_layouts", input_layouts)
         _check_layouts("output_layouts", output_layouts)
-        self._options = Options(
+        self._options = StyleOptions(
             placement,  # type: ignore[arg-type]
             strategy,
             operator.index(seq_dim),
@@ -106,19 +110,53 @@ class ContextParallel(ParallelStyle):
         if self.src_data_rank is not None:
             check_source_rank(self.src_data_rank, ranks)
             broadcast_state(module, self.src_data_rank, ranks, device_mesh)
-            late_state = LateState(module, self.src_data_rank, device_mesh)
+            late_state = LateBroadcast(module, self.src_data_rank, device_mesh)
         boundary = Boundary(self._options, device_mesh, late_state)
         boundary.install(module)
         if ranks.size > 1 and self._options.use_local_output:
             local_outputs.expect(ranks)
-        if ranks.size > 1 and (model := model_being_parallelized()) not in (None, module):
-            Surroundings.add(model, boundary, self.src_data_rank)  # type: ignore[arg-type]
+        if ranks.size > 1 and (model := _model_being_parallelized()) not in (None, module):
+            _EnclosingModel.add(model, boundary, self.src_data_rank)  # type: ignore[arg-type]
         return module
 
     def __repr__(self) -> str:
         names = (one.name for one in fields(self._options))
         settings = ", ".join(f"{name}={getattr(self._options, name)!r}" for name in names)
         return f"ContextParallel({settings})"
+
+
+@contextmanager
+def no_context_parallel(module: nn.Module) -> Iterator[None]:
+    """Runs ``module`` as if `ContextParallel` had not been applied to it or to its submodules.
+
+    Inputs and outputs are plain, whole tensors, and the style starts no collective. So ranks may
+    pass different batches, or one rank may run alone. Gradients are each rank's own.
+
+    If a checkpoint wraps a styled module, run backward in the block too: it calls the module again.
+
+    Args:
+        module: The styled module, or one around it, such as its DDP wrapper.
+
+    Example::
+
+        with no_context_parallel(model):
+            if rank == 0:
+                print(model.generate(prompt))
+    """
+    boundaries = Boundary.within(module)
+    if not boundaries:
+        raise ValueError(
+            f"Neither {type(module).__name__} nor any of its submodules is context-parallel. Pass "
+            "the module that ContextParallel was applied to, or one around it."
+        )
+    before = [boundary.enabled for boundary in boundaries]
+    for boundary in boundaries:
+        boundary.enabled = False
+    try:
+        yield
+    finally:
+        for boundary, enabled in zip(boundaries, before, strict=True):
+            boundary.enabled = enabled
 
 
 def _check_layouts(name: str, layouts: Any) -> None:
@@ -129,3 +167,52 @@ def _check_layouts(name: str, layouts: Any) -> None:
                 f"{name} holds {layout!r}. Use ZigZagShard, LoadBalancedShard, Shard, Replicate or "
                 "None: one alone, a tuple of them, or a dict by name."
             )
+
+
+def _model_being_parallelized() -> nn.Module | None:
+    """What the user gave `parallelize_module`, which tells a style of nothing but its own part."""
+    frames = [f for f, _ in traceback.walk_stack(None) if f.f_code is parallelize_module.__code__]
+    return frames[-1].f_locals.get("module") if frames else None
+
+
+class _EnclosingModel:
+    """Hooks on the model around the styled parts, if `parallelize_module` got a dict of them.
+
+    Every rank runs its other layers on replicated tensors. So they need the same weights and
+    random numbers, as inside a styled module.
+    """
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh, source: int | None) -> None:
+        self._mesh, self._calls = mesh, RunningCalls()
+        self._boundaries: list[Boundary] = []
+        self._state = (
+            None if source is None else LateBroadcast(model, source, mesh, is_styled=False)
+        )
+        model.register_forward_pre_hook(self._enter)
+        model.register_forward_hook(self._leave, always_call=True)
+
+    @staticmethod
+    def add(model: nn.Module, boundary: Boundary, source: int | None) -> None:
+        owners = (getattr(hook, "__self__", None) for hook in _compat.forward_hooks(model))
+        known = next((owner for owner in owners if isinstance(owner, _EnclosingModel)), None)
+        (known or _EnclosingModel(model, boundary._mesh, source))._boundaries.append(boundary)
+
+    @torch.compiler.disable
+    def _enter(self, model: nn.Module, args: Any) -> None:
+        call = self._calls.begin()
+        if not all(map(self._passes_replicated_tensors, self._boundaries)):
+            return
+        if self._state is not None:
+            self._state.broadcast(model, _compat.modules_within(model))
+        if all(one._options.check_ranks and not one._is_generating for one in self._boundaries):
+            share_randomness(self._mesh, call.scopes)
+
+    def _passes_replicated_tensors(self, boundary: Boundary) -> bool:
+        """Beside local shards, a layer may need weights and random numbers of the rank's own."""
+        options = boundary._options
+        is_local = options.input_layouts is not None or options.use_local_output
+        return boundary.enabled and boundary._mesh == self._mesh and not is_local
+
+    @torch.compiler.disable
+    def _leave(self, model: nn.Module, args: Any, output: Any) -> None:
+        self._calls.end()

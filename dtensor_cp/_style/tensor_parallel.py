@@ -24,7 +24,7 @@ _WAY_OUT = (
 
 
 def bridge_tensor_parallel(root: nn.Module, parts: list[nn.Module]) -> None:
-    """Cheap to repeat, so that the two styles can be applied in either order."""
+    """Hooks each new tensor-parallel layer. Every call runs it, as styles come in any order."""
     hooked = _hooked(parts)
     for hook in (hook for hooks in hooked.values() for hook in hooks if _is_bridge(hook)):
         hook.__self__.reset()
@@ -82,6 +82,8 @@ def _is_bridge(hook: Any) -> bool:
 
 
 class _Bridge:
+    """Hooks that run one tensor-parallel layer on the local shard."""
+
     def __init__(self, name: str, style: AppliedStyle) -> None:
         self._name, self._style = name, style
         self._input: Sharded | None = None

@@ -1,1 +1,1 @@
-"""Transformers models run without this. It spares them S x S masks and eager attention's scores."""
+"""Support for Transformers: masks, attention, experts, generation and its Trainer."""

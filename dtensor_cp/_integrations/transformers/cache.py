@@ -8,13 +8,15 @@ from transformers import cache_utils
 
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._decode.layer import Layer, window_start
-from dtensor_cp._integrations.transformers.decoding import CachedTensor
+from dtensor_cp._integrations.transformers.lazy import CachedTensor
 from dtensor_cp._tensor.sharded import Sharded
 
 _PLAIN_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 
 class ShardedLayer(cache_utils.CacheLayerMixin):
+    """A layer of a Transformers cache whose tokens are spread over the ranks."""
+
     is_croppable, supports_early_init = True, False
 
     def __init__(self, layer: Layer, sliding_window: int | None) -> None:

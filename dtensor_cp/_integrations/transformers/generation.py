@@ -23,6 +23,7 @@ from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._integrations.transformers import cache as caches
 from dtensor_cp._style.boundary import Boundary
+from dtensor_cp._style.replicas import broadcast
 from dtensor_cp._tensor.context import ranks_of
 from dtensor_cp._tensor.sharded import replicate
 
@@ -34,6 +35,7 @@ class Parallelism(NamedTuple):
     is_whole_model: bool  # and not just some of its layers
 
 
+_ACTIVITY = "keeping the ranks in step for decoding"
 _current: ContextVar[Parallelism | None] = ContextVar("dtensor_cp_generation", default=None)
 
 
@@ -107,12 +109,12 @@ def _generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _check_same_prompt(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
-    facts = RankCheck()
+    checked = RankCheck()
     for name, value in arguments.items():
         tensors = tensors_in(value)
-        facts.add(f"generate's {name}", tensors[0] if len(tensors) == 1 else tensors)
+        checked.add(f"generate's {name}", tensors[0] if len(tensors) == 1 else tensors)
     cure = "Pass the same whole prompts on every rank of the context-parallel mesh."
-    facts.check(ranks_of(mesh), torch.device(mesh.device_type), cure)
+    checked.check(ranks_of(mesh), torch.device(mesh.device_type), cure)
 
 
 @contextmanager
@@ -120,7 +122,7 @@ def _first_ranks_generator(mesh: DeviceMesh) -> Iterator[None]:
     """All ranks draw what rank 0 would draw alone. A rank with another seed gets it back after."""
     generator = torch_generator(torch.device(mesh.device_type))
     own = generator.get_state()
-    first = _from_first_rank(own, mesh)
+    first = broadcast(own.clone(), mesh, _ACTIVITY)
     if torch.equal(own, first):
         yield
         return
@@ -129,13 +131,6 @@ def _first_ranks_generator(mesh: DeviceMesh) -> Iterator[None]:
         yield
     finally:
         generator.set_state(own)
-
-
-def _from_first_rank(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    staged = tensor.to(mesh.device_type, memory_format=torch.contiguous_format, copy=True)
-    with collective("keeping the ranks in step for decoding", mesh.get_group(), staged):
-        dist.broadcast(staged, group=mesh.get_group(), group_src=0)
-    return staged.to(tensor.device)
 
 
 def _prepare_cache(
@@ -169,13 +164,13 @@ def _stopping_criteria(make: Any, model: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 class _SameScores(LogitsProcessor):
-    """Rounding, or a processor of the user's, could otherwise make ranks choose other tokens."""
+    """Gives all ranks the first one's scores, which rounding or a processor may have changed."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh = mesh
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return _from_first_rank(scores, self._mesh)
+        return broadcast(scores.clone(), self._mesh, _ACTIVITY)
 
 
 class _StopTogether(StoppingCriteriaList):
@@ -188,6 +183,6 @@ class _StopTogether(StoppingCriteriaList):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         own = super().__call__(*args, **kwargs)
         votes = own.to(self._mesh.device_type, torch.int32)
-        with collective("keeping the ranks in step for decoding", self._mesh.get_group(), votes):
+        with collective(_ACTIVITY, self._mesh.get_group(), votes):
             dist.all_reduce(votes, group=self._mesh.get_group())
         return votes.to(own.device) > 0

@@ -1,112 +1,72 @@
-"""Our way into Transformers: its mask registry, and the lookup of attention functions.
+"""Patches Transformers' registries of masks, attention functions and expert functions.
 
-Neither changes a model's config, and both do as before outside a context-parallel forward pass.
+No model's config changes, and all do as before outside a context-parallel forward pass.
 """
 
 import functools
-import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import masking_utils, modeling_utils
+from transformers.integrations import moe
 
-from dtensor_cp._integrations.transformers import experts
-from dtensor_cp._integrations.transformers.attention import attend
-from dtensor_cp._integrations.transformers.decoding import CachedTensor, decode
-from dtensor_cp._integrations.transformers.lazy import LazyMask
-from dtensor_cp._integrations.transformers.translation import is_plain, translate
-from dtensor_cp._style.integration import ForwardCall
-from dtensor_cp._tensor.sharded import replicate
-
-# The split forward pass in progress, and whether it asks for the attention weights.
-current: ContextVar[tuple[ForwardCall, bool] | None] = ContextVar("dtensor_cp_call", default=None)
+from dtensor_cp._compat.dynamo import sees_shards
+from dtensor_cp._integrations.transformers.attention_functions import route_attention
+from dtensor_cp._integrations.transformers.masks import lazy_mask_function
+from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp.extension import token_wise
 
 
 @functools.cache
 def install() -> None:
-    experts.install()
-    lookup = modeling_utils.ALL_ATTENTION_FUNCTIONS.get_interface
+    _wrap_lookup(modeling_utils.ALL_ATTENTION_FUNCTIONS, route_attention)
+    _wrap_lookup(moe.ALL_EXPERTS_FUNCTIONS, _route_experts)
+    for name in ("sdpa", "eager"):
+        original = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name]
+        masking_utils.AttentionMaskInterface.register(name, lazy_mask_function(original, name))
 
-    # A registered function could not replace "eager": that name stands for each model's own.
+
+def _wrap_lookup(registry: Any, route: Callable[..., Any]) -> None:
+    """Sends each function that a model looks up through ``route``.
+
+    A registered function could not replace "eager": that name stands for each model's own.
+    """
+    lookup = registry.get_interface
+
     def get_interface(*args: Any, **kwargs: Any) -> Callable[..., Any]:
         found = lookup(*args, **kwargs)
         # Threads may both have installed this, and wrapped twice, no function is recognised.
-        is_ours = isinstance(found, functools.partial) and found.func is _attention_function
-        return found if is_ours else functools.partial(_attention_function, found)
+        is_ours = isinstance(found, functools.partial) and found.func is route
+        return found if is_ours else functools.partial(route, found)
 
-    modeling_utils.ALL_ATTENTION_FUNCTIONS.get_interface = get_interface
-    for name in ("sdpa", "eager"):
-        original = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name]
-        masking_utils.AttentionMaskInterface.register(name, _mask_function(original, name))
+    registry.get_interface = get_interface
 
 
-def _attention_function(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 5 - ("attention_mask" in kwargs) and isinstance(args[2], CachedTensor):
-        return decode(original, *args, **kwargs)
-    if len(args) == 5 and isinstance(args[4], LazyMask):
-        return attend(original, *args, **kwargs)
-    if len(args) == 4 and isinstance(kwargs.get("attention_mask"), LazyMask):
-        lazy = kwargs.pop("attention_mask")
-        return attend(original, *args, lazy, **kwargs)
-    return original(*args, **kwargs)
+def _route_experts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs experts on local tokens. ``args``: the module, tokens, their experts and weights."""
+    if len(args) != 4 or kwargs:
+        return original(*args, **kwargs)
+    ours = (
+        sees_shards(args[1])
+        if torch.compiler.is_dynamo_compiling()
+        else isinstance(args[1], Sharded)
+    )
+    return _on_own_tokens(original, *args) if ours else original(*args)
 
 
-def _mask_function(original: Callable[..., Any], name: str) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def make_mask(*args: Any, **request: Any) -> Any:
-        forward = None if args or torch.compiler.is_compiling() else current.get()
-        lazy = None if forward is None else _lazy_mask(original, name, request, *forward)
-        return original(*args, **request) if lazy is None else lazy
-
-    return make_mask
-
-
-def _lazy_mask(
-    original: Callable[..., Any],
-    name: str,
-    request: dict[str, Any],
-    call: ForwardCall,
-    wants_weights: bool,
-) -> LazyMask | None:
-    """None leaves the mask to Transformers."""
-    if not {"batch_size", "q_length", "kv_length", "mask_function", "device"} <= set(request):
-        return None
-    batch, q_len, k_len = shape = request["batch_size"], request["q_length"], request["kv_length"]
-    function, device = request["mask_function"], torch.device(request["device"])
-    offset, padding = request.get("q_offset", 0), request.get("attention_mask")
-    if type(offset) is not int or request.get("kv_offset", 0) or 0 in shape:
-        return None
-    if padding is not None:
-        if padding.ndim != 2:
-            return None
-        padding = F.pad(replicate(padding), (0, k_len - padding.size(1))).bool()
-        padding = None if padding.all() else padding
-    if call.document_start is not None and (q_len, offset) == (call.seq_len, 0):
-        _warn_if_documents_meet(function, *call.document_start, device)
-
-    # For these, Transformers builds no mask, and SDPA comes to us by itself.
-    skips = [(True, "allow_is_causal_skip"), (False, "allow_is_bidirectional_skip")]
-    is_skipped = any(request.get(flag) and is_plain(function, causal) for causal, flag in skips)
-    if wants_weights or (name == "sdpa" and padding is None and not offset and is_skipped):
-        return None
-    dtype = torch.bool if name == "sdpa" else request.get("dtype", torch.float32)
-    build = functools.partial(original, **{**request, **{flag: False for _, flag in skips}})
-    like = torch.empty(0, dtype=dtype, device=device)
-    mask = translate(function, padding, shape, offset, device)
-    return LazyMask(mask, like, (batch, 1, q_len, k_len), build)
+@torch.compiler.disable
+def _on_own_tokens(original: Callable[..., Tensor], module: nn.Module, *operands: Tensor) -> Tensor:
+    x = operands[0]
+    by_token = all(operand.ndim == 2 and len(operand) == len(x) for operand in operands)
+    if not (isinstance(x, Sharded) and x._split.dim == 0 and by_token and _is_replicated(module)):
+        return original(module, *operands)
+    return token_wise(original, in_dims=(None, 0, 0, 0))(module, *operands)
 
 
-def _warn_if_documents_meet(
-    function: Callable[..., Tensor], batch: int, start: int, device: torch.device
-) -> None:
-    if function(*torch.tensor([batch, 0, start, start - 1], device=device)):
-        warnings.warn(
-            f"position_ids restart at token {start}, as for packed documents, but this model lets "
-            "them see each other, as it does on one device. Transformers keeps documents apart "
-            "only with use_cache=False and no attention_mask, and only in some models.",
-            stacklevel=2,
-        )
+def _is_replicated(module: nn.Module) -> bool:
+    """Whether all the experts lie on this rank."""
+    is_split = any(isinstance(parameter, DTensor) for parameter in module.parameters())
+    return not (is_split or getattr(module, "_is_expert_parallel", False))

@@ -73,14 +73,14 @@ class Transformers(Integration):
 
     @contextmanager
     def forward_context(self, call: ForwardCall) -> Iterator[None]:
-        from dtensor_cp._integrations.transformers import hooks
+        from dtensor_cp._integrations.transformers import masks
 
         _install_patches()  # the model may have been unpickled, or added since `prepare`
-        token = hooks.current.set((call, self._option(call.arguments, "output_attentions")))
+        token = masks.current.set((call, self._option(call.arguments, "output_attentions")))
         try:
             yield
         finally:
-            hooks.current.reset(token)
+            masks.current.reset(token)
 
     def _option(self, arguments: Mapping[str, Any], name: str) -> bool:
         value = arguments.get(name)

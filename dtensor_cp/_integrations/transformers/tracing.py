@@ -43,7 +43,7 @@ def trace(
         for role, x in zip(roles, tensors, strict=True)
     ]
     try:
-        with _Trace({q.dtype, v.dtype, torch.float32, torch.float64}):
+        with _AttentionTracer({q.dtype, v.dtype, torch.float32, torch.float64}):
             out = function(module, *stand_ins, **options)[0]
     except (_Unknown, Exception):  # if the function is at fault, the real call will say so
         return None
@@ -105,7 +105,7 @@ def _term(role: Role, shape: Any, dtype: torch.dtype, device: Any, found: PlainA
     return term
 
 
-class _Trace(TorchFunctionMode):
+class _AttentionTracer(TorchFunctionMode):
     """A mode, so that ops on other tensors, and those that make new ones, end the trace too."""
 
     def __init__(self, dtypes: set[torch.dtype]) -> None:

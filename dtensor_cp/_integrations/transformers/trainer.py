@@ -1,4 +1,4 @@
-"""Transformers' Trainer, with context groups in the place of its processes."""
+"""`parallelize_trainer`: Transformers' Trainer, with each context group as one process."""
 
 import functools
 import sys
@@ -47,15 +47,14 @@ def parallelize_trainer(trainer: _Trainer, mesh: DeviceMesh) -> _Trainer:
     _check_trainer(trainer)
     for integration in loaded_integrations():
         integration.check_trainer(trainer, mesh)
-    from dtensor_cp._integrations.transformers.training.processes import DataDimension
-    from dtensor_cp._integrations.transformers.training.speed import EvaluationSpeed
+    from dtensor_cp._integrations.transformers.accelerator import DataDimension, EvaluationSpeed
 
     changed: Any = trainer
     _parallelize_model(changed.model, mesh)
     data = DataDimension(mesh)
     changed._context_mesh, changed._groups, changed._speed = mesh, data, EvaluationSpeed()
     changed.callback_handler.callbacks.insert(0, changed._speed)
-    changed.__class__ = type(type(trainer).__name__, (_InGroups, type(trainer)), {})
+    changed.__class__ = type(type(trainer).__name__, (_GroupTrainer, type(trainer)), {})
     changed._wrap_accelerator(splits_streams=False)
     for integration in loaded_integrations():
         integration.prepare_trainer(trainer, mesh)
@@ -66,7 +65,7 @@ def _check_trainer(trainer: Any) -> None:
     module = sys.modules.get("transformers.trainer")
     if module is None or not isinstance(trainer, module.Trainer):
         raise TypeError(f"Expected a Transformers Trainer, not {type(trainer).__name__}.")
-    if isinstance(trainer, _InGroups):
+    if isinstance(trainer, _GroupTrainer):
         raise ValueError("This trainer is context-parallel already. Call parallelize_trainer once.")
     args, accelerator = trainer.args, trainer.accelerator
     if accelerator.num_processes != dist.get_world_size():
@@ -128,8 +127,8 @@ def _counting_ranks(name: str) -> Callable[..., Any]:
     return method
 
 
-class _InGroups:
-    """Comes before the trainer's own class. Its accelerator does the rest."""
+class _GroupTrainer:
+    """A mixin, put before the trainer's class, that makes it count groups instead of ranks."""
 
     accelerator: Any
     args: Any
@@ -148,7 +147,7 @@ class _InGroups:
     _save_optimizer_and_scheduler = _counting_ranks("_save_optimizer_and_scheduler")
 
     def _wrap_accelerator(self, splits_streams: bool) -> None:
-        from dtensor_cp._integrations.transformers.training.accelerator import GroupAccelerator
+        from dtensor_cp._integrations.transformers.accelerator import GroupAccelerator
 
         self.accelerator = GroupAccelerator(self.accelerator, self._groups, splits_streams)
         self.gather_function = functools.partial(

@@ -1,0 +1,153 @@
+"""Our attention in place of a model's attention function, where that is known to be plain."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dtensor_cp._core.runs import runs_of
+from dtensor_cp._decode.layer import SEQ
+from dtensor_cp._integrations.transformers.lazy import CachedTensor, LazyMask, materialize
+from dtensor_cp._integrations.transformers.recognition import as_plain_attention
+from dtensor_cp._integrations.transformers.tracing import PlainAttention
+from dtensor_cp._kernels.interface import Scores
+from dtensor_cp._ops.attention import autocasted, sharded_attention
+from dtensor_cp._tensor.sharded import Sharded, replicate
+from dtensor_cp.masks._base import Kind, Mask, Tile, Tiles
+
+
+def route_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls our attention if a stand-in shows that the call is split, and else ``original``."""
+    if len(args) == 5 - ("attention_mask" in kwargs) and isinstance(args[2], CachedTensor):
+        return _decode(original, *args, **kwargs)
+    if len(args) == 5 and isinstance(args[4], LazyMask):
+        return _attend(original, *args, **kwargs)
+    if len(args) == 4 and isinstance(kwargs.get("attention_mask"), LazyMask):
+        lazy = kwargs.pop("attention_mask")
+        return _attend(original, *args, lazy, **kwargs)
+    return original(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _attend(
+    original: Callable[..., Any],
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lazy: LazyMask,
+    **options: Any,
+) -> Any:
+    ours = any(isinstance(tensor, Sharded) for tensor in (q, k, v)) and lazy.dense is None
+    plain = as_plain_attention(original, module, (q, k, v, lazy), options) if ours else None
+    if plain is None:
+        return original(module, q, k, v, materialize(lazy), **options)
+    # Only an additive mask needs `_FullyMaskedRows`, and with sinks those rows _attend to them.
+    is_eager = lazy.dtype != torch.bool and plain.sinks is None
+    search = is_eager and lazy.fully_masked_rows is None
+    out, lse = _attention(q, k, v, lazy.mask, plain, return_lse=search)
+    if lse is not None:
+        lazy.fully_masked_rows = _FullyMaskedRows.of(replicate(lse[:, 0].isneginf()))
+    if is_eager and (rows := lazy.fully_masked_rows) is not None and rows.tiles(0, k.size(2)):
+        out = out + _attention(q, k, v, rows, plain, uniform=True)[0]
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    plain: PlainAttention,
+    return_lse: bool = False,
+    uniform: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    cap = plain.softcap
+
+    def score_mod(score: Tensor, *indices: Tensor) -> Tensor:
+        score = score if cap is None else torch.tanh(score / cap) * cap
+        return score - score.detach() if uniform else score
+
+    return sharded_attention(
+        q,
+        k,
+        v,
+        mask,
+        score_mod if uniform or cap is not None else None,
+        plain.scale,
+        dropout_p=plain.dropout_p,
+        return_lse=return_lse,
+        sinks=plain.sinks,
+        detach_lse=True,  # a checkpoint's recomputation does not ask for it
+    )
+
+
+@dataclass(frozen=True)
+class _FullyMaskedRows(Mask):
+    """The rows that the real mask hides all keys from. Here they see every key.
+
+    Eager attention hides a key by adding the lowest finite number. A padded query that sees no key
+    then averages over all of them, and with left padding the loss reads one such row.
+    """
+
+    rows: tuple[tuple[int, tuple[int, int]], ...]  # each a batch row and a run
+
+    @classmethod
+    def of(cls, flags: Tensor) -> "_FullyMaskedRows":
+        by_batch = (runs_of(row.nonzero().flatten()) for row in flags.cpu())
+        return cls(tuple((batch, run) for batch, runs in enumerate(by_batch) for run in runs))
+
+    def tiles(self, q_len: int, k_len: int) -> Tiles:
+        return Tiles(Tile(run, (0, k_len), Kind.FULL, batch=batch) for batch, run in self.rows)
+
+
+@torch.compiler.disable
+def _decode(
+    original: Callable[..., Any],
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    """Attention in a decoding step: every rank has all queries, and its own cached keys."""
+    mask = materialize(attention_mask)
+    is_ours = isinstance(k, CachedTensor) and isinstance(v, CachedTensor) and _are_pair(k, v)
+    if mask is None:  # Transformers leaves out a mask that hides nothing from one query
+        is_ours = is_ours and q.size(SEQ) == 1
+    else:
+        is_ours = is_ours and type(mask) is Tensor and mask.ndim == 4
+    is_ours = is_ours and not options.get("output_attentions")
+    plain = as_plain_attention(original, module, (q, k, v, mask), options) if is_ours else None
+    if plain is None or plain.dropout_p:
+        return original(module, q, materialize(k), materialize(v), mask, **options)
+
+    assert isinstance(k, CachedTensor)
+    start, sinks, dtype = k.start, plain.sinks, autocasted(q).dtype
+    q = replicate(q).to(k.dtype)
+    if mask is not None and mask.dtype != torch.bool and sinks is None:
+        q, mask = _unmask_empty_rows(q, mask)
+
+    def mask_at(positions: Tensor) -> Tensor | None:
+        return None if mask is None else mask.index_select(3, positions - start)
+
+    scores = Scores(plain.scale, plain.softcap)
+    out = k.layer.decode(q, start, mask_at, scores, sinks)
+    return out.to(dtype).transpose(1, 2).contiguous(), None
+
+
+def _are_pair(k: CachedTensor, v: CachedTensor) -> bool:
+    is_current = k.layer is v.layer and k.start + k.size(SEQ) == k.layer.length
+    is_untouched = k.dense is None and v.dense is None
+    return is_current and is_untouched and k.is_keys and not v.is_keys and k.dtype == v.dtype
+
+
+def _unmask_empty_rows(q: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Makes queries that see no key average over all keys, as `_FullyMaskedRows` explains."""
+    lowest = mask == torch.finfo(mask.dtype).min
+    is_empty = lowest.all(-1, keepdim=True)
+    return q.masked_fill(is_empty, 0), mask.masked_fill(lowest, -math.inf).masked_fill(is_empty, 0)

@@ -1,1 +1,0 @@
-"""What a training loop needs around the style: its batches, a switch, and Transformers' Trainer."""
