@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.profiler import record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ContextParallel, GatherWarning, attention
@@ -169,9 +170,68 @@ def heated(module, q, *args, heat, **kwargs):
     return STOCK(module, q / heat, *args, **kwargs)
 
 
+def with_einsum(module, q, k, v, mask, scaling, **_):
+    k, v = repeat_kv(k, module.num_key_value_groups), repeat_kv(v, module.num_key_value_groups)
+    scores = torch.einsum("bhqd, bhkd -> bhqk", q, k) * scaling + mask[..., : k.shape[2]]
+    return torch.einsum("bhqk,bhkd->bqhd", scores.softmax(-1), v), None
+
+
+def with_ellipses(module, q, k, v, mask, scaling, **_):
+    k, v = repeat_kv(k, module.num_key_value_groups), repeat_kv(v, module.num_key_value_groups)
+    weights = (torch.einsum("...id,...jd->...ij", q, k) * scaling + mask).softmax(-1)
+    return torch.einsum("...ij,...jd->...id", weights, v).permute(0, 2, 1, 3), None
+
+
+def in_a_range(*args, **kwargs):
+    with torch.profiler.record_function("my attention"):
+        return STOCK(*args, **kwargs)
+
+
+def in_an_imported_range(*args, **kwargs):
+    with record_function("my attention"):
+        return STOCK(*args, **kwargs)
+
+
+IN_RANGES = [in_a_range, in_an_imported_range, record_function("my attention")(STOCK)]
+
+
+@pytest.mark.parametrize("function", IN_RANGES)
+def test_a_profile_shows_the_users_range_around_our_attention(monkeypatch, function):
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "eager", function)
+    reference, ids = llama(), randint(VOCABULARY, 1, LENGTH)
+
+    def run(mesh):
+        model = parallelize_module(copy.deepcopy(reference), mesh, ContextParallel(strict=True))
+        with nullcontext() if mesh.get_local_rank() else torch.profiler.profile() as profile:
+            return profile, model(ids).logits.full_tensor()
+
+    profile, logits = on_threads(2, run)[0]
+    assert_matches(logits, reference(ids).logits)
+    ranges = [event for event in profile.events() if event.name == "my attention"]
+    assert len(ranges) == len(reference.model.layers) and all(one.cpu_children for one in ranges)
+
+
+def test_an_nvtx_range_is_allowed(monkeypatch):
+    def function(*args, **kwargs):
+        with torch.cuda.nvtx.range("my attention"):
+            return STOCK(*args, **kwargs)
+
+    monkeypatch.setattr(torch.cuda.nvtx, "range", nullcontext)
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", function)
+    model = llama()
+    assert compare(model, batch_for(model, "CausalLM", LENGTH), 2) == []
+
+
 @pytest.mark.parametrize(
     "function",
-    [attention_with(lambda x, _: x), sharper, scaled_by_layer, partial(heated, heat=0.5)],
+    [
+        attention_with(lambda x, _: x),
+        sharper,
+        scaled_by_layer,
+        partial(heated, heat=0.5),
+        with_einsum,
+        with_ellipses,
+    ],
 )
 def test_plain_attention_of_the_users_is_split_with_its_own_settings(monkeypatch, function):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", function)
@@ -245,6 +305,16 @@ NEAR_MISSES = {
     "untransposed": lambda q, k, v, m: (q @ k + m).softmax(-1) @ v,
     "rounded": lambda q, k, v, m: (q.to(torch.bfloat16).float() @ k.mT + m).softmax(-1) @ v,
     "scaled result": lambda q, k, v, m: (q @ k.mT + m).softmax(-1) @ v * 1.001,
+    "einsum, transposed": lambda q, k, v, m: (
+        (torch.einsum("bhqd,bhkd->bhkq", q, k) + m).softmax(-1) @ v
+    ),
+    "einsum, across heads": lambda q, k, v, m: (
+        (torch.einsum("bhqd,hbkd->bhqk", q, k) + m).softmax(-1) @ v
+    ),
+    "einsum, over queries": lambda q, k, v, m: torch.einsum(
+        "bhqk,bhqd->bhkd", (q @ k.mT + m).softmax(-1), v
+    ),
+    "permuted": lambda q, k, v, m: (q @ k.permute(1, 0, 3, 2) + m).softmax(-1) @ v,
     "causal too": lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m, is_causal=True),
 }
 

@@ -71,18 +71,19 @@ def _attention(
         score = score if cap is None else torch.tanh(score / cap) * cap
         return score - score.detach() if uniform else score
 
-    return sharded_attention(
-        q,
-        k,
-        v,
-        mask,
-        score_mod if uniform or cap is not None else None,
-        plain.scale,
-        dropout_p=plain.dropout_p,
-        return_lse=return_lse,
-        sinks=plain.sinks,
-        detach_lse=True,  # a checkpoint's recomputation does not ask for it
-    )
+    with plain.profiled():
+        return sharded_attention(
+            q,
+            k,
+            v,
+            mask,
+            score_mod if uniform or cap is not None else None,
+            plain.scale,
+            dropout_p=plain.dropout_p,
+            return_lse=return_lse,
+            sinks=plain.sinks,
+            detach_lse=True,  # a checkpoint's recomputation does not ask for it
+        )
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ def _decode(
         return None if mask is None else mask.index_select(3, positions - start)
 
     scores = Scores(plain.scale, plain.softcap)
-    out = k.layer.decode(q, start, mask_at, scores, sinks)
+    with plain.profiled():
+        out = k.layer.decode(q, start, mask_at, scores, sinks)
     return out.to(dtype).transpose(1, 2).contiguous(), None
 
 

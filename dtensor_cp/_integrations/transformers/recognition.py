@@ -14,16 +14,18 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from dtensor_cp._integrations.transformers.tracing import PlainAttention, trace
 
 _MISSING = object()
 # What plain attention reads from torch, from its tensors and from its module.
 _ATTRIBUTE_NAMES = """
-    attention_dropout bfloat16 cat config contiguous device dim div dropout dtype expand float
-    float32 float64 functional get head_dim is_causal logsumexp mT matmul max mul ndim nn
-    num_key_value_groups repeat_interleave reshape scaled_dot_product_attention scaling shape
-    sigmoid sinks size softmax sqrt tanh to training transpose type unsqueeze values view
+    attention_dropout autograd bfloat16 cat config contiguous cuda device dim div dropout dtype
+    einsum expand float float32 float64 functional get head_dim is_causal logsumexp mT matmul max
+    mul ndim nn num_key_value_groups nvtx permute profiler range range_pop range_push
+    record_function repeat_interleave reshape scaled_dot_product_attention scaling shape sigmoid
+    sinks size softmax sqrt tanh to training transpose type unsqueeze values view
 """
 _ATTRIBUTES = frozenset(_ATTRIBUTE_NAMES.split())
 _BUILTINS = frozenset(["float", "getattr", "hasattr", "int", "isinstance", "len"])
@@ -124,6 +126,11 @@ def _dependencies(function: Any, callers: tuple[Any, ...] = ()) -> tuple[Any, ..
     scope = function.__globals__
     if scope.get("__name__") in _TRUSTED:
         return (function,)
+    if scope.get("__name__") == "contextlib":  # a context manager that is used as a decorator
+        held = inspect.getclosurevars(function).nonlocals
+        is_range = type(held.get("self")) is record_function
+        used = _dependencies(held["func"], (*callers, function)) if is_range else None
+        return used and (function, *used)
     names = _globals_read_by(function.__code__)
     if names is None or not all(name in scope or name in _BUILTINS for name in names):
         return None
@@ -142,7 +149,7 @@ def _dependencies(function: Any, callers: tuple[Any, ...] = ()) -> tuple[Any, ..
 def _is_inert(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return value is math or value.__name__.partition(".")[0] == "torch"
-    return value is None or isinstance(value, int | float | str)
+    return value is None or value is record_function or isinstance(value, int | float | str)
 
 
 @functools.lru_cache(maxsize=1024)

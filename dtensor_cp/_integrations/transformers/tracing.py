@@ -8,7 +8,8 @@ to be seen.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -27,6 +28,15 @@ class PlainAttention(NamedTuple):
     sinks: Tensor | None = None
     dropout_p: float = 0.0
     is_masked: bool = False
+    ranges: tuple[str, ...] = ()  # the names of the profiler ranges that the function opens
+
+    @contextmanager
+    def profiled(self) -> Iterator[None]:
+        """Opens those ranges, so that a profile shows our attention under the user's names."""
+        with ExitStack() as scopes:
+            for name in self.ranges:
+                scopes.enter_context(torch.profiler.record_function(name))
+            yield
 
 
 def trace(
@@ -43,7 +53,7 @@ def trace(
         for role, x in zip(roles, tensors, strict=True)
     ]
     try:
-        with _AttentionTracer({q.dtype, v.dtype, torch.float32, torch.float64}):
+        with _AttentionTracer({q.dtype, v.dtype, torch.float32, torch.float64}) as tracer:
             out = function(module, *stand_ins, **options)[0]
     except (_Unknown, Exception):  # if the function is at fault, the real call will say so
         return None
@@ -51,8 +61,8 @@ def trace(
         return None
     batch, heads, length, _ = q.shape
     fits = out.shape == (batch, length, heads, v.size(3)) and out.dtype in (q.dtype, v.dtype)
-    sinks = out.found.sinks
-    return out.found if fits and (sinks is None or len(sinks) == heads) else None
+    found = out.found._replace(ranges=tuple(tracer.ranges))
+    return found if fits and (found.sinks is None or len(found.sinks) == heads) else None
 
 
 class Role(Enum):
@@ -111,10 +121,14 @@ class _AttentionTracer(TorchFunctionMode):
     def __init__(self, dtypes: set[torch.dtype]) -> None:
         super().__init__()
         self._dtypes = dtypes  # a cast to any other would lose digits
+        self.ranges: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _QUESTIONS:
             return func(*args, **kwargs or {})
+        if func not in _STEPS and str(func).startswith("profiler."):
+            self.ranges += [name for name in args[:1] if isinstance(name, str)]
+            return self  # in place of the range's handle, which comes back here at its end
         _require(func in _STEPS)
         result = _STEPS[func](*args, **kwargs or {})
         if type(result) is _Term and result.role not in (Role.MASK, Role.SINKS):
@@ -175,8 +189,8 @@ def _index(x: _Term, index: tuple[Any, ...]) -> _Term:
     if _is(x, Role.WEIGHTS_AND_SINKS):
         _require(index == (..., slice(-1)))
         return x.then(Role.WEIGHTS, (*x.shape[:3], x.shape[3] - 1))
-    if _is(x, Role.MASK):  # older models cut it to the keys' length
-        _require(index == (_ALL, _ALL, _ALL, slice(x.shape[3])))
+    if _is(x, Role.MASK):  # some functions cut it to the keys' length
+        _require(index in ((_ALL, _ALL, _ALL, slice(x.shape[3])), (..., slice(x.shape[3]))))
         return x
     _require(index == (_ALL, _ALL, None, _ALL, _ALL))
     return _unsqueeze(x, 2)
@@ -245,14 +259,32 @@ def _matmul(x: _Term, y: _Term) -> _Term:
     return x.then(Role.SCORES if is_first else Role.OUT, (*x.shape[:3], y.shape[3]))
 
 
+@_step(Tensor.permute, torch.permute)
+def _permute(x: _Term, *dims: Any) -> _Term:
+    _require(_sizes(dims) in ((0, 2, 1, 3), (0, 1, 3, 2)))
+    return _transpose(x, 1, 2) if _sizes(dims)[1] == 2 else _transpose(x, 2, 3)
+
+
+@_step(torch.einsum)
+def _einsum(equation: str, x: _Term, y: _Term) -> _Term:
+    equation = equation.replace(" ", "").replace("...", "01")  # the batch and the heads
+    labels = dict.fromkeys(filter(str.isalnum, equation))
+    standard = equation.translate(str.maketrans("".join(labels), "bhijk"))
+    if standard == "bhij,bhkj->bhik":
+        return _matmul(x, _transpose(y))
+    _require(standard in ("bhij,bhjk->bhik", "bhij,bhjk->bihk"))
+    product = _matmul(x, y)
+    return product if standard.endswith("bhik") else _transpose(product, 1, 2)
+
+
 @_step(Tensor.mul, torch.mul, Tensor.__mul__, Tensor.__rmul__)
 def _multiply(x: _Term, factor: Any) -> _Term:
     if _is(x, Role.OUT) and _is(factor, Role.SHARE_OF_KEYS):
         _require(x.found.sinks is None and len(factor.shape) == 4 and _have_same_scores(x, factor))
         return x.then(sinks=factor.found.sinks)
     _require(_is(x, Role.QUERIES, Role.SCORES) and isinstance(factor, int | float) and factor > 0)
-    scale, cap, sinks, _, is_masked = x.found
-    _require(sinks is None and not is_masked)
+    _require(x.found.sinks is None and not x.found.is_masked)
+    scale, cap = x.found.scale, x.found.softcap
     # Capped scores are cap · tanh(scale · qk / cap), so a factor enters both.
     return x.then(scale=scale * factor, softcap=cap and cap * factor)
 
@@ -265,8 +297,8 @@ def _divide(x: _Term, divisor: float) -> _Term:
 
 @_step(torch.tanh, Tensor.tanh)
 def _tanh(x: _Term) -> _Term:
-    _, cap, sinks, _, is_masked = x.found
-    _require(_is(x, Role.SCORES) and cap is None and sinks is None and not is_masked)
+    _require(_is(x, Role.SCORES) and x.found.softcap is None)
+    _require(x.found.sinks is None and not x.found.is_masked)
     return x.then(softcap=1.0)
 
 
