@@ -170,6 +170,11 @@ def outside_selective_checkpoint() -> AbstractContextManager[Any]:
     return _disable_current_modes() if "torch.utils.checkpoint" in modes else _NOTHING
 
 
+def has_saved_tensor_hooks() -> bool:
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     autograd: Any = torch._C._autograd

@@ -26,7 +26,8 @@ from dtensor_cp._core.seeds import derive_seed
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._core.uploads import is_capturing
 from dtensor_cp._gradients.local_work import GradKind, mark
-from dtensor_cp._tensor.context import Context
+from dtensor_cp._memory.deferred import computed
+from dtensor_cp._tensor.context import Context, MixesTokens
 from dtensor_cp._tensor.local import sum_weights
 from dtensor_cp._tensor.meta import CONTIGUOUS, dense_strides, in_memory_order
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_as, wrap
@@ -82,6 +83,8 @@ class LocalCall:
         return self._tied(result, list(parts.values()))
 
     def summed(self, result: Tensor) -> Tensor:
+        if self.context.is_token_wise:
+            raise MixesTokens
         """The sum of a result over the ranks."""
         return all_reduce(result[None][:0].sum(0) if self._is_idle else result, self.context.ranks)
 
@@ -106,7 +109,7 @@ class LocalCall:
             if isinstance(operand, DTensor) and not isinstance(operand, Sharded):
                 return operand  # on another mesh
             return self.context.all_reduce_grad(replicate(operand))
-        part = shard_as(operand, split, self.context)
+        part = computed(shard_as(operand, split, self.context, may_defer=True))
         mark(part, GradKind.LOCAL)
         if not self._is_idle:
             return part

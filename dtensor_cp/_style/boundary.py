@@ -27,10 +27,13 @@ from dtensor_cp._style.integration import (
     integrations_for,
     loaded_integrations,
 )
+from dtensor_cp._style.offloading import offloading_checkpoints
 from dtensor_cp._style.options import StyleOptions
 from dtensor_cp._style.outputs import OutputLayout, once_each
+from dtensor_cp._style.positions import shard_rotary_positions
 from dtensor_cp._style.replicas import LateBroadcast, buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
+from dtensor_cp._style.tiled_blocks import tile_blocks
 from dtensor_cp._tensor.context import LastOpCache, ModuleCall, running
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
 from dtensor_cp.placements import LoadBalancedShard
@@ -78,6 +81,7 @@ class Boundary:
         for part in module.modules():
             part._inside_context_parallel = True  # type: ignore[assignment]
         self.hook(module)
+        shard_rotary_positions(module.modules())
         self._prepare(module)
         encoder.install()  # now, since an encoder packs its input before a styled layer sees it
 
@@ -147,6 +151,12 @@ class Boundary:
             if self._late_state is not None:
                 self._late_state.broadcast(module, parts)
             bridge_tensor_parallel(module, parts)
+            embeddings = (part for part in parts if isinstance(part, nn.Embedding))
+            context.cache.vocabularies.update(part.num_embeddings for part in embeddings)
+            if self._options.tile_tokens is not None:
+                tile_blocks(parts)
+            if self._options.offload_checkpoints:
+                call.scopes.enter_context(offloading_checkpoints())
             buckets, layout = buckets_for(module, parts, context), main._split.layout
             context.call = ModuleCall(weakref.ref(module), layout, call.is_running, buckets)
             call.scopes.enter_context(running(context))

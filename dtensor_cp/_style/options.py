@@ -24,6 +24,8 @@ class StyleOptions:
     profile: Profile | None = None
     check_ranks: bool = True
     strict: bool = False
+    tile_tokens: int | None = None
+    offload_checkpoints: bool = False
 
     @cached_property
     def as_texts(self) -> dict[str, str]:

@@ -58,6 +58,10 @@ class ContextParallel(ParallelStyle):
             which the host waits for.
         strict: Raise a RuntimeError instead of a `GatherWarning` where an op, or the module's own
             ``full_tensor`` or ``redistribute``, would gather the whole sequence.
+        tile_tokens: Run each MLP and norm on at most this many of a rank's tokens at a time, and
+            recompute them in backward. A block that does not treat each token alone runs whole.
+        offload_checkpoints: Keep the inputs of the module's activation checkpoints in pinned host
+            memory until backward needs them. The copies overlap with compute.
 
     Example::
 
@@ -78,6 +82,8 @@ class ContextParallel(ParallelStyle):
         profile: GivenProfile = None,
         check_ranks: bool = True,
         strict: bool = False,
+        tile_tokens: int | None = None,
+        offload_checkpoints: bool = False,
     ) -> None:
         super().__init__()
         check_strategy(strategy)
@@ -85,6 +91,10 @@ class ContextParallel(ParallelStyle):
             raise TypeError(
                 "placement must be a ZigZagShard, a LoadBalancedShard or a Shard, not "
                 f"{placement!r}."
+            )
+        if tile_tokens is not None and (type(tile_tokens) is not int or tile_tokens < 1):
+            raise ValueError(
+                f"tile_tokens must be a number of tokens, as 8192, or None, not {tile_tokens!r}."
             )
         _check_layouts("input_layouts", input_layouts)
         _check_layouts("output_layouts", output_layouts)
@@ -98,6 +108,8 @@ class ContextParallel(ParallelStyle):
             as_profile(profile),
             check_ranks,
             strict,
+            tile_tokens,
+            offload_checkpoints,
         )
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:

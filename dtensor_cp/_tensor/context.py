@@ -38,6 +38,10 @@ class GatherWarning(UserWarning):
     """
 
 
+class MixesTokens(Exception):
+    """An op would see that it runs on a tile. See Note [Tiles of a block]."""
+
+
 @dataclass(eq=False, slots=True)
 class ModuleCall:
     """One call of a styled module. The tensors inside it have it; its outputs do not."""
@@ -77,6 +81,8 @@ class Context(_WeaklyHeld):
     strict: bool = False
     cache: OpCache = field(default_factory=OpCache)
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
+    tile_tokens: int | None = None
+    is_token_wise: bool = False  # whether any other op raises `MixesTokens`
 
     def all_reduce_grad(self, whole: Tensor) -> Tensor:
         """A replicated tensor for this rank's own work. Backward sums its partial gradients.

@@ -13,6 +13,7 @@ from dtensor_cp._core.calls import map_arguments
 from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
 from dtensor_cp._core.seeds import draw_seed, seeded
 from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._tensor.context import MixesTokens
 from dtensor_cp._tensor.gathering import run_gathered
 from dtensor_cp._tensor.local import LocalTensor, as_plain
 from dtensor_cp._tensor.meta import in_memory_order
@@ -42,6 +43,8 @@ def call_op(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             return func(*args, **kwargs)
     call = make_call(func, args, kwargs)
     route = find_route(call) or RULES[OTHER_OPS](call)
+    if call.sharded[0]._context.is_token_wise and getattr(route, "split", None) is None:
+        raise MixesTokens
     if isinstance(route, LocalOp):
         result = run_local(call.name, route)
         remember(func, args, kwargs, route, result)

@@ -33,7 +33,15 @@ class ShardMeta:
 class OpCache:
     """The metadata that a context has seen, and the routes and attention calls prepared for it."""
 
-    __slots__ = ("_metas", "attention", "has_drawn", "head_widths", "routes", "vocabularies")
+    __slots__ = (
+        "_metas",
+        "attention",
+        "has_drawn",
+        "head_widths",
+        "routes",
+        "tiles",
+        "vocabularies",
+    )
 
     def __init__(self) -> None:
         self._metas: dict[Any, ShardMeta] = {}
@@ -41,6 +49,7 @@ class OpCache:
         self.attention: dict[Any, Any] = {}  # see _ops/attention.py
         self.vocabularies: set[int] = set()  # see head.py
         self.head_widths: set[int] = set()
+        self.tiles: OpCache | None = None  # see Note [Tiles of a block]
         self.has_drawn = False  # see _ops/local_call.py
 
     def meta_of(self, shard: Tensor, split: Split, strides: Sequence[int] | None) -> ShardMeta:

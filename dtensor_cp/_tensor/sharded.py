@@ -31,7 +31,7 @@ from dtensor_cp._gradients.attach import attach
 from dtensor_cp._memory.deferred import DeferredLogits, computed
 from dtensor_cp._memory.deferred_views import values_to_send
 from dtensor_cp._tensor.aliases import Aliases
-from dtensor_cp._tensor.context import Context, inherited, note_use, ranks_of
+from dtensor_cp._tensor.context import Context, MixesTokens, inherited, note_use, ranks_of
 from dtensor_cp._tensor.deferred import DeferredTensor
 from dtensor_cp._tensor.local import leave
 from dtensor_cp._tensor.meta import CONTIGUOUS, ShardMeta
@@ -80,7 +80,9 @@ class Sharded(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # Reached only by what autograd does to gradients; it records the wrapper's op itself.
-        with torch.no_grad():
+        # But what a saved-tensor hook restores must stay a DTensor, as in `ShardedDTensor.detach`.
+        is_detach = func is _compat.aten.detach.default and type(args[0]) is ShardedDTensor
+        with torch.set_grad_enabled(is_detach and not args[0].requires_grad):
             return Sharded.__torch_function__(func, types, args, kwargs)
 
     # The commonest questions are answered without a dispatch, and most without running Python.
@@ -228,8 +230,11 @@ def shard_of(x: Sharded, may_defer: bool = False) -> Tensor:
 
     ``may_defer`` is for a caller that only runs torch's ops on it: see Note [Deferred logits].
     """
-    if type(x._shard) is DeferredLogits and not may_defer:
-        return computed(shard_of(x, may_defer=True))
+    if not may_defer:
+        if x._context.is_token_wise:
+            raise MixesTokens
+        if type(x._shard) is DeferredLogits:
+            return computed(shard_of(x, may_defer=True))
     if (aliases := x._aliases) is not None and aliases.may_be_stale:
         aliases.check_before_read()
     if not is_grad_enabled():
@@ -256,9 +261,11 @@ def shard_as(
 ) -> Tensor:
     """This rank's shard of any tensor under ``split``, or all of it for None. Differentiable."""
     tensor = adopt(tensor, context)
+    if isinstance(tensor, Sharded) and tensor._split == split:
+        return shard_of(tensor, may_defer)
+    if context.is_token_wise:
+        raise MixesTokens
     if isinstance(tensor, Sharded):
-        if tensor._split == split:
-            return shard_of(tensor, may_defer)
         shard = values_to_send(shard_of(tensor, may_defer=True))
         return reshard(shard, tensor._split, split, context.ranks)
     if isinstance(tensor, DeferredTensor) and split is not None and tensor.dense is None:

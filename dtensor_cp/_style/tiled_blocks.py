@@ -1,0 +1,103 @@
+"""Runs MLPs and norms on a rank's tokens a tile at a time: the style's ``tile_tokens``.
+
+Note [Tiles of a block]
+A tile is a short sharded sequence, to which each rank gives some of its tokens. The block runs on
+each tile under a checkpoint, so it holds one tile's activations at a time. That is right only if
+it treats each token alone. Its name merely nominates it: while it runs, any op that reads across
+tokens or depends on their positions raises `MixesTokens`, and the block then runs whole. The ops
+decide by shapes, so all ranks raise at the same one, before it communicates.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dtensor_cp import _compat
+from dtensor_cp._core.collectives import Split
+from dtensor_cp._core.layout import consecutive
+from dtensor_cp._tensor.context import Context, MixesTokens
+from dtensor_cp._tensor.meta import CONTIGUOUS, OpCache
+from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
+
+_BLOCK_CLASS = re.compile(r"(MLP|Mlp|FeedForward|FFN|GLU)(Block|Layer)?$")
+_BLOCK_NAMES = {"mlp", "ff", "ffn", "feed_forward", "feedforward"}
+
+
+def tile_blocks(parts: Iterable[nn.Module]) -> None:
+    """It runs before each call, since a library may have replaced a ``forward`` meanwhile."""
+    for parent in parts:
+        for name, part in parent.named_children():
+            kind = type(part).__name__
+            is_block = name in _BLOCK_NAMES or bool(_BLOCK_CLASS.search(kind))
+            if (is_block or kind.endswith("Norm")) and not isinstance(part.forward, _TiledForward):
+                part.forward = _TiledForward(part, part.forward, is_block)
+
+
+class _TiledForward:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], is_block: bool) -> None:
+        self.module, self.__wrapped__ = module, forward
+        self._warns = is_block  # a norm that runs whole costs little
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else None
+        size = x._context.tile_tokens if isinstance(x, Sharded) else None
+        if x is None or size is None or max(x._split.layout.sizes) <= size:
+            return self.__wrapped__(*args, **kwargs)
+        if any(
+            type(value) not in (type(None), bool, str) for value in (*args[1:], *kwargs.values())
+        ):
+            reason = "it takes more than one argument"
+        elif any(map(_compat.has_forward_hooks, _compat.modules_within(self.module)[1:])):
+            reason = "a hook on one of its layers would see only a tile"
+        else:
+            try:
+                return _in_tiles(lambda tile: self.__wrapped__(tile, *args[1:], **kwargs), x, size)
+            except MixesTokens:
+                reason = "it does not give one tensor, with each token computed from itself alone"
+        if self._warns:
+            self._warns = False
+            name = type(self.module).__name__
+            warnings.warn(f"tile_tokens leaves {name} whole: {reason}.", stacklevel=2)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def _in_tiles(block: Callable[[Tensor], Any], x: Sharded, size: int) -> Tensor:
+    (dim, layout), outer = x._split, x._context
+    count = -(-max(layout.sizes) // size)
+    # For each tile, the tokens that each rank gives.
+    shares = [[n * (i + 1) // count - n * i // count for n in layout.sizes] for i in range(count)]
+    pieces = shard_of(x).split([share[outer.ranks.rank] for share in shares], dim)
+    if outer.cache.tiles is None:
+        outer.cache.tiles = OpCache()
+    results = []
+    for share, piece in zip(shares, pieces, strict=True):
+        context = replace(outer, length=sum(share), cache=outer.cache.tiles, tile_tokens=None)
+        tile = wrap(piece.contiguous(), Split(dim, consecutive(share)), context, CONTIGUOUS)
+        results.append(_run_on(block, tile, context))
+    dim = results[0]._split.dim
+    return wrap(
+        torch.cat(list(map(shard_of, results)), dim).contiguous(),
+        Split(dim, layout),
+        outer,
+        CONTIGUOUS,
+    )
+
+
+def _run_on(block: Callable[[Tensor], Any], tile: Sharded, context: Context) -> Sharded:
+    context.is_token_wise = True
+    try:
+        result = (
+            checkpoint(block, tile, use_reentrant=False) if torch.is_grad_enabled() else block(tile)
+        )
+    finally:
+        context.is_token_wise = False
+    if not isinstance(result, Sharded) or result._split.layout != tile._split.layout:
+        raise MixesTokens
+    return result
