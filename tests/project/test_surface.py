@@ -67,7 +67,7 @@ def test_names_and_signatures():
     assert_expected_inline(
         "\n".join(python_surface()),
         """\
-dtensor_cp.ContextParallel(*, placement=None, strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False)
+dtensor_cp.ContextParallel(*, placement=None, strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False, tile_tokens=None, offload_checkpoints=False)
 dtensor_cp.ForwardCall(arguments, mesh, seq_len, document_start)
 dtensor_cp.GatherWarning
 dtensor_cp.Integration(model)
