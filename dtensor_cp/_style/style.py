@@ -32,7 +32,7 @@ class ContextParallel(ParallelStyle):
     """Splits the sequence of a module's main input over the ranks of a 1-D mesh.
 
     The module is not edited, and sees global shapes. Its other inputs, such as labels, positions
-    and masks, stay whole. By default every rank passes the same batch, and gets the single-device
+    and masks, stay plain. By default every rank passes the same batch, and gets the single-device
     loss and gradients; outputs that run along the sequence are sharded DTensors.
 
     Keyword Args:
@@ -129,7 +129,7 @@ class ContextParallel(ParallelStyle):
 def no_context_parallel(module: nn.Module) -> Iterator[None]:
     """Runs ``module`` as if `ContextParallel` had not been applied to it or to its submodules.
 
-    Inputs and outputs are plain, whole tensors, and the style starts no collective. So ranks may
+    Inputs and outputs are plain tensors, and the style starts no collective. So the ranks may
     pass different batches, or one rank may run alone. Gradients are each rank's own.
 
     If a checkpoint wraps a styled module, run backward in the block too: it calls the module again.

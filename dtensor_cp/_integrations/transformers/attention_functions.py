@@ -45,7 +45,7 @@ def _attend(
     plain = as_plain_attention(original, module, (q, k, v, lazy), options) if ours else None
     if plain is None:
         return original(module, q, k, v, materialize(lazy), **options)
-    # Only an additive mask needs `_FullyMaskedRows`, and with sinks those rows _attend to them.
+    # Only an additive mask needs `_FullyMaskedRows`, and sinks take all the weight of those rows.
     is_eager = lazy.dtype != torch.bool and plain.sinks is None
     search = is_eager and lazy.fully_masked_rows is None
     out, lse = _attention(q, k, v, lazy.mask, plain, return_lse=search)
