@@ -165,6 +165,24 @@ class Testing(Prelude):
         return MyModel()
 
 
+class Extending(Prelude):
+    class FusedRMSNorm(torch.autograd.Function):
+        """It stands for a kernel, which needs a tensor that has memory."""
+
+        @staticmethod
+        def forward(ctx, x, weight):
+            assert x.data_ptr()
+            ctx.save_for_backward(x, weight)
+            return F.rms_norm(x, weight.shape, weight)
+
+        @staticmethod
+        def backward(ctx, grad):
+            def norm(x, weight):
+                return F.rms_norm(x, weight.shape, weight)
+
+            return torch.autograd.functional.vjp(norm, ctx.saved_tensors, grad)[1]
+
+
 class Reference(Prelude):
     def finish(self, names):
         if "zigzag_attention" in names:
@@ -178,6 +196,7 @@ class Reference(Prelude):
 BY_PAGE = {
     "api.md": Reference,
     "decoding.md": Decoding,
+    "extending.md": Extending,
     "fine-tuning.md": FineTuning,
     "masks.md": Masks,
     "testing.md": Testing,

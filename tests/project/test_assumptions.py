@@ -1,4 +1,4 @@
-"""What docs/assumptions.md says of torch and Transformers, so that a new release fails here first."""
+"""What docs/internals.md says of torch and Transformers, so that a new release fails here first."""
 
 import ast
 import inspect
