@@ -114,8 +114,8 @@ MUTANTS = {
     ),
     "gradient scale: ignored labels count": (
         "_ops/losses.py",
-        "return counted.sum()",
-        "return counted.numel()",
+        "counted = target != ignore_index",
+        "counted = target == target",
         "style/test_reported_cases.py",
     ),
     "gradient scale: sinks miss that of the lse": (

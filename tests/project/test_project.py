@@ -1,8 +1,11 @@
 """What the docs promise of the package as a whole."""
 
+import ast
 import doctest
 import importlib
 import pkgutil
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -24,3 +27,10 @@ def test_the_examples_in_docstrings_run():
 @pytest.mark.parametrize("name", dtensor_cp.__all__)
 def test_each_public_name_loads_and_is_documented(name):
     assert getattr(dtensor_cp, name).__doc__
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_bytes()) for path in Path(dtensor_cp.__path__[0]).rglob("*.py"))
+    classes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    names = Counter(node.name.lstrip("_") for node in classes)
+    assert not [name for name, count in names.items() if count > 1]
