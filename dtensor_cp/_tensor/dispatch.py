@@ -105,14 +105,17 @@ def substitute(route: LocalOp, operand: Callable[[Any], Any], length: Any) -> tu
     return map_arguments(resolved, route.args, route.kwargs)
 
 
-def local_operand(operand: AlongTokens | Tensor, anchor: Sharded, op: str | None) -> Tensor:
+def local_operand(
+    operand: AlongTokens | Tensor, anchor: Sharded, op: str | None, may_defer: bool = False
+) -> Tensor:
     """What a `LocalOp` is given for an operand: this rank's tokens, or the replicated tensor.
 
     A gather is reported as that of ``op``, unless this is None.
     """
     context = anchor._context
     if isinstance(operand, AlongTokens):
-        return shard_as(operand.tensor, Split(operand.dim, anchor._split.layout), context)
+        split = Split(operand.dim, anchor._split.layout)
+        return shard_as(operand.tensor, split, context, may_defer)
     if op is not None and isinstance(operand, Sharded) and operand._split.layout.length > 1:
         context.warn_of_gather(op)
     return context.all_reduce_grad(replicate(operand))
@@ -125,7 +128,7 @@ def run_local(op: str, route: LocalOp) -> Any:
         check_writable(route.target)
     length = split and split.layout.sizes[context.ranks.rank]
     blamed = None if route.pairs_tokens else op
-    args, kwargs = substitute(route, lambda operand: local_operand(operand, anchor, blamed), length)
+    args, kwargs = substitute(route, lambda x: local_operand(x, anchor, blamed, True), length)
     if route.checks_values and anchor._shard.is_cpu and not _compat.in_backward():
         result = _failing_together(op, route, args, kwargs)
     else:
