@@ -27,6 +27,7 @@ from dtensor_cp._compile.segments import (
     has_tokens,
 )
 from dtensor_cp._core.layout import Layout
+from dtensor_cp._tensor.grids import UNSETTLED
 from dtensor_cp._tensor.local import LocalTensor, as_plain, draws_random, make_local, own_seed
 from dtensor_cp._tensor.sharded import Sharded, ShardedDTensor
 
@@ -150,5 +151,5 @@ def _node_draws(node: fx.Node) -> bool:
 
 @patches.on_first_use
 def _register_with_dynamo() -> None:
-    dynamo.trace_as_plain([Sharded, ShardedDTensor], compile_graph, _SHARD_AWARE)
+    dynamo.trace_as_plain([Sharded, ShardedDTensor, *UNSETTLED], compile_graph, _SHARD_AWARE)
     dynamo.trace_without_class(LocalTensor, on_local_tensors)

@@ -10,6 +10,7 @@ from dtensor_cp._ops import (  # noqa: F401
     custom_functions,
     encoder,
     factories,
+    first_layers,
     indexing,
     joining,
     layers,

@@ -26,6 +26,7 @@ from dtensor_cp._planning.plan import Plan, check_plan
 from dtensor_cp._planning.schedules import SPARSE, check_strategy
 from dtensor_cp._planning.ulysses import split_heads
 from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.grids import settled
 from dtensor_cp._tensor.meta import keep
 from dtensor_cp._tensor.placing import mixed_meshes
 from dtensor_cp._tensor.sharded import Sharded, adopt, replicate, shard_as, shard_of, wrap
@@ -105,7 +106,7 @@ def sharded_attention(
 
     Asking for a detached lse changes no kernel, and so no rounding and no dropout mask.
     """
-    q, k, v = adopt(q), adopt(k), adopt(v)
+    q, k, v = (adopt(settled(tensor)) for tensor in (q, k, v))
     if _compat.is_any_autocast_enabled():
         q, k, v = map(autocasted, (q, k, v))
     is_plain = score_mod is None and sinks is None and not (dropout_p or return_lse)

@@ -13,10 +13,12 @@ from dtensor_cp import _compat
 from dtensor_cp._compat import functions, patches
 from dtensor_cp._compat.experimental_dtensor import local_map_inputs
 from dtensor_cp._core.collectives import Ranks, all_reduce
+from dtensor_cp._core.trees import tensors_in
 from dtensor_cp._gradients import local_outputs
 from dtensor_cp._gradients.local_work import GradKind, mark, trail
 from dtensor_cp._ops.factories import from_local
 from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.grids import UNSETTLED, pass_on, settled
 from dtensor_cp._tensor.local import (
     LocalTensor,
     as_plain,
@@ -32,7 +34,7 @@ from dtensor_cp.placements import _is_split, _OrderedShard
 
 @patches.on_first_use
 def watch_custom_functions() -> None:
-    functions.intercept_apply((Sharded, LocalTensor), _around)
+    functions.intercept_apply((Sharded, LocalTensor, *UNSETTLED), _around)
 
 
 @_compat.skipped_by_dynamo
@@ -41,6 +43,8 @@ def _around(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> A
         return _stock_from_local(apply, *args)
     if function.__module__.startswith("dtensor_cp._"):
         return apply(*args)
+    if any(isinstance(arg, UNSETTLED) for arg in args):
+        return _on_settled(function, apply, args)
     operands = [arg for arg in args if isinstance(arg, Tensor)]
     before, trail.is_local = trail.is_local, any(isinstance(t, LocalTensor) for t in operands)
     try:
@@ -52,6 +56,16 @@ def _around(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> A
     _note_results(function, results, operands, ends_local)
     if function is not CheckpointFunction:
         _sum_local_gradients(function, results, args)
+    return result
+
+
+@_compat.never_compiled
+def _on_settled(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Tokens cannot begin inside a custom function, whose backward expects what it was given."""
+    given = [settled(arg) for arg in args]
+    is_ours = any(isinstance(arg, (Sharded, LocalTensor)) for arg in given)
+    result = _around(function, apply, given) if is_ours else apply(*given)
+    pass_on(tensors_in(result), tensors_in(args))
     return result
 
 

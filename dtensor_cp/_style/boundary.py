@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp import _compat
+from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.failures import refuse_jit_trace
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
@@ -20,6 +21,14 @@ from dtensor_cp._gradients.local_work import GradKind, mark
 from dtensor_cp._ops import encoder
 from dtensor_cp._style.agreement import check_call
 from dtensor_cp._style.calls import RunningCall, RunningCalls
+from dtensor_cp._style.grids import (
+    GridOutputs,
+    even_layout,
+    mark_grids,
+    mark_per_token_inputs,
+    start_tokens,
+    takes_grid,
+)
 from dtensor_cp._style.inputs import Inputs, shard_inputs
 from dtensor_cp._style.integration import (
     ForwardCall,
@@ -32,6 +41,7 @@ from dtensor_cp._style.outputs import OutputLayout, once_each
 from dtensor_cp._style.replicas import LateBroadcast, buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._tensor.context import LastOpCache, ModuleCall, running
+from dtensor_cp._tensor.grids import TokenStart, settled
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
 from dtensor_cp.placements import LoadBalancedShard
 
@@ -135,10 +145,18 @@ class Boundary:
             self._check(module, inputs, call)
         if self._options.use_local_output and not alone:
             inputs.values = map_tensors(once_each(partial(_scaled, scale=scale)), inputs.values)
-        main, arrival, hints = shard_inputs(
-            inputs, self._options, self._mesh, self._last, scale, call.scopes
-        )
-        context = main._context
+        is_grid = takes_grid(module, inputs, self._options)
+        if is_grid:
+            start, hints = start_tokens(inputs, self._options, self._mesh, self._last, call.is_open)
+            context, arrival = start.context, None
+            split = Split(1, even_layout(0, self._mesh.size()))  # until the tokens begin
+        else:
+            main, arrival, hints = shard_inputs(
+                inputs, self._options, self._mesh, self._last, scale, call.scopes
+            )
+            context, split = main._context, main._split
+            start = TokenStart(context, lambda _: split.layout, call.is_open)
+            start.layout(context.length)
         context.warned = self._warned
         if alone:
             inputs.values = map_tensors(once_each(replicate), inputs.values)
@@ -147,13 +165,17 @@ class Boundary:
             if self._late_state is not None:
                 self._late_state.broadcast(module, parts)
             bridge_tensor_parallel(module, parts)
-            buckets, layout = buckets_for(module, parts, context), main._split.layout
+            buckets, layout = buckets_for(module, parts, context), split.layout
             context.call = ModuleCall(weakref.ref(module), layout, call.is_running, buckets)
             call.scopes.enter_context(running(context))
             for tensor in tensors_in(inputs.values):
                 if type(tensor) is Tensor:
                     mark(tensor, GradKind.REPLICATED)  # see Note [Local work]
-        call.outputs = OutputLayout(self._options, context, main._split, arrival, scale)
+            mark_per_token_inputs(inputs, start)
+        call.outputs = outputs = OutputLayout(self._options, context, split, arrival, scale)
+        if is_grid:
+            mark_grids(inputs, start)
+            call.outputs = GridOutputs(start, outputs)
         if integrations and not alone:
             forward = ForwardCall(hints.named, self._mesh, context.length, hints.document_start())
             for integration in integrations:
@@ -178,7 +200,7 @@ class Boundary:
         if layout is None or output is None:
             return None
         if self._is_generating:
-            return map_tensors(once_each(replicate), output)
+            return map_tensors(once_each(lambda x: replicate(settled(x))), output)
         return layout.apply(output)
 
 

@@ -10,11 +10,13 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from torch import nn
 
+from dtensor_cp._style.grids import GridOutputs
 from dtensor_cp._style.outputs import OutputLayout
 
 _CALL = nn.Module.__call__.__code__
@@ -22,10 +24,19 @@ _CALL = nn.Module.__call__.__code__
 
 class RunningCall:
     def __init__(self) -> None:
-        self.outputs: OutputLayout | None = None  # None if the inputs were not sharded
+        self.outputs: OutputLayout | GridOutputs | None = (
+            None  # None if the inputs were not sharded
+        )
         self.scopes = ExitStack()  # open until the call ends
         self._thread = threading.get_ident()
         self._frame = _frame_where(lambda frame: frame.f_code is _CALL)
+        self._is_open = [True]
+        self.scopes.callback(self._is_open.clear)
+
+    @property
+    def is_open(self) -> Callable[[], bool]:
+        """Tells whether the call has yet to end, and keeps neither it nor its frame alive."""
+        return partial(bool, self._is_open)
 
     def is_running(self) -> bool:
         if self._frame is None or self._thread != threading.get_ident():
@@ -48,7 +59,7 @@ class RunningCalls:
         self._calls.append(RunningCall())
         return self._calls[-1]
 
-    def end(self) -> OutputLayout | None:
+    def end(self) -> OutputLayout | GridOutputs | None:
         self._end_interrupted()
         if not self._calls:  # an earlier hook raised, so the call never began
             return None

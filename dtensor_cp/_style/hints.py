@@ -77,9 +77,12 @@ class Hints:
         found = restarts.nonzero()
         return (int(found[0, 0]), int(found[0, 1]) + 1) if len(found) else None
 
+    @property
+    def given_masks(self) -> list[Any]:
+        return [value for _, value in self._leaves if self._is_mask(value)]
+
     def _masks(self) -> list[Any]:
-        given = [value for _, value in self._leaves if self._is_mask(value)]
-        if given:
+        if given := self.given_masks:
             return given
         layers = next(filter(None, (one.layer_masks() for one in self._integrations)), [Causal()])
         real = self._real_tokens

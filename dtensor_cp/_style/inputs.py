@@ -160,10 +160,7 @@ def shard_inputs(
     arrival = main._split if isinstance(main, Sharded) else None
     hints = Hints(inputs.by_name(), main.shape, options.seq_dim % main.ndim, inputs.integrations)
     split, context = _choose_split(main, options, mesh, hints)
-    planned = options.strategy == "auto" and hints.plan
-    context.strategy = planned.strategy if planned else options.strategy
-    context.profile = options.profile or (hints.plan.profile if hints.plan else None)
-    context.strict = options.strict
+    configure(context, options, hints)
     last.pass_on(split, context)
     inputs.drop_undeclared_plans()
     sharded = resplit(main, split, context)
@@ -177,6 +174,14 @@ def shard_inputs(
     for name, value in inputs.values.items():
         inputs.values[name] = map_tensors(lambda t, name=name: prepared(t, name == key), value)  # type: ignore[misc]
     return sharded, arrival, hints
+
+
+def configure(context: Context, options: StyleOptions, hints: Hints) -> None:
+    """Gives a call's context the settings of the style, or of the call's plan."""
+    planned = options.strategy == "auto" and hints.plan
+    context.strategy = planned.strategy if planned else options.strategy
+    context.profile = options.profile or (hints.plan.profile if hints.plan else None)
+    context.strict = options.strict
 
 
 def _is_on(tensor: Tensor, mesh: DeviceMesh) -> bool:

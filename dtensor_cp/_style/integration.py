@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dtensor_cp import _compat
@@ -29,7 +29,7 @@ class ForwardCall:
     Attributes:
         arguments: The arguments by name, with the entries of a dict under their own keys.
         mesh: The 1-D mesh of the context group.
-        seq_len: The length of the whole sequence.
+        seq_len: The length of the whole sequence, or 0 if the model has yet to make one.
         document_start: A batch row and an index at which the positions restart, if they do.
 
     Example::
@@ -97,6 +97,17 @@ class Integration:
     def main_input(self) -> str | None:
         """The name of the argument to shard, or None to let the style choose."""
         return None
+
+    def is_grid(self, name: str, tensor: Tensor) -> bool | None:
+        """Whether the main input is pixels, latents or sound, or None to let the style judge.
+
+        Such an input stays replicated until the model makes a sequence of it.
+        """
+        return None
+
+    def per_token_inputs(self) -> Sequence[str]:
+        """The arguments that may hold one number for each token, which the model then embeds."""
+        return ()
 
     def convert_input(self, argument: Any) -> Any:
         """What the model gets in place of one of its arguments."""

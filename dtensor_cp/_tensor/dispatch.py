@@ -14,6 +14,7 @@ from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
 from dtensor_cp._core.seeds import draw_seed, seeded
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._tensor.gathering import run_gathered
+from dtensor_cp._tensor.grids import UNSETTLED, settled
 from dtensor_cp._tensor.local import LocalTensor, as_plain
 from dtensor_cp._tensor.meta import in_memory_order
 from dtensor_cp._tensor.op_cache import remember, run_cached
@@ -67,6 +68,8 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
                 raise mixed_meshes(context.mesh, tensor._context.mesh)
         elif isinstance(tensor, LocalTensor):
             return make_call(func, *map_tensors(as_plain, (args, kwargs)))
+        elif isinstance(tensor, UNSETTLED):
+            return make_call(func, *map_tensors(settled, (args, kwargs)))
         elif isinstance(tensor, DTensor):
             return make_call(func, *map_tensors(lambda t: adopt(t, context), (args, kwargs)))
     return OpCall(func, args, kwargs, tensors, sharded)
