@@ -187,10 +187,10 @@ def _on_tokens(func: Any, x: PatchTensor, *args: Any, **kwargs: Any) -> Any:
     """The op's result if no token has to move for it, or None."""
     tokens, grid, dim = x._tokens, x._grid, x._tokens._split.dim
     if func is Tensor.register_hook:  # as FSDP2 does to a layer's output
-        hook, shape = args[0] if args else kwargs["hook"], x.shape
+        hook, shown = args[0] if args else kwargs["hook"], x.shape
 
         def on_gradient(grad: Tensor) -> Tensor | None:
-            changed = hook(grad.reshape(shape))
+            changed = hook(grad.reshape(shown))
             return changed if changed is None else changed.reshape(grad.shape)
 
         return tokens.register_hook(on_gradient)
