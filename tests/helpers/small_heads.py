@@ -21,7 +21,7 @@ def small_heads():
 
     with (
         mock.patch.object(recipes, "MIN_TILE_ROWS", TILE_ROWS),
-        mock.patch.multiple(head, MIN_ELEMENTS=0, MIN_VOCABULARY=0),
+        mock.patch.multiple(head, MIN_ELEMENTS=0, MIN_VOCABULARY=1),
         mock.patch.object(deferred, "in_tiles", recording),
     ):
         yield whole
