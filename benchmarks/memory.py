@@ -79,13 +79,13 @@ def logits(repeats: int) -> str:
     copy, rows = TOKENS * VOCABULARY * 4 / MIB, []
     with first_rank_of(2):
         for hidden in (64, 256):
-            model = llama(hidden, layers=1)
+            baseline, model = llama(hidden, layers=1), llama(hidden, layers=1)
             with whole:
-                before = peak(model)
+                before = peak(baseline)
             after, ratios = peak(model), []
             for _ in range(repeats):
                 with whole:
-                    seconds = step(model)
+                    seconds = step(baseline)
                 ratios.append(step(model) / seconds)
             rows.append([hidden, before / copy, after / copy, median(ratios)])
     headers = ["hidden size", "whole logits, copies", "in tiles, copies", "time in tiles / whole"]
