@@ -5,6 +5,9 @@ Bend the blocks into a ring, and slide an arc with one group's share of the bloc
 arc's work averages that share of all the work, so somewhere it equals it. Two cuts therefore
 balance tokens and work at once, for any mask. The slack in both leaves many arcs to choose from,
 and the one that moves the fewest keys wins. For a causal mask it is the middle, as in zigzag.
+
+The blocks need not lie on the ring in their own order. For a video they are also tried by height,
+which moves fewer keys when the frames are few and large.
 """
 
 from bisect import bisect_left, bisect_right
@@ -34,6 +37,7 @@ class Demand:
     work: list[int]  # for each block
     reads: list[list[int]]  # for each mask and block: the blocks that it reads
     layers: list[int]  # for each mask: how many layers use it
+    coordinates: Sequence[list[int]]  # for each further axis and block: where it lies
 
 
 class Quota(NamedTuple):
@@ -57,6 +61,15 @@ Parts = tuple[list[int], list[int]]
 
 def divide(demand: Demand, blocks: list[int], quotas: tuple[Quota, Quota]) -> tuple[Cost, Parts]:
     """The cheapest division of ``blocks``, which ascend and fit into the quotas."""
+    orders = [blocks, *(sorted(blocks, key=axis.__getitem__) for axis in demand.coordinates)]
+    found = (_divide_in_order(demand, order, quotas) for order in orders)
+    cost, (first, second) = min(found, key=lambda division: division[0])
+    return cost, (sorted(first), sorted(second))
+
+
+def _divide_in_order(
+    demand: Demand, blocks: list[int], quotas: tuple[Quota, Quota]
+) -> tuple[Cost, Parts]:
     ring = _Ring(demand, blocks)
     first, second = quotas
     cost, start, stop = ring.best_arc(first, second)
@@ -171,9 +184,11 @@ class _Unions:
         return self._around[pivot]
 
 
-def demand_of(work: list[int], tiled: TiledLayers, block_size: int) -> Demand:
+def demand_of(
+    work: list[int], tiled: TiledLayers, block_size: int, coordinates: Sequence[list[int]] = ()
+) -> Demand:
     reads = [_blocks_read(tiles, len(work), block_size) for tiles, _ in tiled]
-    return Demand(work, reads, [times for _, times in tiled])
+    return Demand(work, reads, [times for _, times in tiled], coordinates)
 
 
 def _blocks_read(tiles: Iterable[Tile], blocks: int, size: int) -> list[int]:

@@ -49,7 +49,10 @@ def _balanced_table(layers: Layers, length: int, world_size: int) -> tuple[Table
     block_size = _block_size(length, world_size)
     work = work_of_blocks(layers, length, block_size)
     tiled = [(mask.tiles(length, length), times) for mask, times in layers]
-    parts = _Planner(work, length, block_size, world_size).assigned(work, tiled, world_size)
+    middles = range(block_size // 2, len(work) * block_size, block_size)
+    found = {tuple(axis): axis for mask, _ in layers for axis in mask.coordinates(middles)}
+    planner = _Planner(work, length, block_size, world_size)
+    parts = planner.assigned(work, tiled, list(found.values()), world_size)
     return tuple(sorted(map(tuple, parts), key=lambda part: (not part, part))), block_size
 
 
@@ -81,10 +84,12 @@ class _Planner:
     def _quotas(self, ranks: int) -> tuple[Quota, Quota]:
         return self._quota(ranks // 2), self._quota(ranks - ranks // 2)
 
-    def assigned(self, work: list[int], tiled: TiledLayers, ranks: int) -> list[list[int]]:
-        """The blocks of each of ``ranks``, given each block's work."""
+    def assigned(
+        self, work: list[int], tiled: TiledLayers, coordinates: list[list[int]], ranks: int
+    ) -> list[list[int]]:
+        """The blocks of each of ``ranks``, given each block's work and place on further axes."""
         if len(work) <= _MAX_BLOCKS_AT_ONCE or ranks == 1:
-            demand = demand_of(work, tiled, self._block_size)
+            demand = demand_of(work, tiled, self._block_size, coordinates)
             parts = self._halved(demand, list(range(len(work))), ranks)
             self._improve(demand, parts)
             return parts
@@ -92,7 +97,8 @@ class _Planner:
         for half, quota in zip(self._halved_in_bundles(work, tiled, quotas), quotas, strict=True):
             own = Ascending(joined((block * size, (block + 1) * size) for block in half))
             inside = [(clip(tiles, own, own), times) for tiles, times in tiled]
-            found = self.assigned([work[block] for block in half], inside, quota.ranks)
+            own_work, *axes = ([values[block] for block in half] for values in (work, *coordinates))
+            found = self.assigned(own_work, inside, axes, quota.ranks)
             parts += ([half[i] for i in part] for part in found)
         return parts
 

@@ -4,13 +4,14 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
+from dtensor_cp._core.caching import sized_cache
 from dtensor_cp._core.runs import CPU
 from dtensor_cp.masks._bands import ALL, Shape
 from dtensor_cp.masks._base import Kind, Mask, Tile
@@ -116,6 +117,8 @@ def _pairs_above(mask: Mask, length: int, rows: Sequence[int], exact: bool) -> l
     shapes = mask.shapes(length, length) if isinstance(mask, Builtin) else None
     if shapes is not None and all(map(_is_closed_form, shapes)):
         return _summed((ramp for shape in shapes for ramp in _shape_ramps(shape)), rows)
+    if shapes is not None and exact and (counted := _counted_above(mask, length)) is not None:
+        return counted[torch.tensor(rows, dtype=torch.int64, device=CPU)].tolist()
     tiles = mask.tiles(length, length)
     totals = _summed(_tile_ramps(tiles, mask.batch_size or 1), rows)
     if not (partial := [tile for tile in tiles if exact and tile.kind is Kind.PARTIAL]):
@@ -129,6 +132,30 @@ def _pairs_above(mask: Mask, length: int, rows: Sequence[int], exact: bool) -> l
 
 def _is_closed_form(shape: Shape) -> bool:
     return all(span.level == ALL for band in shape for span in band.spans)
+
+
+@sized_cache(16, lambda above: 0 if above is None else above.nbytes)
+def _counted_above(mask: Builtin, length: int) -> Tensor | None:
+    """The pairs above each row, with none evaluated, if the mask's irregular part can count them.
+
+    Where only one part of a mask is irregular, a span that shows some keys shows that part's.
+    """
+    irregular = {
+        leaf for leaf in mask.leaves if not all(map(_is_closed_form, leaf.shapes(length, length)))
+    }
+    if len(irregular) != 1:
+        return None
+    leaf, pairs = irregular.pop(), torch.zeros(length + 1, dtype=torch.int64, device=CPU)
+    for top, bottom, spans in chain.from_iterable(mask.shapes(length, length)):
+        rows = torch.arange(top, bottom, device=CPU)[:, None]
+        for level in {span.level for span in spans}:
+            edges = [edge for span in spans if span.level == level for edge in span[:2]]
+            keys, slopes = torch.tensor(edges, device=CPU).T
+            keys = keys + slopes * rows if slopes.any() else keys[None]
+            if (below := keys if level == ALL else leaf.count_below(rows, keys)) is None:
+                return None
+            pairs[1:][top:bottom] += (below[:, 1::2] - below[:, ::2]).sum(1)
+    return pairs.cumsum_(0)
 
 
 def _shape_ramps(shape: Shape) -> Iterator[_Ramp]:

@@ -8,8 +8,11 @@ Example:
     documents([3, 5]) & sliding_window(2)
 """
 
+from dtensor_cp.masks._block_causal import block_causal as block_causal
 from dtensor_cp.masks._causal import causal as causal
 from dtensor_cp.masks._documents import documents as documents
+from dtensor_cp.masks._neighborhood import neighborhood as neighborhood
+from dtensor_cp.masks._neighborhood import sliding_tile as sliding_tile
 from dtensor_cp.masks._prefix import prefix_lm as prefix_lm
 from dtensor_cp.masks._window import sliding_window as sliding_window
 

@@ -96,6 +96,13 @@ class Mask(ABC):
         """What `piece` adds to the scores, pair by pair."""
         return None
 
+    def coordinates(self, positions: range) -> list[list[int]]:
+        """Where these tokens lie along each further axis, such as a video's height, if any.
+
+        The planner may divide the tokens along those, and not only in their order.
+        """
+        return []
+
     @property
     def batch_size(self) -> int | None:
         """The number of batch rows that the mask is for, if its tiles may differ among them."""

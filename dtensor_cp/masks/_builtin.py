@@ -40,6 +40,18 @@ class Builtin(Mask):
     def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         """The same pairs as a flex ``mask_mod``: True where the query sees the key."""
 
+    def count_below(self, rows: Tensor, keys: Tensor) -> Tensor | None:
+        """How many keys before ``keys`` each of ``rows`` sees, plus any constant for the row.
+
+        It is asked only at the edges of a span that shows some keys. None means: evaluate them.
+        """
+        return None
+
+    @property
+    def leaves(self) -> tuple[Builtin, ...]:
+        """The masks that ``&`` and ``|`` have joined into this one."""
+        return (self,)
+
     def shapes(self, q_len: int, k_len: int) -> tuple[Shape, ...]:
         """The shape of each batch row, or one for all, within the keys. Callers share them."""
         return _shapes(self, q_len, k_len)
@@ -94,6 +106,9 @@ def _with_tensors(value: Any, device: torch.device) -> Any:
     """A copy with tensors for its numbers, so that compiled code serves any window or prefix."""
     if type(value) is int:
         return torch.full((), value, device=device)
+    if isinstance(value, tuple):
+        items = [_with_tensors(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, Builtin):
         value = copy.copy(value)
         vars(value).update({name: _with_tensors(x, device) for name, x in vars(value).items()})
@@ -122,6 +137,13 @@ class _Pair(Builtin):
     @property
     def batch_size(self) -> int | None:
         return self.second.batch_size if self.first.batch_size is None else self.first.batch_size
+
+    @property
+    def leaves(self) -> tuple[Builtin, ...]:
+        return self.first.leaves + self.second.leaves
+
+    def coordinates(self, positions: range) -> list[list[int]]:
+        return self.first.coordinates(positions) + self.second.coordinates(positions)
 
     def _shapes(self, *arguments: int) -> tuple[Shape, Shape]:
         return self.first.shape(*arguments), self.second.shape(*arguments)

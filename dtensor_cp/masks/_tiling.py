@@ -44,7 +44,7 @@ def _strips(band: Band) -> Iterable[Run]:
     widths = [
         max(span.stop.at(row) - span.start.at(row) for row in (top, bottom - 1))
         for span in spans
-        if span.start.slope or span.level == SOME
+        if span.start.slope or (span.level == SOME and span.stop.slope)
     ]
     if not widths:
         return [(top, bottom)]

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import reduce
 
 import torch
 from hypothesis import strategies as st
@@ -52,6 +53,40 @@ def documents(lengths, causal=True):
     rows = lengths if isinstance(lengths[0], list) else [lengths]
     dense = torch.stack([torch.block_diag(*map(_ones, row)) for row in rows])
     return Case(masks.documents(lengths, causal), dense.tril() if causal else dense)
+
+
+def block_causal(n, size, window=None, prefix=0):
+    dense = torch.zeros(n, n, dtype=torch.bool)
+    dense[:, :prefix] = True
+    for start in range(prefix, n, size):
+        first = prefix if window is None else max(start - (window - 1) * size, prefix)
+        dense[start : start + size, first : start + size] = True
+    return Case(masks.block_causal(size, window=window, prefix=prefix), dense)
+
+
+def _along_an_axis(size, window, tile):
+    """Each tile's window: of all that fit among the tiles, the one most nearly centred on it."""
+    tiles, dense = -(-size // tile), torch.zeros(size, size, dtype=torch.bool)
+    width = min(window // tile, tiles)
+    for own in range(tiles):
+        first = min(range(tiles - width + 1), key=lambda first: abs(first + width // 2 - own))
+        dense[own * tile : (own + 1) * tile, first * tile : (first + width) * tile] = True
+    return dense
+
+
+def neighborhood(grid, window, tile=None, tile_order=False, prefix=0, suffix=0):
+    others = {"prefix": prefix, "suffix": suffix}
+    if tile is None:
+        mask, tile = masks.neighborhood(grid, window, **others), [1] * len(grid)
+    else:
+        mask = masks.sliding_tile(grid, window, tile, tile_order=tile_order, **others)
+    inside = reduce(torch.kron, map(_along_an_axis, grid, window, tile))
+    if tile_order:
+        sizes = [n for size, side in zip(grid, tile, strict=True) for n in (size // side, side)]
+        dims = range(len(sizes))
+        order = torch.arange(len(inside)).view(sizes).permute(*dims[::2], *dims[1::2]).flatten()
+        inside = inside[order][:, order]
+    return Case(mask, torch.nn.functional.pad(inside, (prefix, suffix) * 2, value=True))
 
 
 def padding(flags):

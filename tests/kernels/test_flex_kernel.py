@@ -80,6 +80,17 @@ def test_a_new_packing_length_or_placement_compiles_nothing(make, options):
 
 @pytest.mark.slow
 @runs_kernels
+def test_a_video_of_another_size_compiles_nothing():
+    with compiled_flex() as counter:
+        for grid, window, prefix in [((4, 7, 9), (3, 3, 5), 4), ((3, 10, 5), (1, 4, 3), 0)]:
+            case = cases.neighborhood(grid, window, prefix=prefix)
+            case &= cases.block_causal(case.dense.size(1), grid[1] * grid[2], 2, prefix)
+            check(case, 2, "sparse", "zigzag", heads=(2, 1), sizes=(16, 16))
+            assert counter.frame_count == 2
+
+
+@pytest.mark.slow
+@runs_kernels
 def test_a_custom_function_keeps_its_backward_and_compiles_once():
     case = packed([100, 60])
 
