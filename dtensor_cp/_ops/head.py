@@ -57,7 +57,7 @@ def _is_head(input: Sharded, width: int, features: int) -> bool:
     # The copy of the weight, and its gradient, must take less than the logits would.
     if rows < max(2 * recipes.MIN_TILE_ROWS, features // 2) or rows * width < MIN_ELEMENTS:
         return False
-    if known := [size for size in input._context.cache.vocabularies if size >= MIN_VOCABULARY]:
+    if (vocabulary := input._context.cache.vocabulary) >= MIN_VOCABULARY:
         # One of the two may be padded, or have some special tokens more.
-        return any(abs(width - size) <= size // 64 for size in known)
+        return abs(width - vocabulary) <= vocabulary // 64
     return width >= _SURELY_WIDE and width > _SURELY_WIDER * features

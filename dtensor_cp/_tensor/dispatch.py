@@ -13,7 +13,9 @@ from dtensor_cp._core.calls import map_arguments
 from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
 from dtensor_cp._core.seeds import draw_seed, seeded
 from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._tensor.context import MixesTokens
 from dtensor_cp._tensor.gathering import run_gathered
+from dtensor_cp._tensor.grids import UNSETTLED, settled
 from dtensor_cp._tensor.local import LocalTensor, as_plain
 from dtensor_cp._tensor.meta import in_memory_order
 from dtensor_cp._tensor.op_cache import remember, run_cached
@@ -42,6 +44,8 @@ def call_op(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             return func(*args, **kwargs)
     call = make_call(func, args, kwargs)
     route = find_route(call) or RULES[OTHER_OPS](call)
+    if call.sharded[0]._context.is_token_wise and getattr(route, "split", None) is None:
+        raise MixesTokens
     if isinstance(route, LocalOp):
         result = run_local(call.name, route)
         remember(func, args, kwargs, route, result)
@@ -67,6 +71,8 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
                 raise mixed_meshes(context.mesh, tensor._context.mesh)
         elif isinstance(tensor, LocalTensor):
             return make_call(func, *map_tensors(as_plain, (args, kwargs)))
+        elif isinstance(tensor, UNSETTLED):
+            return make_call(func, *map_tensors(settled, (args, kwargs)))
         elif isinstance(tensor, DTensor):
             return make_call(func, *map_tensors(lambda t: adopt(t, context), (args, kwargs)))
     return OpCall(func, args, kwargs, tensors, sharded)
