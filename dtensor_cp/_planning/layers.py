@@ -117,7 +117,8 @@ def _pairs_above(mask: Mask, length: int, rows: Sequence[int], exact: bool) -> l
     shapes = mask.shapes(length, length) if isinstance(mask, Builtin) else None
     if shapes is not None and all(map(_is_closed_form, shapes)):
         return _summed((ramp for shape in shapes for ramp in _shape_ramps(shape)), rows)
-    if shapes is not None and exact and (counted := _counted_above(mask, length)) is not None:
+    counted = _counted_above(mask, length) if exact and isinstance(mask, Builtin) else None
+    if counted is not None:
         return counted[torch.tensor(rows, dtype=torch.int64, device=CPU)].tolist()
     tiles = mask.tiles(length, length)
     totals = _summed(_tile_ramps(tiles, mask.batch_size or 1), rows)

@@ -40,7 +40,7 @@ class _Axis(NamedTuple):
         """Whether every index sees all others."""
         return self.window * self.tile >= self.size
 
-    def index(self, position: Any) -> Any:
+    def index_of(self, position: Any) -> Any:
         return position // self.step % self.size
 
     def seen(self, index: int) -> Run:
@@ -52,7 +52,9 @@ class _Axis(NamedTuple):
     def seen_by(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """`seen`, for the tokens at these positions."""
         last = (self.size - 1) // self.tile + 1 - self.window
-        first = (self.index(position) // self.tile - self.window // 2).clamp(min=0).clamp(max=last)
+        first = (
+            (self.index_of(position) // self.tile - self.window // 2).clamp(min=0).clamp(max=last)
+        )
         return first * self.tile, ((first + self.window) * self.tile).clamp(max=self.size)
 
 
@@ -128,9 +130,12 @@ class Neighborhood(Builtin):
         return strip + (axis.window - 1) * axis.tile < axis.size
 
     def __call__(self, batch: Tensor, head: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        near = []
+        near: list[Tensor] = []
         for axis in self.axes:
-            (start, stop), key = axis.seen_by(q_idx - self.prefix), axis.index(kv_idx - self.prefix)
+            (start, stop), key = (
+                axis.seen_by(q_idx - self.prefix),
+                axis.index_of(kv_idx - self.prefix),
+            )
             near += key >= start, key < stop
         seen = near[0]
         for other in near[1:]:
@@ -146,7 +151,7 @@ class Neighborhood(Builtin):
         volume, below = torch.ones_like(rows), torch.zeros_like(keys)
         for depth, axis in reversed(list(enumerate(self.axes))):
             start, stop = axis.seen_by(rows)
-            index = axis.index(keys) if depth else keys // axis.step  # which may be the end
+            index = axis.index_of(keys) if depth else keys // axis.step  # which may be the end
             is_inside = (index >= start) & (index < stop)
             below = (index.clamp(start, stop) - start) * volume + is_inside * below
             volume = volume * (stop - start)
@@ -155,7 +160,7 @@ class Neighborhood(Builtin):
     def coordinates(self, positions: range) -> list[list[int]]:
         # An axis that a step of the positions would mostly leap over tells nothing.
         axes = [axis for axis in self.axes[1:] if axis.size * axis.step >= 2 * positions.step]
-        return [[axis.index(position - self.prefix) for position in positions] for axis in axes]
+        return [[axis.index_of(position - self.prefix) for position in positions] for axis in axes]
 
     def __repr__(self) -> str:
         return self.call
