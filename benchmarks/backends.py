@@ -8,7 +8,6 @@ glue. For a new packing, one rank of 8 runs 32 layers of 131,072 tokens; its mes
 
 import argparse
 import time
-from functools import partial
 from statistics import median
 from unittest import mock
 
@@ -22,19 +21,20 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from dtensor_cp import ContextParallel, attention, masks
 from dtensor_cp._attention import work
-from dtensor_cp._cli.bench.case import Case
+from dtensor_cp._cli.bench.case import AttentionCase
+from dtensor_cp._cli.bench.ideal import ours_alone
 from dtensor_cp._cli.bench.settings import CaseText
-from dtensor_cp._cli.bench.timing import Step
+from dtensor_cp._cli.bench.timing import TimedStep
 from dtensor_cp._kernels import registry
 
 GPU, TOKENS, LAYERS, RANKS, STEPS = torch.device("cuda", 0), 2**14, 32, 8, 6
 NAMES = "cudnn", "flash", "flex"
 
 
-def milliseconds(case: Case, name: str) -> float | None:
+def milliseconds(case: AttentionCase, name: str) -> float | None:
     """None if the backend declines."""
     own = [backend for backend in registry.BACKENDS if backend.name == name]
-    step = Step([(partial(attention, mask=case.mask), case.tensors)], GPU)
+    step = TimedStep(ours_alone(case), case.tensors)
     work._work.cache_clear()
     with mock.patch.object(registry, "BACKENDS", own):
         try:
@@ -49,7 +49,9 @@ def compare_backends(head_dim: int) -> None:
     texts = {f"documents of {n:,}": f"documents:{lengths}" for n, lengths in drawn.items()}
     rows = []
     for title in ("causal", "packed", *texts, "window:4096", "window:1024"):
-        case = Case(CaseText(texts.get(title, title), TOKENS, 1, 32, 8, head_dim, "bfloat16"), GPU)
+        case = AttentionCase(
+            CaseText(texts.get(title, title), TOKENS, 1, 32, 8, head_dim, "bfloat16"), GPU
+        )
         times = [milliseconds(case, name) for name in NAMES]
         rows.append([title, *times, case.flops / min(filter(None, times)) / 1e9])
     headers = ["mask", *(f"{name}, ms" for name in NAMES), "best, TFLOP/s"]

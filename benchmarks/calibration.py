@@ -27,9 +27,9 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, Profile, attention, distribute_tensor, masks, plan
-from dtensor_cp._cli.bench.settings import PACKED
 from dtensor_cp._cli.launcher import launch
 from dtensor_cp._cli.main import main
+from dtensor_cp._cli.mask_syntax import PACKED
 from dtensor_cp.replay import calibrate
 from dtensor_cp.replay._calibration import kernel
 from dtensor_cp.testing._launch.job import Job

@@ -23,8 +23,8 @@ from tabulate import tabulate
 from torch.distributed.tensor import Shard
 
 from dtensor_cp import Profile, attention, distribute_tensor, masks, plan
-from dtensor_cp._cli.bench.settings import PACKED
 from dtensor_cp._cli.launcher import launch
+from dtensor_cp._cli.mask_syntax import PACKED
 from dtensor_cp._planning.schedules import STRATEGIES
 from dtensor_cp.replay import calibrate
 from dtensor_cp.testing._launch.job import Job

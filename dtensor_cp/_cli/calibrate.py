@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING
 
 from dtensor_cp._cli import flags, outputs
-from dtensor_cp._cli.errors import UserError
+from dtensor_cp._cli.flags import UserError
 from dtensor_cp._cli.launcher import launch, phases, torchrun_job
 from dtensor_cp._core.files import shown
 

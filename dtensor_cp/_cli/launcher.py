@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dtensor_cp._cli.errors import UserError
-from dtensor_cp._cli.quiet import stdout_to_stderr
+from dtensor_cp._cli.errors import DEFAULT_NPROC
+from dtensor_cp._cli.flags import UserError
+from dtensor_cp._cli.outputs import stdout_to_stderr
 from dtensor_cp.testing._launch.errors import RankError, failure
 from dtensor_cp.testing._launch.local import LocalRanks
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from dtensor_cp.testing._launch.job import Job
 
 T = TypeVar("T")
-
-DEFAULT_NPROC = 2
 
 
 def launch(

@@ -8,14 +8,15 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from dtensor_cp._cli import calibrate, plan, replay, trace
 from dtensor_cp._cli.bench import command as bench
 from dtensor_cp._cli.demo import command as demo
-from dtensor_cp._cli.errors import RankError, UserError
-from dtensor_cp._cli.quiet import ignore_missing_numpy
+from dtensor_cp._cli.flags import UserError
+from dtensor_cp.testing import RankError
 
 COMMANDS = {
     "demo": demo,
@@ -27,41 +28,35 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
+    def __init__(self, examples: Sequence[str], **options: Any) -> None:
+        super().__init__(
+            epilog="\n  ".join(["examples:", *examples]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # each would be a promise that the next new flag could break
+            **options,
+        )
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    # No abbreviations: each would be a promise that the next new flag could break.
-    parser = _Parser(
+    parser = _CommandParser(
         prog="dtensor-cp",
         description="Context parallelism on PyTorch's DTensor.",
-        epilog=_examples([command.EXAMPLES[0] for command in COMMANDS.values()]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        examples=[command.EXAMPLES[0] for command in COMMANDS.values()],
     )
     parsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
-        command.add_flags(
-            parsers.add_parser(
-                name,
-                help=command.SUMMARY,
-                description=command.SUMMARY,
-                epilog=_examples(command.EXAMPLES),
-                formatter_class=argparse.RawDescriptionHelpFormatter,
-                allow_abbrev=False,
-            )
-        )
+        text = {"help": command.SUMMARY, "description": command.SUMMARY}
+        command.add_flags(parsers.add_parser(name, examples=command.EXAMPLES, **text))
     return parser
 
 
-def _examples(lines: Sequence[str]) -> str:
-    return "\n  ".join(["examples:", *lines])
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    ignore_missing_numpy()
+    # Torch warns of this as it loads, though neither of us needs numpy.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy: No module named")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not cost the result
     try:

@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING
 
-from dtensor_cp._cli.errors import UserError
+from dtensor_cp._cli.flags import UserError
 
 if TYPE_CHECKING:
     from dtensor_cp.masks._builtin import Builtin
@@ -16,12 +16,13 @@ FORMS = {
     "documents": "documents:N,N,...",
     "bidirectional": "bidirectional:N,N,...",
 }
+PACKED = (2900, 310, 1450, 95, 780, 1210, 400, 1047)  # a typical mix of documents' lengths
 _MAX_TOKENS = 200  # far below what would exhaust the stack
 _MAX_NUMBER = 2**30
 
 
 class ParsedMask:
-    """``&`` binds more tightly than ``|``, as in Python."""
+    """A mask and the text that it came from. ``&`` binds more tightly than ``|``, as in Python."""
 
     def __init__(self, text: str) -> None:
         self.text = text

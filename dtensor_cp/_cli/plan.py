@@ -3,9 +3,9 @@
 import argparse
 from dataclasses import replace
 
-from dtensor_cp._cli import figures, flags, step_flags, step_report
+from dtensor_cp._cli import flags, outputs, step_flags, step_report
+from dtensor_cp._cli.flags import bad_input
 from dtensor_cp._cli.mask_syntax import ParsedMask
-from dtensor_cp._cli.plan_report import Report
 
 SUMMARY = "show each rank's work, tokens and traffic for a mask; predict a step's time and memory"
 EXAMPLES = [
@@ -21,11 +21,10 @@ _MOST_LISTED = 16  # more ranks would bury a prediction
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     step_flags.add_sequence(parser)
-    parser.add_argument(
+    flags.add_count(
+        parser,
         "--kv-bytes",
-        type=flags.at_least(1),
-        metavar="N",
-        help="bytes of K and V at one position, over the whole batch "
+        "bytes of K and V at one position, over the whole batch "
         f"(default: the model's, or {_KV_BYTES}, for 8 heads of 128 in bf16)",
     )
     parser.add_argument(
@@ -40,12 +39,11 @@ def run(args: argparse.Namespace) -> int:
     from torch.distributed.tensor import Shard
 
     from dtensor_cp import LoadBalancedShard, ZigZagShard, plan
-    from dtensor_cp._cli import plan_backends, plan_plot
+    from dtensor_cp._cli.plan_report import PlanReport, backends_of, backends_text, draw
 
-    if args.plot is not None:
-        figures.check(args.plot)
+    outputs.check_plot(args.plot)
     setup, kv_bytes = None, _KV_BYTES
-    with step_flags.bad_input():
+    with bad_input():
         if step_flags.is_step_given(args):
             setup, parsed = step_flags.setup_of(args)
             model, prediction = setup.model, step_report.prediction(setup)
@@ -57,20 +55,18 @@ def run(args: argparse.Namespace) -> int:
     placements = {"contiguous": Shard(1), "zigzag": ZigZagShard(1), "balanced": balanced}
     plans = {name: plan(*problem, placement=one) for name, one in placements.items()}
     chosen = "zigzag" if isinstance(plan(*problem).placement, ZigZagShard) else "balanced"
-    report = Report([one.text for one in parsed], args.kv_bytes or kv_bytes, plans, chosen)
+    report = PlanReport([one.text for one in parsed], args.kv_bytes or kv_bytes, plans, chosen)
     if args.plot is not None:
-        plan_plot.draw(report, args.plot)
+        draw(report, args.plot)
     if setup is None:
-        backends = plan_backends.backends_of(
-            replace(plans[chosen], strategy="sparse"), torch.bfloat16
-        )
+        backends = backends_of(replace(plans[chosen], strategy="sparse"), torch.bfloat16)
     else:
-        backends = plan_backends.backends_of(setup.plan, setup.dtype)
+        backends = backends_of(setup.plan, setup.dtype)
     if args.json:
         print(report.as_json(backends=backends, **({"prediction": prediction} if setup else {})))
         return 0
     parts = [report.as_text(by_rank=setup is None or args.ranks <= _MOST_LISTED)]
-    parts.append(plan_backends.as_text(backends))
+    parts.append(backends_text(backends))
     parts += [step_report.prediction_text(setup, prediction)] if setup else []
     print("\n\n".join(filter(None, parts)))
     return 0

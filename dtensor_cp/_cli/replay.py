@@ -2,17 +2,17 @@
 
 import argparse
 import json
-import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-from dtensor_cp._cli import calibrate, figures, flags, outputs
-from dtensor_cp._cli.errors import RankError, UserError
-from dtensor_cp._cli.launcher import DEFAULT_NPROC, launch, progress_bar, torchrun_job
+from dtensor_cp._cli import calibrate, flags, outputs
+from dtensor_cp._cli.flags import DEFAULT_NPROC, UserError, bad_input
+from dtensor_cp._cli.launcher import launch, progress_bar, torchrun_job
 from dtensor_cp.replay import Result, Workload
 from dtensor_cp.replay._plan import ReplayPlan, check_usable, default_sizes
 from dtensor_cp.replay._steps import COMPUTE_MODES, ReplayOptions
 from dtensor_cp.replay._topology import Topology
+from dtensor_cp.testing import RankError
 
 if TYPE_CHECKING:
     from dtensor_cp._planning.profile import Profile
@@ -50,12 +50,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help="a workload, or one for each pipeline stage")
     for name, (kind, default, aliases) in _SIZES.items():
         text = f"the {kind}-parallel size, also --{aliases[0]} (default: {default})"
-        add(f"--{name}", type=flags.at_least(1), metavar="N", help=text)
+        flags.add_count(parser, f"--{name}", text)
         spellings = [f"--{one}" for alias in aliases for one in (alias, alias.replace("_", "-"))]
         add(*spellings, dest=name, type=flags.at_least(1), help=argparse.SUPPRESS)
     flags.add_nproc(parser, f"the fewest that fit the sizes, and at least {DEFAULT_NPROC}")
     add("--scale", type=float, default=1.0, metavar="F", help="multiply message sizes by F")
-    add("--iterations", type=flags.at_least(1), metavar="N", help="stop after N iterations")
+    flags.add_count(parser, "--iterations", "stop after N iterations")
     add(
         "--compute",
         choices=COMPUTE_MODES,
@@ -79,18 +79,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     rank, ranks = torchrun_job() or (0, None)
     paths = {name: path for name in _OUTPUTS if (path := getattr(args, name)) is not None}
-    try:
+    with bad_input():
         if rank == 0:
             _check_outputs(paths, args)
         plan = _plan(args, ranks)
         if args.save_profile is not None:
             check_usable(plan)
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename!r}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UserError(str(error)) from None
     if plan.warning and rank == 0:
-        print(f"dtensor-cp: warning: {plan.warning}", file=sys.stderr)
+        outputs.warn(plan.warning)
     done: tuple[Result, Profile | None] | None
     if args.dry_run:
         done = (Result(plan, None), None) if rank == 0 else None
@@ -136,25 +132,20 @@ def _check_outputs(paths: dict[str, str], args: argparse.Namespace) -> None:
     for flag in by_flag:
         if args.dry_run and flag != "--report":
             raise UserError(f"a dry run measures nothing for {flag}. Leave one of them out.")
-    if args.plot is not None:
-        figures.check(args.plot)
+    outputs.check_plot(args.plot)
     outputs.check(by_flag, args.files)
 
 
 def _on_rank(plan: ReplayPlan, fits: bool, job: "Job") -> tuple[Result, "Profile | None"]:
-    result = _replay(plan, job)
-    return result, calibrate.on_rank(job, result) if fits else None
-
-
-def _replay(plan: ReplayPlan, job: "Job") -> Result:
     from dtensor_cp.replay import _runner
 
     job.phase = "replaying"
     try:
         with progress_bar(job, len(plan.schedule_of(job.rank).steps), unit="row") as bar:
             show = None if bar.disable else lambda done, total: bar.update(done - bar.n)
-            return _runner.run(plan, job.device, show, 100)
+            result = _runner.run(plan, job.device, show, 100)
     except _runner.Refusal as error:
         raise UserError(str(error)) from None
     except _runner.DeliveryError as error:
         raise RankError(f"check failed: {error}") from None
+    return result, calibrate.on_rank(job, result) if fits else None

@@ -2,14 +2,10 @@
 
 import argparse
 import math
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from dtensor_cp._cli import flags
-from dtensor_cp._cli.errors import UserError
+from dtensor_cp._cli import flags, outputs
 from dtensor_cp._cli.mask_syntax import FORMS, ParsedMask
 from dtensor_cp.replay._tracing import config
 from dtensor_cp.replay._tracing.model import Model
@@ -39,32 +35,23 @@ def add_sequence(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(FORMS.values())}; join them with & and |; "
         "repeat the flag for layers with different masks (default: causal)",
     )
-    parser.add_argument(
-        "--seq-len",
-        type=flags.at_least(1),
-        metavar="N",
-        help=f"tokens in the sequence (default: the sum of the documents, or {SEQ_LEN})",
-    )
-    parser.add_argument(
-        "--ranks",
-        type=flags.at_least(1),
-        default=RANKS,
-        metavar="N",
-        help=f"ranks that share the sequence (default: {RANKS})",
-    )
+    text = f"tokens in the sequence (default: the sum of the documents, or {SEQ_LEN})"
+    flags.add_count(parser, "--seq-len", text)
+    text = f"ranks that share the sequence (default: {RANKS})"
+    flags.add_count(parser, "--ranks", text, default=RANKS)
 
 
 def add_step(parser: argparse.ArgumentParser, description: str | None = None) -> None:
     group = parser.add_argument_group("the model and its step", description)
-    add, number = group.add_argument, flags.at_least(1)
+    add = group.add_argument
     add(
         "--config",
         metavar="FILE",
         help="a Hugging Face config.json or its folder; flags overrule it",
     )
     for name, text in _SIZES.items():
-        add(f"--{name.replace('_', '-')}", type=number, metavar="N", help=text)
-    add("--batch", type=number, metavar="N", help="rows in the batch (default: the mask's, or 1)")
+        flags.add_count(group, f"--{name.replace('_', '-')}", text)
+    flags.add_count(group, "--batch", "rows in the batch (default: the mask's, or 1)")
     add(
         "--dtype",
         type=lambda name: _SHORT_DTYPES.get(name, name),
@@ -85,7 +72,7 @@ def add_step(parser: argparse.ArgumentParser, description: str | None = None) ->
     either = group.add_mutually_exclusive_group().add_argument
     either("--profile", metavar="FILE", help="the speeds that `dtensor-cp calibrate` measured")
     either("--device", choices=("cuda", "cpu"), help="take its typical speeds (default: cuda)")
-    add("--ranks-per-node", type=number, metavar="N", help="(default: the profile's, or 8)")
+    flags.add_count(group, "--ranks-per-node", "(default: the profile's, or 8)")
 
 
 def is_step_given(args: argparse.Namespace) -> bool:
@@ -96,18 +83,8 @@ def seq_len_of(args: argparse.Namespace, masks: list[ParsedMask]) -> int:
     return args.seq_len or next((one.seq_len for one in masks if one.seq_len), SEQ_LEN)
 
 
-@contextmanager
-def bad_input() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename!r}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UserError(str(error)) from None
-
-
 def setup_of(args: argparse.Namespace) -> tuple["Setup", list[ParsedMask]]:
-    """Also returns the shortest list of masks that the layers repeat."""
+    """The step that the flags describe, and the shortest list of masks that its layers repeat."""
     import torch
 
     from dtensor_cp._planning.layers import checked_sizes
@@ -117,7 +94,7 @@ def setup_of(args: argparse.Namespace) -> tuple["Setup", list[ParsedMask]]:
 
     given = config.Config({}, [None]) if args.config is None else config.read(args.config)
     if given.warning:
-        print(f"dtensor-cp: warning: {given.warning}", file=sys.stderr)
+        outputs.warn(given.warning)
     model = _model_of(args, given)
     masks = _layer_masks(args.mask or ["causal"], given.windows, model.layers)
     if not getattr(args, "decode", False):  # which plans nothing
@@ -157,7 +134,7 @@ def _model_of(args: argparse.Namespace, given: config.Config) -> Model:
 
 
 def _layer_masks(texts: list[str], windows: list[int | None], layers: int) -> list[ParsedMask]:
-    """The masks take turns, and a layer's own window narrows its mask."""
+    """Each layer's mask: the given ones in turn, narrowed by the layer's own window."""
     if len(texts) > layers:
         raise ValueError(f"there are {len(texts)} masks for {layers} layers. Raise --layers.")
     parsed, masks = {text: ParsedMask(text) for text in texts}, []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from dtensor_cp._cli.plan_report import table
+from dtensor_cp._cli.outputs import table
 from dtensor_cp.replay._plan import in_units
 
 if TYPE_CHECKING:

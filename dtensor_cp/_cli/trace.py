@@ -1,14 +1,13 @@
 """`dtensor-cp trace`: writes the workload of a context-parallel step. It starts no ranks."""
 
 import argparse
-import json
 import shlex
 from collections import Counter
 from typing import Any
 
 from dtensor_cp._cli import flags, outputs, step_flags, step_report
-from dtensor_cp._cli.errors import UserError
-from dtensor_cp._cli.plan_report import table
+from dtensor_cp._cli.flags import UserError, bad_input
+from dtensor_cp._cli.outputs import table
 from dtensor_cp._core.files import shown
 from dtensor_cp.replay._plan import in_units
 from dtensor_cp.replay._row import COLLECTIVES, MAX_MEMBERS, MAX_SECONDS, FieldError, Row
@@ -20,7 +19,6 @@ EXAMPLES = [
     "dtensor-cp trace step.csv.gz --layers 4 --heads 16 --strategy hybrid:4 --checkpointing",
     "dtensor-cp trace token.csv --decode --batch 8 --iterations 100 --json",
 ]
-FORMAT_VERSION = 1  # of the JSON document
 _MOST_ROWS = 2_000_000
 
 
@@ -29,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("file", metavar="FILE", help="the workload to write, as CSV; gzipped if it ends in .gz")
     step_flags.add_sequence(parser)
     add("--decode", action="store_true", help="one step of generate, with the sequence cached")
-    add("--iterations", type=flags.at_least(1), default=1, metavar="N", help="repeat the step")
+    flags.add_count(parser, "--iterations", "repeat the step", default=1)
     flags.add_json(parser)
     step_flags.add_step(parser)
 
@@ -47,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
     from dtensor_cp.replay._tracing.step import decoding_step, training_step, workload_of
 
-    with step_flags.bad_input():
+    with bad_input():
         setup, masks = step_flags.setup_of(args)
         try:
             rows = (decoding_step if args.decode else training_step)(setup)
@@ -64,7 +62,6 @@ def run(args: argparse.Namespace) -> int:
     with outputs.writing(args.file):
         workload_of(rows, args.iterations).save(args.file)
     document = {
-        "format_version": FORMAT_VERSION,
         "file": args.file,
         "step": "decoding" if args.decode else "training",
         "masks": [one.text for one in masks],
@@ -76,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         "reason": None if args.decode else setup.plan.reason,
         "collectives": _collectives(rows),
     }
-    print(json.dumps(document, indent=2) if args.json else _text(document, setup))
+    print(outputs.as_json(document) if args.json else _text(document, setup))
     return 0
 
 

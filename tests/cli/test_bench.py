@@ -9,9 +9,9 @@ import torch
 from dtensor_cp import Profile
 from dtensor_cp._attention import buffers
 from dtensor_cp._cli.bench import attention, command, ideal
-from dtensor_cp._cli.bench.case import Case, Probe, WrongResult
+from dtensor_cp._cli.bench.case import AttentionCase, Probe, WrongResult
 from dtensor_cp._cli.bench.emulation import Emulation
-from dtensor_cp._cli.bench.report import Report
+from dtensor_cp._cli.bench.report import BenchReport
 from dtensor_cp._cli.bench.settings import CaseText, Settings
 from dtensor_cp._cli.bench.timing import peak_memory, ratio_interval
 from dtensor_cp._cli.main import build_parser, main
@@ -21,7 +21,9 @@ CPU = Profile.typical("cpu")
 
 
 def case_of(mask, length=200, heads=6, kv_heads=3):
-    return Case(CaseText(mask, length, 2, heads, kv_heads, 8, "float32"), torch.device("cpu"))
+    return AttentionCase(
+        CaseText(mask, length, 2, heads, kv_heads, 8, "float32"), torch.device("cpu")
+    )
 
 
 @pytest.fixture
@@ -94,7 +96,7 @@ def test_the_interval_of_a_ratio(repeats, places):
 def test_a_share_comes_with_its_interval_if_the_repeats_allow(repeats):
     settings = Settings("attention", [], ["auto"], repeats, False, 2, None, None, None)
     table = attention.emulate(case_of("causal", 32), settings, CPU)
-    made, row = Report("attention", 2, True, "cpu", 1, "", [table]), table.rows[0]
+    made, row = BenchReport("attention", 2, True, "cpu", 1, "", [table]), table.rows[0]
     interval = json.loads(made.as_json())["tables"][0]["rows"][0]["share_interval"]
     if repeats == 5:
         assert interval is None and "interval" not in made.as_text()

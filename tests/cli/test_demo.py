@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dtensor_cp._cli.demo.report import Generation, Report, Step
+from dtensor_cp._cli.demo.report import ComparedStep, DemoReport, Generation
 from dtensor_cp._cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -134,16 +134,18 @@ def test_gathers_and_a_failed_match_are_reported(run, tmp_path):
 
 @pytest.mark.parametrize(("loss_error", "gradient_error"), [(1e-3, 0), (0, 1e-3)])
 def test_either_error_at_any_step_fails_the_match(loss_error, gradient_error):
-    steps = [Step(1, 1, loss_error, gradient_error, 1, 2), Step(1, 1, 0, 0, 1, 2)]
-    report = Report(None, 1, None, 8, 2, "cpu", "gloo", 1, "", steps, 1, 2, ["cumsum needs"], [])
+    steps = [ComparedStep(1, 1, loss_error, gradient_error, 1, 2), ComparedStep(1, 1, 0, 0, 1, 2)]
+    report = DemoReport(
+        None, 1, None, 8, 2, "cpu", "gloo", 1, "", steps, 1, 2, ["cumsum needs"], []
+    )
     assert not report.matches
     assert "GatherWarning: cumsum needs\nNO MATCH" in report.as_text()
 
 
 def test_a_logit_error_fails_the_match_and_generated_text_stays_text():
     generation = Generation(7, [1], [2], "\x1b[2J\n", 1e-3, 1, 1, 1, 2)
-    steps = [Step(1, 1, 0, 0, 1, 2)]
-    report = Report(None, 1, None, 8, 2, "cpu", "gloo", 1, "", steps, 1, 2, [], [], generation)
+    steps = [ComparedStep(1, 1, 0, 0, 1, 2)]
+    report = DemoReport(None, 1, None, 8, 2, "cpu", "gloo", 1, "", steps, 1, 2, [], [], generation)
     assert not report.matches and "NO MATCH: in generation" in report.as_text()
     assert r"not the same as in one process: '\x1b[2J\n'" in report.as_text()
 

@@ -4,8 +4,8 @@ import codecs
 
 import pytest
 
-from dtensor_cp._cli.errors import UserError
-from dtensor_cp._cli.text import python_reference, read_text
+from dtensor_cp._cli.demo.task import python_reference, read_text
+from dtensor_cp._cli.flags import UserError
 
 TEXT = "Où est la clé? It’s 一 step away 🙂\nA second line.\n"
 
@@ -39,6 +39,8 @@ def test_every_way_to_save_a_text_reads_the_same(read, mark, encoding, newline):
 
 def test_the_limit_may_fall_inside_a_character(read):
     assert read("aé".encode(), max_bytes=2) == "a"
+    for encoding in ("utf-16-le", "utf-16-be"):
+        assert read("a few words 🙂".encode(encoding), max_bytes=26) == "a few words "
 
 
 @pytest.mark.parametrize(
@@ -46,8 +48,8 @@ def test_the_limit_may_fall_inside_a_character(read):
     [
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
-        ("café au lait".encode("cp1252"), "not UTF-8 text: byte 3"),
-        (TEXT.encode("utf-16")[:-1], "not UTF-16 text"),
+        ("café au lait".encode("cp1252"), "not UTF-8 or UTF-16 text: byte 3"),
+        (TEXT.encode("utf-16")[:-1], "not UTF-8 or UTF-16 text"),
         (b"PK\x03\x04" + bytes(40), "NUL bytes"),
     ],
 )

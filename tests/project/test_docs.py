@@ -18,7 +18,7 @@ from itertools import takewhile
 import pytest
 import torch
 
-from dtensor_cp._cli.errors import UserError
+from dtensor_cp._cli.flags import UserError
 from dtensor_cp._cli.main import build_parser
 from dtensor_cp.testing._launch.local import LocalRanks
 from tests.helpers import manual

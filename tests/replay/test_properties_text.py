@@ -9,7 +9,7 @@ import torch
 from hypothesis import event
 from hypothesis import strategies as st
 
-from dtensor_cp._cli.errors import UserError
+from dtensor_cp._cli.flags import UserError
 from dtensor_cp._cli.mask_syntax import ParsedMask
 from dtensor_cp.replay import Workload
 from tests.helpers import mask_cases as cases

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, distribute_tensor
-from dtensor_cp.testing._verify.errors import error_of
+from dtensor_cp.testing._verify.step import error_of
 from dtensor_cp.testing._verify.verify import Verifier, verify
 from tests.helpers.harness import ProcessTest, on_threads, randint, randn, ranks
 from tests.helpers.models import Block, LanguageModel, initialized

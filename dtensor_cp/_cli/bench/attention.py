@@ -10,18 +10,26 @@ from statistics import median
 import torch
 
 from dtensor_cp import Plan
-from dtensor_cp._cli.bench import ideal, rivals
-from dtensor_cp._cli.bench.case import Case, Probe, require_right
+from dtensor_cp._cli.bench import baselines, ideal
+from dtensor_cp._cli.bench.case import AttentionCase, Probe, require_right
 from dtensor_cp._cli.bench.emulation import Emulation
-from dtensor_cp._cli.bench.report import Row, Table
-from dtensor_cp._cli.bench.settings import Settings
-from dtensor_cp._cli.bench.timing import Step, Times, peak_memory, ratio, ratio_interval
-from dtensor_cp._cli.bench.traffic import bytes_received
+from dtensor_cp._cli.bench.report import BenchRow, BenchTable
+from dtensor_cp._cli.bench.settings import CaseText, Settings
+from dtensor_cp._cli.bench.timing import (
+    Durations,
+    Method,
+    TimedStep,
+    bytes_received,
+    peak_memory,
+    ratio,
+    ratio_interval,
+)
+from dtensor_cp._cli.flags import first_line
 from dtensor_cp._cli.plan_report import over_mean
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.testing._launch.job import Job
 
-Runs = dict[str, list[Times]]
+Timings = dict[str, list[Durations]]
 
 _LONGEST_STEP_S = 20  # by the cost model; beyond it, ranks are sampled and the ideal extrapolated
 _LONGEST_WARM_UP_S = 3
@@ -29,14 +37,14 @@ _FEWEST_RANKS = 3
 _CONTROL = "split by heads, sending nothing"
 
 
-def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table:
-    table, probe = (
-        Table(str(case.text), case.text._asdict()),
-        Probe(case, torch.arange(case.text.seq_len)),
-    )
+def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> BenchTable:
+    case = AttentionCase(text, job.device)
+    if settings.emulate:
+        return emulate(case, settings, profile)
+    table, probe = BenchTable(str(text), text._asdict()), Probe(case, torch.arange(text.seq_len))
     plans = [case.plan(job.size, strategy, profile) for strategy in settings.strategies]
-    ours = {_name(plan): _checked(rivals.ours(plan, job), case, probe, job) for plan in plans}
-    together, dense = dict(ours), Case(case.text._replace(mask="full"), case.device)
+    ours = {_name(plan): _checked(baselines.ours(plan, job), case, probe, job) for plan in plans}
+    together, dense = dict(ours), AttentionCase(case.text._replace(mask="full"), case.device)
     if (control := ideal.split_by_heads(case, job.rank, job.size)) is not None:
         together[_CONTROL] = control
     if settings.peers or dense.flops / profile.attention_flops < _LONGEST_STEP_S:
@@ -45,7 +53,7 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
         table.notes.append("Left out: the baseline, which would take long. --peers runs it.")
     alone = job.alone(partial(_one_device, case, probe, table.notes)) or {}
 
-    runs: Runs = {name: [] for name in (*together, *alone)}
+    runs: Timings = {name: [] for name in (*together, *alone)}
     for _ in range(settings.repeats):
         # The ideal runs next to our first row, so that both meet the same noise.
         job.alone(partial(_time_each, alone, runs))
@@ -73,8 +81,8 @@ def measure(case: Case, settings: Settings, profile: Profile, job: Job) -> Table
     return table
 
 
-def emulate(case: Case, settings: Settings, profile: Profile) -> Table:
-    ranks, table = settings.emulate or 1, Table(f"{case.text}, emulated", case.text._asdict())
+def emulate(case: AttentionCase, settings: Settings, profile: Profile) -> BenchTable:
+    ranks, table = settings.emulate or 1, BenchTable(f"{case.text}, emulated", case.text._asdict())
     predicted = case.flops / profile.attention_flops
     most = max(int(_LONGEST_STEP_S * ranks / (predicted + 1e-9)), _FEWEST_RANKS)
     plans = [case.plan(ranks, strategy, profile) for strategy in settings.strategies]
@@ -86,11 +94,11 @@ def emulate(case: Case, settings: Settings, profile: Profile) -> Table:
     # Too long for one device: take the rate of the same mask at a length that is not.
     small = case
     while small.flops / profile.attention_flops > _LONGEST_STEP_S and _can_shorten(small):
-        small = Case(small.text._replace(seq_len=small.text.seq_len // 2), case.device)
+        small = AttentionCase(small.text._replace(seq_len=small.text.seq_len // 2), case.device)
     alone = _one_device(small, Probe(small, torch.arange(small.text.seq_len)), table.notes)
 
-    runs: Runs = {name: [] for name in alone}
-    by_rank: list[list[list[Times]]] = [[[] for _ in own] for own in steps]
+    runs: Timings = {name: [] for name in alone}
+    by_rank: list[list[list[Durations]]] = [[[] for _ in own] for own in steps]
     for _ in range(settings.repeats):
         _time_each(alone, runs)
         for own, times in zip(steps, by_rank, strict=True):
@@ -109,13 +117,13 @@ def emulate(case: Case, settings: Settings, profile: Profile) -> Table:
         slowest = max(times, key=lambda each: median(one.total for one in each))
         row = _row(f"{_name(plan)}, compute only", slowest, None, ideal_seconds, case)
         row.imbalance, row.peak_bytes = _imbalance(plan), _peak(own[times.index(slowest)])
-        later = [Times(one.forward, one.total + emulation.exposed_seconds) for one in slowest]
+        later = [Durations(one.forward, one.total + emulation.exposed_seconds) for one in slowest]
         with_transfers = _row(f"{_name(plan)}, with transfers", later, None, ideal_seconds, case)
         table.rows += [row, replace(with_transfers, forward_seconds=None)]
     return table
 
 
-def _can_shorten(case: Case) -> bool:
+def _can_shorten(case: AttentionCase) -> bool:
     return "documents:" not in case.text.mask and "bidirectional:" not in case.text.mask
 
 
@@ -125,82 +133,81 @@ def _name(plan: Plan) -> str:
 
 
 def _imbalance(plan: Plan) -> float | None:
-    """A plan's work is by tokens, which says nothing once heads are split."""
+    """The most work of a rank over the mean. None if heads are split, as work is by tokens."""
     return None if plan.chosen.startswith(("ulysses", "hybrid")) else max(over_mean(plan.work))
 
 
-def _checked(rival: rivals.Rival, case: Case, probe: Probe, job: Job) -> Step:
-    (results,) = Step.of(rival, probe.tensors).results()
-    require_right(job.largest(probe.error(results, rival.positions)))
-    return Step.of(rival, case.tensors)
+def _checked(method: Method, case: AttentionCase, probe: Probe, job: Job) -> TimedStep:
+    (results,) = TimedStep([method], probe.tensors).results()
+    require_right(job.largest(probe.error(results, method.positions)))
+    return TimedStep([method], case.tensors)
 
 
 @contextmanager
 def _optional(name: str, notes: list[str]) -> Iterator[None]:
-    """Another library's failure costs its row, not the run."""
+    """Turns another library's failure into a note, so that it costs only its row."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:120].rstrip(".") or type(error).__name__
-        notes.append(f"Left out: {name}: {reason}.")
+        notes.append(f"Left out: {name}: {first_line(error)[:120]}.")
 
 
 def _others(
-    case: Case, probe: Probe, with_peers: bool, job: Job, notes: list[str]
-) -> dict[str, Step]:
+    case: AttentionCase, probe: Probe, with_peers: bool, job: Job, notes: list[str]
+) -> dict[str, TimedStep]:
     """The baseline, and each peer in the setting that was the fastest in a trial."""
-    best: dict[str, tuple[float, str, Step]] = {}
+    best: dict[str, tuple[float, str, TimedStep]] = {}
     for name, setting, setup in [
-        rivals.baseline(case, job),
-        *(rivals.peers(case, job) if with_peers else ()),
+        baselines.baseline(case, job),
+        *(baselines.peers(case, job) if with_peers else ()),
     ]:
         label = f"{name} ({setting})" if setting else name
         job.phase = f"checking {label}"
         with _optional(label, notes):
-            rival = setup()
-            (results,) = Step.of(rival, probe.tensors).results()
-            require_right(job.largest(probe.error(results[:1], rival.positions)))
+            method = setup()
+            (results,) = TimedStep([method], probe.tensors).results()
+            require_right(job.largest(probe.error(results[:1], method.positions)))
             # Mending its gradients would only slow it down, so it is timed all the same.
-            if job.largest(probe.error(results, rival.positions)) > 1:
+            if job.largest(probe.error(results, method.positions)) > 1:
                 label += ", gradients differ"
-            step = Step.of(rival, case.tensors)
+            step = TimedStep([method], case.tensors)
             trial = min(_slowest(step, job).total for _ in range(2)) if setting else 0
             if name not in best or trial < best[name][0]:
                 best[name] = trial, label, step
     return {label: step for _, label, step in best.values()}
 
 
-def _one_device(case: Case, probe: Probe, notes: list[str]) -> dict[str, Step]:
+def _one_device(case: AttentionCase, probe: Probe, notes: list[str]) -> dict[str, TimedStep]:
     """The candidates for the ideal. Ours is last, to run next to our first row."""
-    steps: dict[str, Step] = {}
+    steps: dict[str, TimedStep] = {}
     for name, pieces in ideal.candidates(case):
         with nullcontext() if name == ideal.OURS_ALONE else _optional(name, notes):
             steps[name] = ideal.checked_step(pieces(), case, probe)
     return steps
 
 
-def _time_each(steps: dict[str, Step], runs: Runs) -> None:
+def _time_each(steps: dict[str, TimedStep], runs: Timings) -> None:
     for name, step in steps.items():
         runs[name].append(step.times())
 
 
-def _slowest(step: Step, job: Job) -> Times:
+def _slowest(step: TimedStep, job: Job) -> Durations:
     job.barrier()
-    return Times._make([job.largest(seconds) for seconds in step.times()])
+    return Durations._make([job.largest(seconds) for seconds in step.times()])
 
 
-def _peak(step: Step) -> int:
-    """0 for compiled code on a CPU, which does not run under the meter."""
+def _peak(step: TimedStep) -> int:
+    """Peak bytes, or 0 for compiled code on a CPU, which does not run under the meter."""
     return peak_memory(step.times, step.device) if step.has_backward else 0
 
 
-def _best(runs: Runs, names: Iterable[str]) -> str:
+def _best(runs: Timings, names: Iterable[str]) -> str:
     return min(names, key=lambda name: median(times.total for times in runs[name]))
 
 
-def _of_torch(runs: Runs, names: Iterable[str]) -> list[str]:
+def _of_torch(runs: Timings, names: Iterable[str]) -> list[str]:
     """The fastest of torch's own kernels, if one ran."""
     others = [name for name in names if name != ideal.OURS_ALONE]
     return [_best(runs, others)] if others else []
@@ -208,17 +215,17 @@ def _of_torch(runs: Runs, names: Iterable[str]) -> list[str]:
 
 def _row(
     name: str,
-    own: list[Times],
-    yardstick: list[Times] | None,
+    own: list[Durations],
+    yardstick: list[Durations] | None,
     ideal_seconds: list[float] | None,
-    case: Case,
+    case: AttentionCase,
     has_backward: bool = True,
-) -> Row:
+) -> BenchRow:
     forward, total = map(list, zip(*own, strict=True))
     if not has_backward:
         slowdown = yardstick and ratio(forward, [times.forward for times in yardstick])
-        return Row(f"{name}, forward only", None, forward, slowdown=slowdown or None)
-    return Row(
+        return BenchRow(f"{name}, forward only", None, forward, slowdown=slowdown or None)
+    return BenchRow(
         name,
         total,
         forward,

@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, cycle, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dtensor_cp import Plan, plan
-from dtensor_cp._cli.bench.settings import CaseText, mask_of
+from dtensor_cp import Plan, masks, plan
+from dtensor_cp._cli.bench.settings import CaseText
+from dtensor_cp._cli.mask_syntax import PACKED, ParsedMask
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.masks._base import Kind, Tile
 
@@ -18,7 +20,7 @@ _BACKWARD = 2.5  # five matrix products, for the forward's two
 
 
 class Tensors(NamedTuple):
-    """Each is ``[batch, heads, seq, head_dim]``."""
+    """Attention's inputs and its output's gradient, each ``[batch, heads, seq, head_dim]``."""
 
     q: Tensor
     k: Tensor
@@ -27,17 +29,22 @@ class Tensors(NamedTuple):
 
 
 class WrongResult(Exception):
-    pass
+    """A result differs from the reference, so its time would mean nothing."""
 
 
 @dataclass(frozen=True)
-class Case:
+class AttentionCase:
     text: CaseText
     device: torch.device
 
     @cached_property
     def mask(self) -> Any:
-        return mask_of(self.text.mask, self.text.seq_len)
+        """``packed`` repeats a fixed list of documents until the sequence is full."""
+        if self.text.mask != "packed":
+            return ParsedMask(self.text.mask).mask
+        length = self.text.seq_len
+        starts = takewhile(lambda start: start < length, accumulate(cycle(PACKED), initial=0))
+        return masks.documents([stop - start for start, stop in pairwise([*starts, length])])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,7 +56,7 @@ class Case:
 
     @property
     def documents(self) -> list[int] | None:
-        """Their lengths, if the mask is causal documents and no more. Causal is one document."""
+        """The documents' lengths, if the mask is only causal documents. Causal counts as one."""
         ends = [0]
         for rows, keys, kind, diagonal, batch in sorted(self.tiles, key=lambda tile: tile.rows):
             is_triangle = kind is Kind.CAUSAL and not diagonal
@@ -76,14 +83,14 @@ class Case:
 
     @cached_property
     def flops(self) -> float:
-        """Of the visible pairs, forward plus backward."""
+        """The floating-point operations of the visible pairs, forward plus backward."""
         text = self.text
         pairs = plan(self.mask, text.seq_len, 1).work[0] * text.batch / (self.mask.batch_size or 1)
         return 4 * text.head_dim * text.heads * pairs * (1 + _BACKWARD)
 
     @cached_property
     def tensors(self) -> Tensors:
-        """The same on every rank, and laid out in memory as a model's projections are."""
+        """Random inputs, the same on every rank, with the strides of a model's projections."""
         text, generator = self.text, torch.Generator(self.device).manual_seed(0)
         options: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
         shapes = (
@@ -94,7 +101,7 @@ class Case:
         return Tensors._make(tensor.transpose(1, 2) for tensor in made)
 
     def visible(self, rows: Tensor, keys: Tensor) -> Tensor:
-        """``[batch or 1, 1, rows, keys]``."""
+        """The dense mask of some rows and keys, as ``[batch or 1, 1, rows, keys]``."""
         batches = torch.arange(self.mask.batch_size or 1, device=self.device).view(-1, 1, 1, 1)
         seen = self.mask(batches, 0, rows.to(self.device)[:, None], keys.to(self.device))
         return seen.expand(len(batches), 1, len(rows), len(keys))
@@ -111,7 +118,7 @@ class Probe:
     The output's gradient is zero at the other rows, so all three gradients are known everywhere.
     """
 
-    def __init__(self, case: Case, among: Tensor, heads: slice = slice(None)) -> None:
+    def __init__(self, case: AttentionCase, among: Tensor, heads: slice = slice(None)) -> None:
         picks = torch.linspace(0, len(among) - 1, min(_CHECKED_ROWS, len(among))).long()
         rows, self._tolerance = among[picks].to(case.device), tolerance_of(case.dtype)
         q, k, v, grad_out = case.tensors
@@ -135,22 +142,22 @@ class Probe:
             out = scores.softmax(-1) @ v_h
             grads = torch.autograd.grad(out, leaves, self.tensors.grad_out[of_q].double())
             places = of_q, of_q, of_k, of_k
-            for whole, place, part in zip(self._expected, places, (out, *grads), strict=True):
-                whole[place] = part.detach().to(whole.dtype)
+            for full, place, part in zip(self._expected, places, (out, *grads), strict=True):
+                full[place] = part.detach().to(full.dtype)
         self._expected[0] *= self._checked
 
     def error(self, results: list[Tensor], positions: Tensor) -> float:
-        """Of the output and any gradients at ``positions``, in units of the tolerance."""
+        """The largest error of the output and any gradients at ``positions``, in tolerances."""
         errors = [0.0]
         results = [results[0].detach() * at(self._checked, positions), *results[1:]]
-        for actual, whole in zip(results if len(positions) else [], self._expected, strict=False):
-            difference = (actual.float() - at(whole, positions)).nan_to_num(math.inf).abs().max()
-            errors.append(float(difference) / (self._tolerance * float(whole.abs().max()) + 1e-6))
+        for actual, full in zip(results if len(positions) else [], self._expected, strict=False):
+            difference = (actual.float() - at(full, positions)).nan_to_num(math.inf).abs().max()
+            errors.append(float(difference) / (self._tolerance * float(full.abs().max()) + 1e-6))
         return max(errors)
 
 
 def tolerance_of(dtype: torch.dtype) -> float:
-    """As a share of the largest value."""
+    """The error that rounding may cause, as a share of the largest value."""
     return {torch.float16: 5e-3, torch.bfloat16: 4e-2}.get(dtype, 1e-4)
 
 

@@ -1,19 +1,19 @@
-"""The flags of `dtensor-cp bench`, and what is settled before any rank starts."""
+"""`dtensor-cp bench`: turns its flags into cases, and measures each on the ranks."""
 
 import argparse
 from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING
 
-from dtensor_cp._cli import figures, flags
-from dtensor_cp._cli.bench import plot
-from dtensor_cp._cli.bench.report import Report
+from dtensor_cp._cli import flags, outputs
+from dtensor_cp._cli.bench.report import BenchReport, draw
 from dtensor_cp._cli.bench.settings import CaseText, Settings
-from dtensor_cp._cli.demo import huggingface
-from dtensor_cp._cli.errors import UserError
-from dtensor_cp._cli.launcher import launch
+from dtensor_cp._cli.flags import UserError, bad_input
+from dtensor_cp._cli.launcher import launch, phases
 from dtensor_cp._cli.mask_syntax import ParsedMask
-from dtensor_cp._cli.quiet import stdout_to_stderr
+from dtensor_cp._cli.models import BUILT_IN, huggingface
+from dtensor_cp._cli.outputs import stdout_to_stderr
+from dtensor_cp.testing import RankError
 
 if TYPE_CHECKING:
     from dtensor_cp.testing._launch.job import Job
@@ -62,7 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     dtypes = "float32", "bfloat16", "float16"
     many("--dtype", "NAME", "(default: float32, or bfloat16 on a GPU)", choices=dtypes)
     many("--strategy", "NAME", "as for ContextParallel (default: auto)")
-    parser.add_argument("--batch", type=flags.at_least(1), metavar="N", help="(default: 1)")
+    flags.add_count(parser, "--batch", "(default: 1)")
     parser.add_argument(
         "--peers", action="store_true", help="also run the other libraries that are installed"
     )
@@ -74,9 +74,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--model", metavar="NAME", help="for step, as for `demo`")
     parser.add_argument("--profile", metavar="FILE", help="speeds for the cost model")
-    parser.add_argument(
-        "--repeats", type=flags.at_least(1), default=5, metavar="N", help="(default: 5)"
-    )
+    flags.add_count(parser, "--repeats", "(default: 5)", default=5)
     parser.add_argument("--plot", metavar="FILE", help="draw the times, as .png, .svg or .pdf")
     flags.add_nproc(parser)
     flags.add_json(parser)
@@ -96,8 +94,7 @@ def run(args: argparse.Namespace) -> int:
             raise UserError(f"`bench {args.target}` takes no --{name.replace('_', '-')}.")
     if args.emulate and (args.peers or args.nproc):
         raise UserError("--emulate runs our ranks in one process. Leave out --peers and --nproc.")
-    if args.plot is not None:
-        figures.check(args.plot)
+    outputs.check_plot(args.plot)
     settings = Settings(
         target=args.target,
         cases=_cases(args),
@@ -106,14 +103,14 @@ def run(args: argparse.Namespace) -> int:
         peers=args.peers,
         emulate=args.emulate,
         model=args.model,
-        folder=None if args.model is None else _fetched(args.model),
+        folder=_folder_of(args.model),
         profile=args.profile,
     )
     report = launch(partial(_on_rank, settings), 1 if args.emulate else args.nproc)
     if report is not None:
         print(report.as_json() if args.json else report.as_text())
         if args.plot is not None:
-            plot.draw(report, args.plot)
+            draw(report, args.plot)
     return 0
 
 
@@ -129,12 +126,43 @@ def _cases(args: argparse.Namespace) -> list[CaseText]:
     return cases
 
 
-def _fetched(model: str) -> str:
+def _folder_of(model: str | None) -> str | None:
+    if model is None or model in BUILT_IN:
+        return None
     with stdout_to_stderr():
         return huggingface.fetch_weights(model, huggingface.read_config(model))
 
 
-def _on_rank(settings: Settings, job: "Job") -> Report:
-    from dtensor_cp._cli.bench.run import run_cases
+def _on_rank(settings: Settings, job: "Job") -> BenchReport:
+    import torch
 
-    return run_cases(settings, job)
+    from dtensor_cp import Profile
+    from dtensor_cp._cli.bench import attention, decode, step
+    from dtensor_cp._cli.bench.case import AttentionCase, WrongResult
+    from dtensor_cp._planning.schedules import check_strategy
+    from dtensor_cp.testing._launch.job import usable_cores
+
+    on_cpu, threads = job.device.type == "cpu", torch.get_num_threads()
+    usual, ranks = "float32" if on_cpu else "bfloat16", settings.emulate or job.size
+    cases = [text._replace(dtype=text.dtype or usual) for text in settings.cases]
+    with bad_input():
+        profile = Profile.load(settings.profile) if settings.profile else None
+        profile = profile or Profile.typical(job.device.type)
+        for strategy in settings.strategies:
+            check_strategy(strategy, ranks)
+        for text in cases:
+            AttentionCase(text, job.device).plan(ranks, "sparse", profile)
+
+    target, tables = {"attention": attention, "step": step, "decode": decode}[settings.target], []
+    with phases(job, len(cases)) as begin:
+        for text in cases:
+            begin(str(text))
+            try:
+                tables.append(target.measure(text, settings, profile, job))
+            except WrongResult as error:
+                raise RankError(f"{text}: dtensor_cp was not timed, since {error}.") from None
+    if on_cpu and job.local_size * threads > usable_cores():
+        tables[-1].notes.append(f"The ranks shared {usable_cores()} cores, which slows them.")
+    device = "cpu" if on_cpu else torch.cuda.get_device_name(job.device)
+    version, is_emulated = str(torch.__version__), settings.emulate is not None
+    return BenchReport(settings.target, ranks, is_emulated, device, threads, version, tables)

@@ -10,12 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from dtensor_cp import merge_states, tree_decode
+from dtensor_cp import Profile, merge_states, tree_decode
 from dtensor_cp._cli.bench.case import require_right, tolerance_of
-from dtensor_cp._cli.bench.report import Row, Table
+from dtensor_cp._cli.bench.report import BenchRow, BenchTable
 from dtensor_cp._cli.bench.settings import CaseText, Settings
-from dtensor_cp._cli.bench.timing import peak_memory, ratio, seconds
-from dtensor_cp._cli.bench.traffic import bytes_received
+from dtensor_cp._cli.bench.timing import bytes_received, peak_memory, ratio, seconds
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.registry import decoded_state
 from dtensor_cp.testing._launch.job import Job
@@ -24,7 +23,7 @@ _OURS, _READ = "dtensor_cp, tree_decode", "summing K and V"
 _GRAPH_BYTES, _IN_A_ROW = 2**30, 10
 
 
-def measure(text: CaseText, settings: Settings, job: Job) -> Table:
+def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> BenchTable:
     text = text._replace(seq_len=max(text.seq_len // job.size, 1) * job.size)
     k, v = _shard(text, job, job.rank)
     q = 4 * torch.randn(
@@ -65,21 +64,25 @@ def measure(text: CaseText, settings: Settings, job: Job) -> Table:
             job.barrier()
             times[name].append(job.largest(seconds(work, job.device)))
 
-    rows = {name: Row(name, own, slowdown=ratio(own, times[_OURS])) for name, own in times.items()}
+    rows = {
+        name: BenchRow(name, own, slowdown=ratio(own, times[_OURS])) for name, own in times.items()
+    }
     rows[_OURS].share_of_bandwidth = ratio(times[_READ], times[_OURS])
     for name in list(together)[:2]:
         rows[name].bytes_received = bytes_received(together[name], job)
         rows[name].peak_bytes = int(job.largest(peak_memory(together[name], job.device)))
     rate = job.size * (k.nbytes + v.nbytes) / median(times[_READ])
     note = f"The bandwidth is that of all ranks summing their K and V: {rate / 1e9:,.1f} GB/s."
-    table = Table(str(text).removeprefix("causal, "), text._asdict(), list(rows.values()), [note])
+    table = BenchTable(
+        str(text).removeprefix("causal, "), text._asdict(), list(rows.values()), [note]
+    )
     if job.device.type == "cuda" and job.size == 1:
         _add_graph(table, q, k, v, settings.repeats)
     return table
 
 
-def _add_graph(table: Table, q: Tensor, k: Tensor, v: Tensor, repeats: int) -> None:
-    """As a server decodes: layers in one CUDA graph, with more K/V than the GPU's cache holds."""
+def _add_graph(table: BenchTable, q: Tensor, k: Tensor, v: Tensor, repeats: int) -> None:
+    """Adds a row for layers in one CUDA graph, with more K/V than the GPU's cache holds."""
     size, source = k.nbytes + v.nbytes, torch.ones(_GRAPH_BYTES // 4, device=q.device)
     layers = [(k.clone(), v.clone()) for _ in range(min(max(_GRAPH_BYTES // size, 1), 64))]
     graph, target = torch.cuda.CUDAGraph(), torch.empty_like(source)
@@ -93,7 +96,9 @@ def _add_graph(table: Table, q: Tensor, k: Tensor, v: Tensor, repeats: int) -> N
 
     rate = 2 * source.nbytes / median(each(partial(target.copy_, source)))
     steps = [total / len(layers) for total in each(graph.replay)]
-    row = Row(f"{_OURS}, in a CUDA graph", steps, share_of_bandwidth=size / median(steps) / rate)
+    row = BenchRow(
+        f"{_OURS}, in a CUDA graph", steps, share_of_bandwidth=size / median(steps) / rate
+    )
     table.rows.insert(1, row)
     table.notes.append(f"For the graph, it is that of a large copy: {rate / 1e9:,.1f} GB/s.")
 
@@ -107,7 +112,7 @@ def _shard(text: CaseText, job: Job, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def _ring(q: Tensor, k: Tensor, v: Tensor, job: Job) -> Tensor:
-    """Each shard visits every rank, and travels while the one before it is attended to."""
+    """Decodes by passing each K/V shard round all ranks, overlapped with attention to the last."""
     send, receive = (
         [len(k) * (peer == (job.rank + way) % job.size) for peer in range(job.size)]
         for way in (1, -1)

@@ -12,9 +12,8 @@ from torch import Tensor
 from dtensor_cp import Plan
 from dtensor_cp._attention.dispatch import run_schedule
 from dtensor_cp._attention.routes import goes_by_head
-from dtensor_cp._cli.bench.case import Case, Probe, Tensors, at, require_right
-from dtensor_cp._cli.bench.rivals import Rival
-from dtensor_cp._cli.bench.timing import Step
+from dtensor_cp._cli.bench.case import AttentionCase, Probe, Tensors, at, require_right
+from dtensor_cp._cli.bench.timing import Method, TimedStep
 from dtensor_cp._core.runs import as_index
 from dtensor_cp._kernels.interface import Problem
 from dtensor_cp._planning.rank_plan import plan_rank
@@ -22,7 +21,7 @@ from dtensor_cp._planning.ulysses import members, split_heads
 
 
 class Emulation:
-    def __init__(self, case: Case, plan: Plan) -> None:
+    def __init__(self, case: AttentionCase, plan: Plan) -> None:
         self._case, self._plan, forecast = case, plan, plan._forecast
         self._layout, self._tiles = forecast.layout, case.tiles
         is_auto = plan.strategy == "auto"
@@ -52,31 +51,32 @@ class Emulation:
         wanted = first, busiest[0], longest[0], *second[:1], *spread, *ranks
         return sorted(list(dict.fromkeys(wanted))[:most])
 
-    def checked_step(self, rank: int) -> Step:
-        """Other ranks' rows have no gradient in the check, so zeros are their true replies."""
+    def checked_step(self, rank: int) -> TimedStep:
+        """A rank's step, once its results have been checked against the definition."""
+        # Other ranks' rows have no gradient in the check, so zeros are their true replies.
         positions = as_index(self._layout.runs[rank])
         heads = slice(*self._heads[rank % len(self._heads)].query)
         probe = Probe(self._case, positions, heads)
         require_right(probe.error(self._step(rank, probe.tensors).results()[0], positions))
         return self._step(rank, self._case.tensors)
 
-    def _step(self, rank: int, whole: Tensors) -> Step:
+    def _step(self, rank: int, full: Tensors) -> TimedStep:
         text, layouts = self._case.text, (self._layout, self._layout)
         heads = split_heads(text.heads, text.kv_heads, 1)[0]
         problem = Problem(self._case.mask, self._tiles, text.head_dim**-0.5, heads)
-        transport = _Scripted(cycle(list(self._messages(rank, whole))))
+        transport = _ScriptedTransport(cycle(list(self._messages(rank, full))))
         run = partial(run_schedule, problem=problem, layouts=layouts, rank=rank)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return run((q, k, v), schedule=self._schedule, transport=transport)[0]
 
-        return Step.of(Rival(attend, as_index(self._layout.runs[rank])), whole)
+        return TimedStep([Method(attend, as_index(self._layout.runs[rank]))], full)
 
-    def _messages(self, rank: int, whole: Tensors) -> Iterator[Tensor | None]:
+    def _messages(self, rank: int, full: Tensors) -> Iterator[Tensor | None]:
         """What the rank receives in forward and backward, in order. None stands for zeros."""
         own = self._heads[rank % len(self._heads)]
         heads = own.query, own.kv, own.kv, own.query
-        q, k, v, grad_out = (t[:, slice(*run)] for t, run in zip(whole, heads, strict=True))
+        q, k, v, grad_out = (t[:, slice(*run)] for t, run in zip(full, heads, strict=True))
         peers = [self._layout.runs[m] for m in members(rank, len(self._heads)) if m != rank]
 
         def swapped(*tensors: Tensor) -> Tensor:
@@ -98,10 +98,10 @@ class Emulation:
 
 
 @dataclass
-class _Scripted:
+class _ScriptedTransport:
     messages: Iterator[Tensor | None]
 
-    def __call__(self, received: Tensor, *_: Any) -> "_Scripted":
+    def __call__(self, received: Tensor, *_: Any) -> "_ScriptedTransport":
         message = next(self.messages)
         if message is None:
             received.zero_()

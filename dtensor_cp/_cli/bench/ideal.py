@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from inspect import signature
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from dtensor_cp import attention
-from dtensor_cp._cli.bench.case import Case, Probe, Tensors, at, require_right
-from dtensor_cp._cli.bench.rivals import block_mask, compiled_flex
-from dtensor_cp._cli.bench.timing import Step
-from dtensor_cp._core.runs import Run
+from dtensor_cp._cli.bench.baselines import block_mask, compiled_flex
+from dtensor_cp._cli.bench.case import AttentionCase, Probe, Tensors, require_right
+from dtensor_cp._cli.bench.timing import Method, TimedStep
 from dtensor_cp._kernels.interface import additive
 from dtensor_cp.masks._window import Window
 
@@ -24,21 +23,16 @@ _BACKENDS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
 _LARGEST_MASKS = 2**28  # pairs
 
 
-class Piece(NamedTuple):
-    rows: Run
-    keys: Run
-    attend: Callable[..., Tensor]
-
-
-def candidates(case: Case) -> Iterator[tuple[str, Callable[[], list[Piece]]]]:
-    documents, whole = case.documents, (0, case.text.seq_len)
+def candidates(case: AttentionCase) -> Iterator[tuple[str, Callable[[], list[Method]]]]:
+    """Each way's name, and what sets up its calls, which together cover the mask."""
+    documents, tokens = case.documents, torch.arange(case.text.seq_len)
     if documents is not None and case.device.type == "cuda":
         for backend in _BACKENDS:
             yield f"SDPA, {backend.name.lower()}", partial(_by_document, documents, backend)
         if len(documents) > 1:
-            yield "varlen_attn", lambda: [Piece(whole, whole, _varlen(case))]
+            yield "varlen_attn", lambda: [Method(_varlen(case), tokens)]
     elif isinstance(case.mask, Window) and not case.mask.after and case.device.type == "cuda":
-        yield "varlen_attn", lambda: [Piece(whole, whole, _varlen(case, case.mask.before))]
+        yield "varlen_attn", lambda: [Method(_varlen(case, case.mask.before), tokens)]
     elif documents is not None:
         yield "SDPA", partial(_by_document, documents, None)
     else:
@@ -46,50 +40,41 @@ def candidates(case: Case) -> Iterator[tuple[str, Callable[[], list[Piece]]]]:
             yield f"SDPA in strips of {height}", partial(_strips, case, height)
     if case.device.type == "cuda":
         flex = partial(compiled_flex(), enable_gqa=True)
-        yield "flex", lambda: [Piece(whole, whole, partial(flex, block_mask=block_mask(case)))]
+        yield "flex", lambda: [Method(partial(flex, block_mask=block_mask(case)), tokens)]
     yield OURS_ALONE, partial(ours_alone, case)
 
 
-def ours_alone(case: Case) -> list[Piece]:
-    whole = 0, case.text.seq_len
-    return [Piece(whole, whole, partial(attention, mask=case.mask))]
+def ours_alone(case: AttentionCase) -> list[Method]:
+    return [Method(partial(attention, mask=case.mask), torch.arange(case.text.seq_len))]
 
 
-def split_by_heads(case: Case, rank: int, ranks: int) -> Step | None:
+def split_by_heads(case: AttentionCase, rank: int, ranks: int) -> TimedStep | None:
     """A control: what the machine gives a perfect split, with all of its ranks busy."""
     if case.text.kv_heads % ranks or ranks == 1:
         return None
     own = Tensors._make(tensor.chunk(ranks, 1)[rank] for tensor in case.tensors)
-    return step_of(ours_alone(case), own)
+    return TimedStep(ours_alone(case), own)
 
 
-def checked_step(pieces: list[Piece], case: Case, probe: Probe) -> Step:
+def checked_step(pieces: list[Method], case: AttentionCase, probe: Probe) -> TimedStep:
     totals = [torch.zeros_like(case.tensors[i]) for i in (0, 0, 1, 2)]
-    for piece, results in zip(pieces, step_of(pieces, probe.tensors).results(), strict=True):
-        places = piece.rows, piece.rows, piece.keys, piece.keys
+    for piece, results in zip(pieces, TimedStep(pieces, probe.tensors).results(), strict=True):
+        places = piece.positions, piece.positions, piece.key_positions, piece.key_positions
         for total, place, result in zip(totals, places, results, strict=True):
-            total[:, :, slice(*place)] += result.detach()
+            total[:, :, place] += result.detach()
     require_right(probe.error(totals, torch.arange(case.text.seq_len)))
-    return step_of(pieces, case.tensors)
+    return TimedStep(pieces, case.tensors)
 
 
-def step_of(pieces: list[Piece], whole: Tensors) -> Step:
-    def cut(piece: Piece) -> list[Tensor]:
-        places = piece.rows, piece.keys, piece.keys, piece.rows
-        return [at(t, torch.arange(*place)) for t, place in zip(whole, places, strict=True)]
-
-    return Step([(piece.attend, cut(piece)) for piece in pieces], whole.q.device)
-
-
-def _by_document(lengths: list[int], backend: SDPBackend | None) -> list[Piece]:
+def _by_document(lengths: list[int], backend: SDPBackend | None) -> list[Method]:
     def attend(*tensors: Any) -> Tensor:
         with sdpa_kernel(backend or SDPBackend.FLASH_ATTENTION):
             return sdpa(*tensors, is_causal=True, enable_gqa=True)  # type: ignore[misc]
 
-    return [Piece(run, run, attend) for run in pairwise(accumulate(lengths, initial=0))]
+    return [Method(attend, rows) for rows in torch.arange(sum(lengths)).split(lengths)]
 
 
-def _varlen(case: Case, keys_before: int = -1) -> Callable[..., Tensor]:
+def _varlen(case: AttentionCase, keys_before: int = -1) -> Callable[..., Tensor]:
     from torch.nn.attention.varlen import varlen_attn
 
     lengths = (case.documents or [case.text.seq_len]) * case.text.batch
@@ -106,11 +91,11 @@ def _varlen(case: Case, keys_before: int = -1) -> Callable[..., Tensor]:
     return attend
 
 
-def _strips(case: Case, height: int) -> list[Piece]:
+def _strips(case: AttentionCase, height: int) -> list[Method]:
     """Each strip of rows takes the range of keys that it sees, under a dense mask."""
     length, pieces, pairs = case.text.seq_len, [], 0
-    for rows in pairwise([*range(0, length, height), length]):
-        visible = case.visible(torch.arange(*rows), torch.arange(length))
+    for rows in torch.arange(length).split(height):
+        visible = case.visible(rows, torch.arange(length))
         seen = visible.flatten(0, 2).any(0).nonzero()
         keys = int(seen[0]), int(seen[-1]) + 1
         visible = visible[..., slice(*keys)]
@@ -118,5 +103,6 @@ def _strips(case: Case, height: int) -> list[Piece]:
         pairs += 0 if mask is None else mask.numel()
         if pairs > _LARGEST_MASKS:
             raise ValueError("its dense masks would be too large")
-        pieces.append(Piece(rows, keys, partial(sdpa, attn_mask=mask, enable_gqa=True)))
+        attend = partial(sdpa, attn_mask=mask, enable_gqa=True)
+        pieces.append(Method(attend, rows, keys=torch.arange(*keys)))
     return pieces

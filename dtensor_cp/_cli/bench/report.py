@@ -1,17 +1,16 @@
-"""A benchmark's results, as tables and as JSON."""
+"""A benchmark's results, as tables, as JSON and as a picture."""
 
-import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
-FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
+from dtensor_cp._cli import outputs
 
 
 @dataclass
-class Row:
-    """One rival. A figure that does not apply to it is None."""
+class BenchRow:
+    """One method's figures. Those that do not apply to it are None."""
 
     name: str
     seconds: list[float] | None  # for each repeat, on the slowest rank
@@ -28,32 +27,30 @@ class Row:
 
 
 @dataclass
-class Table:
+class BenchTable:
     title: str
     case: dict[str, Any]
-    rows: list[Row] = field(default_factory=list)
+    rows: list[BenchRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass
-class Report:
+class BenchReport:
     target: str
     ranks: int
     emulated: bool
     device: str
     threads: int
     torch: str
-    tables: list[Table]
+    tables: list[BenchTable]
 
     def as_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        return outputs.as_json(asdict(self))
 
     @property
     def title(self) -> str:
-        ranks = f"{self.ranks} {'emulated ' * self.emulated}rank{'s' * (self.ranks != 1)}"
-        threads = f", {self.threads} thread{'s' * (self.threads != 1)} each" * (
-            self.device == "cpu"
-        )
+        ranks = outputs.counted(self.ranks, "emulated rank" if self.emulated else "rank")
+        threads = f", {outputs.counted(self.threads, 'thread')} each" * (self.device == "cpu")
         return f"{self.target} on {ranks}, {self.device}{threads}, torch {self.torch}"
 
     def as_text(self) -> str:
@@ -65,7 +62,7 @@ def _ms(seconds: float) -> str:
 
 
 def _size(count: int) -> str:
-    return f"{count / 2**20:,.1f} MiB" if count >= 2**18 else f"{count:,} B"
+    return outputs.mib(count) if count >= 2**18 else f"{count:,} B"
 
 
 _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
@@ -84,14 +81,36 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
 ]
 
 
-def _as_text(table: Table) -> str:
-    from tabulate import tabulate  # slow to import, for --help
-
+def _as_text(table: BenchTable) -> str:
     columns = {"": [row.name for row in table.rows]}
     for header, name, shown in _COLUMNS:
         values = [getattr(row, name) for row in table.rows]
         if any(value is not None for value in values):
             columns[header] = ["" if value is None else shown(value) for value in values]
-    alignment = ["left"] + ["right"] * (len(columns) - 1)
-    body = tabulate(columns, "keys", disable_numparse=True, colalign=alignment)
+    body = outputs.table(zip(*columns.values(), strict=True), columns)
     return "\n".join([table.title, body, *table.notes])
+
+
+def draw(report: BenchReport, path: str) -> None:
+    """Saves a bar for each row, with the range of its repeats."""
+    from matplotlib.figure import Figure
+
+    timed = [[row for row in table.rows if row.seconds] for table in report.tables]
+    heights = [len(rows) + 2 for rows in timed]
+    figure = Figure(figsize=(11, 0.6 + 0.32 * sum(heights)), layout="constrained")
+    figure.suptitle(report.title, parse_math=False)
+    grid = figure.subplots(len(timed), squeeze=False, height_ratios=heights)
+    for axes, table, rows in zip(grid[:, 0], report.tables, timed, strict=True):
+        for place, row in enumerate(rows):
+            times = [1000 * seconds for seconds in row.seconds or []]
+            middle, is_ours = median(times), row.name.startswith("dtensor_cp,")
+            spread = [[middle - min(times)], [max(times) - middle]]
+            bars = axes.barh(place, middle, xerr=spread, color="C0" if is_ours else "0.7")
+            if row.share_of_ideal is not None:
+                axes.bar_label(bars, [f"{row.share_of_ideal:.0%} of ideal"], padding=4)
+        axes.set_yticks(range(len(rows)), [row.name for row in rows])
+        axes.set_title(table.title, parse_math=False)
+        axes.set_xlabel("ms")
+        axes.margins(x=0.15)
+        axes.invert_yaxis()
+    outputs.save_plot(figure, path)

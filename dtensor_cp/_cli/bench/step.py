@@ -1,63 +1,56 @@
 """Measures a model's whole training step, on the job's ranks and in one process."""
 
-from copy import deepcopy
-
 import torch
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel
 from dtensor_cp._cli.bench.case import require_right
-from dtensor_cp._cli.bench.report import Row, Table
+from dtensor_cp._cli.bench.report import BenchRow, BenchTable
 from dtensor_cp._cli.bench.settings import CaseText, Settings
-from dtensor_cp._cli.bench.timing import ratio, ratio_interval
-from dtensor_cp._cli.bench.traffic import bytes_received
-from dtensor_cp._cli.demo import huggingface
-from dtensor_cp._cli.demo.comparison import gradient_error
-from dtensor_cp._cli.demo.trainer import Trainer
-from dtensor_cp._cli.demo.transformer import Transformer
+from dtensor_cp._cli.bench.timing import bytes_received, ratio, ratio_interval
+from dtensor_cp._cli.models import load_trainer
+from dtensor_cp._cli.models.trainer import Trainer, gradient_error
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp.testing._launch.job import Job
 
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}  # of the largest gradient
 
 
-def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> Table:
-    torch.manual_seed(0)
-    model = Transformer() if settings.folder is None else huggingface.load(settings.folder)
-    model.eval().to(job.device, getattr(torch, text.dtype))  # no dropout, so that results compare
-    tokens = torch.randint(256, (1, text.seq_len), device=job.device)
-    single = Trainer(deepcopy(model), tokens) if job.rank == 0 else None
-    single_bytes = job.alone(lambda: single.warm_up() if single else None)
+def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> BenchTable:
+    tokens = torch.randint(256, (1, text.seq_len), generator=torch.Generator().manual_seed(0))
+    single = load_trainer(settings.model, settings.folder, tokens.to(job.device))
+    single.model.to(getattr(torch, text.dtype))
+    trainers = [single.copy() for _ in settings.strategies]
+    single_bytes = job.alone(single.warm_up)
 
-    trainers, rows = [], []
-    for strategy in settings.strategies:
+    rows = []
+    for strategy, trainer in zip(settings.strategies, trainers, strict=True):
         style = ContextParallel(strategy=strategy, profile=profile)
-        trainer = Trainer(parallelize_module(deepcopy(model), job.mesh, style), tokens)
-        row = Row(f"dtensor_cp, {strategy}", [])
+        parallelize_module(trainer.model, job.mesh, style)
+        row = BenchRow(f"dtensor_cp, {strategy}", [])
 
-        def warm_up(row: Row = row, trainer: Trainer = trainer) -> None:
+        def warm_up(row: BenchRow = row, trainer: Trainer = trainer) -> None:
             row.activation_bytes = trainer.warm_up()
 
         row.bytes_received = bytes_received(warm_up, job)
         row.activation_bytes = int(job.largest(row.activation_bytes or 0))
-        error = gradient_error(trainer.model, single.model if single else None, job)
+        error = gradient_error(trainer.model, single.model, job)
         require_right(error / _TOLERANCES.get(text.dtype, 1e-4))
-        trainers.append(trainer)
         rows.append(row)
 
     alone: list[float] = []
     together: list[list[float]] = [[] for _ in trainers]
     for _ in range(settings.repeats):
-        alone.append(job.alone(lambda: single.step()[1] if single else 0.0) or 0.0)
+        alone.append(job.alone(lambda: single.step()[1]) or 0.0)
         for trainer, seconds in zip(trainers, together, strict=True):
             seconds.append(job.largest(trainer.step()[1]))
     ideal = [seconds / job.size for seconds in alone]
     for row, own in zip(rows, together, strict=True):
         row.seconds = own
         row.share_of_ideal, row.share_interval = ratio(ideal, own), ratio_interval(ideal, own)
-    rows.append(Row("one process", alone, activation_bytes=single_bytes))
+    rows.append(BenchRow("one process", alone, activation_bytes=single_bytes))
     for row in rows if job.rank == 0 else ():
         row.slowdown = ratio(row.seconds or [], together[0])
     title = f"{settings.model or 'built-in model'}, {text.seq_len:,} tokens, {text.dtype}"
     case = {"model": settings.model, "seq_len": text.seq_len, "dtype": text.dtype}
-    return Table(title, case, rows, [f"Ideal is one process ÷ {job.size}."])
+    return BenchTable(title, case, rows, [f"Ideal is one process ÷ {job.size}."])

@@ -1,8 +1,9 @@
-"""A step that can be timed, and the figures of its repeats."""
+"""Measures the time, peak memory and traffic of a step, and sums up its repeats."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from math import comb
 from statistics import median
@@ -12,21 +13,17 @@ import torch
 from torch import Tensor
 
 from dtensor_cp._cli.bench.case import Tensors, at
-from dtensor_cp._cli.bench.rivals import Rival
 from dtensor_cp._compat.experimental import TensorMemory
+from dtensor_cp._compat.watching import watching
+from dtensor_cp._core.trees import tensors_in
+from dtensor_cp.testing._launch.job import Job, now
 
 _SHORT_STEP_MS, _IN_A_ROW = 50, 4
 
 
-class Times(NamedTuple):
+class Durations(NamedTuple):
     forward: float
     total: float
-
-
-def now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 def _event() -> Any:
@@ -39,53 +36,69 @@ def seconds(work: Callable[[], Any], device: torch.device) -> float:
     return now(device) - start
 
 
-@dataclass
-class Step:
-    """Forward and backward of one or more calls. Cutting their inputs out is not timed."""
+@dataclass(frozen=True)
+class Method:
+    """An attention function, and the positions of the q, k and v that it takes."""
 
-    calls: Sequence[tuple[Callable[..., Tensor], Sequence[Tensor]]]
-    device: torch.device
+    attend: Callable[..., Tensor]
+    positions: Tensor
+    lay_out: Callable[[Tensor], Tensor] = Tensor.detach
     has_backward: bool = True
-    wrap: Callable[[Tensor], Tensor] | None = None
+    wrap: Callable[[Tensor], Tensor] = lambda tensor: tensor  # differentiable
+    keys: Tensor | None = None  # the positions of k and v, if they are not those of q
 
-    @classmethod
-    def of(cls, rival: Rival, whole: Tensors) -> "Step":
-        tensors = [rival.lay_out(at(tensor, rival.positions)) for tensor in whole]
-        return cls([(rival.attend, tensors)], whole.q.device, rival.has_backward, rival.wrap)
+    @property
+    def key_positions(self) -> Tensor:
+        return self.positions if self.keys is None else self.keys
+
+    def inputs(self, full: Tensors) -> list[Tensor]:
+        places = self.positions, self.key_positions, self.key_positions, self.positions
+        return [self.lay_out(at(t, place)) for t, place in zip(full, places, strict=True)]
+
+
+class TimedStep:
+    """Forward and backward of one or more calls. Preparing their inputs is not timed."""
+
+    def __init__(self, methods: Sequence[Method], full: Tensors) -> None:
+        self._calls = [(method, method.inputs(full)) for method in methods]
+        self.device, self.has_backward = full.q.device, methods[0].has_backward
 
     def results(self) -> list[list[Tensor]]:
         """For each call, the local output and the gradients of q, k and v."""
         return self._run(lambda: None)[0]
 
-    def times(self) -> Times:
+    def times(self) -> Durations:
         if self.device.type == "cuda":
             return self._times_on_gpu()
         start, middle, end = self._run(time.perf_counter)[1]
-        return Times(middle - start, end - start)
+        return Durations(middle - start, end - start)
 
-    def _times_on_gpu(self) -> Times:
-        """Short steps run back to back, as a model's layers do, so that the host is ahead."""
+    def _times_on_gpu(self) -> Durations:
+        """By CUDA events. Short steps run back to back, as layers do, so the host is ahead."""
         steps = [self._run(_event)[1]]
         torch.cuda.synchronize(self.device)
         if steps[0][0].elapsed_time(steps[0][2]) < _SHORT_STEP_MS:
             steps = [self._run(_event)[1] for _ in range(1 + _IN_A_ROW)][1:]
             torch.cuda.synchronize(self.device)
         forward = sum(start.elapsed_time(middle) for start, middle, _ in steps)
-        return Times._make(
+        return Durations._make(
             ms / 1e3 / len(steps) for ms in (forward, steps[0][0].elapsed_time(steps[-1][2]))
         )
 
     def _run(self, clock: Callable[[], Any]) -> tuple[list[list[Tensor]], tuple[Any, Any, Any]]:
         leaves = [
             [t.detach().requires_grad_(self.has_backward) for t in tensors[:3]]
-            for _, tensors in self.calls
+            for _, tensors in self._calls
         ]
-        inputs = [list(map(self.wrap, own)) for own in leaves] if self.wrap else leaves
+        calls = [
+            partial(method.attend, *map(method.wrap, own))
+            for (method, _), own in zip(self._calls, leaves, strict=True)
+        ]
         start = clock()
-        results = [[attend(*own)] for (attend, _), own in zip(self.calls, inputs, strict=True)]
+        results = [[call()] for call in calls]
         middle = clock()
         if self.has_backward:
-            for result, own, (_, tensors) in zip(results, leaves, self.calls, strict=True):
+            for result, own, (_, tensors) in zip(results, leaves, self._calls, strict=True):
                 result += torch.autograd.grad(result[0], own, tensors[3])
         return results, (start, middle, clock())
 
@@ -103,7 +116,7 @@ def peak_memory(work: Callable[[], Any], device: torch.device) -> int:
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
-    """The median over repeats, since neighbours in time share most of the noise."""
+    """The median of the repeats' ratios, since neighbours in time share most of the noise."""
     return median(_ratios(numerators, denominators))
 
 
@@ -123,3 +136,32 @@ def ratio_interval(
 
 def _ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
     return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def bytes_received(work: Callable[[], Any], job: Job) -> int:
+    """The most bytes that collectives bring to a rank. Reductions count as a ring moves them."""
+    counter = _TrafficCounter()
+    with watching(counter):
+        work()
+    return int(job.largest(counter.bytes))
+
+
+class _TrafficCounter:
+    bytes = 0.0
+
+    def collective(self, name: str, arguments: dict[str, Any], start: Callable[[], Any]) -> None:
+        group = arguments["process_group"]
+        results = tensors_in(next(iter(arguments.values())))
+        size, ranks = sum(tensor.nbytes for tensor in results), group.size()
+        if splits := arguments.get("output_split_sizes"):
+            self.bytes += size * (1 - splits[group.rank()] / max(sum(splits), 1))
+        elif "reduce_scatter" in name:
+            self.bytes += size * (ranks - 1)
+        elif "all" in name:
+            self.bytes += size * (ranks - 1) / ranks * (2 if "allreduce" in name else 1)
+        elif name.startswith(("recv", "broadcast")):
+            self.bytes += size
+        start()
+
+    def wait(self, work: Any, wait: Callable[[], Any]) -> Any:
+        return wait()

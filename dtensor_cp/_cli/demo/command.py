@@ -5,10 +5,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from dtensor_cp._cli import flags
-from dtensor_cp._cli.demo.report import Report
+from dtensor_cp._cli.demo.report import DemoReport
 from dtensor_cp._cli.demo.task import DEFAULT_SEQ_LEN, Task, prepare
 from dtensor_cp._cli.launcher import launch
-from dtensor_cp._cli.quiet import stdout_to_stderr
+from dtensor_cp._cli.outputs import stdout_to_stderr
 
 if TYPE_CHECKING:
     from dtensor_cp.testing._launch.job import Job
@@ -33,25 +33,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text", metavar="FILE", help="text to train on (default: Python's language reference)"
     )
-    parser.add_argument(
-        "--seq-len",
-        type=flags.at_least(2),
-        metavar="N",
-        help=f"tokens in the sequence (default: {DEFAULT_SEQ_LEN}, or the model's limit if lower)",
-    )
-    parser.add_argument(
-        "--steps",
-        type=flags.at_least(1),
-        metavar="N",
-        help=f"steps after the warm-up (default: {_STEPS}, or {_STEPS_WITH_MODEL} with --model)",
-    )
-    parser.add_argument(
-        "--new-tokens",
-        type=flags.at_least(0),
-        default=_NEW_TOKENS,
-        metavar="N",
-        help=f"tokens to generate after training; 0 for none (default: {_NEW_TOKENS})",
-    )
+    text = f"tokens in the sequence (default: {DEFAULT_SEQ_LEN}, or the model's limit if lower)"
+    flags.add_count(parser, "--seq-len", text, minimum=2)
+    text = f"steps after the warm-up (default: {_STEPS}, or {_STEPS_WITH_MODEL} with --model)"
+    flags.add_count(parser, "--steps", text)
+    text = f"tokens to generate after training; 0 for none (default: {_NEW_TOKENS})"
+    flags.add_count(parser, "--new-tokens", text, minimum=0, default=_NEW_TOKENS)
     flags.add_nproc(parser)
     flags.add_json(parser)
 
@@ -67,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report.matches else 1
 
 
-def _on_rank(task: Task, job: "Job") -> Report | None:
+def _on_rank(task: Task, job: "Job") -> DemoReport | None:
     from dtensor_cp._cli.demo.comparison import compare
 
     return compare(task, job)

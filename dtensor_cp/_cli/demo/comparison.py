@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,56 +14,53 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, GatherWarning
-from dtensor_cp._cli.bench.settings import PACKED
-from dtensor_cp._cli.demo import huggingface
 from dtensor_cp._cli.demo.generation import Generated, generate
-from dtensor_cp._cli.demo.report import Generation, Report, Step
+from dtensor_cp._cli.demo.report import ComparedStep, DemoReport, Generation
 from dtensor_cp._cli.demo.task import Task
-from dtensor_cp._cli.demo.trainer import Trainer
-from dtensor_cp._cli.demo.transformer import Transformer
+from dtensor_cp._cli.flags import first_line
 from dtensor_cp._cli.launcher import phases
+from dtensor_cp._cli.mask_syntax import PACKED
+from dtensor_cp._cli.models import huggingface, load_trainer
+from dtensor_cp._cli.models.trainer import gradient_error, relative
 from dtensor_cp.testing._launch.job import Job, usable_cores
 
 
-def compare(task: Task, job: Job) -> Report | None:
+def compare(task: Task, job: Job) -> DemoReport | None:
     """The report on rank 0, and None on the others."""
     with phases(job, 3 + 2 * task.steps + bool(task.new_tokens)) as begin:
         return _compare(task, job, begin)
 
 
-def _compare(task: Task, job: Job, begin: Callable[[str], None]) -> Report | None:
+def _compare(task: Task, job: Job, begin: Callable[[str], None]) -> DemoReport | None:
     begin("loading the model")
-    torch.manual_seed(0)
-    model = Transformer() if task.folder is None else huggingface.load(task.folder)
-    # Dropout would draw other masks on the ranks than in one process.
-    model.eval().to(job.device)
     tokens = torch.tensor([task.tokens], device=job.device)
-    positions = _packed_positions(model, tokens) if task.folder else None
-    single = Trainer(deepcopy(model), tokens, positions) if job.rank == 0 else None
-    parallel = Trainer(parallelize_module(model, job.mesh, ContextParallel()), tokens, positions)
-
-    steps, generation, notes = [], None, list(task.notes)
-    if positions is not None:
+    parallel = load_trainer(task.model, task.folder, tokens)
+    model, steps, generation, notes = parallel.model, [], None, list(task.notes)
+    if "position_ids" in inspect.signature(model.forward).parameters:
+        positions = _packed_positions(tokens)
+        parallel.loss = partial(parallel.loss, position_ids=positions)
         notes.append(f"The text is packed as {int((positions == 0).sum())} documents.")
+    single = parallel.copy() if job.rank == 0 else parallel  # only rank 0 runs it
+    parallelize_module(model, job.mesh, ContextParallel())
+
     with _collecting_gather_warnings() as gathers:
         begin("warm-up, one process")
-        single_bytes = job.alone(lambda: single.warm_up() if single else None)
+        single_bytes = job.alone(single.warm_up)
         begin("warm-up, all ranks")
         rank_bytes = job.largest(parallel.warm_up())
         for number in range(1, task.steps + 1):
             begin(f"step {number} of {task.steps}, one process")
-            if single:
+            if job.rank == 0:
                 # From the same weights each time, or rounding would grow from step to step.
                 single.model.load_state_dict(model.state_dict())
-            baseline = job.alone(lambda: single.step() if single else None)
-            single_loss, single_s = baseline or (0.0, 0.0)
+            single_loss, single_s = job.alone(single.step) or (0.0, 0.0)
             begin(f"step {number} of {task.steps}, all ranks")
             loss, seconds = parallel.step()
-            step = Step(
+            step = ComparedStep(
                 loss=loss,
                 single_loss=single_loss,
                 loss_error=_loss_error(loss, single_loss, job),
-                gradient_error=gradient_error(model, single.model if single else None, job),
+                gradient_error=gradient_error(model, single.model, job),
                 seconds=job.largest(seconds),
                 single_seconds=single_s,
             )
@@ -71,12 +68,10 @@ def _compare(task: Task, job: Job, begin: Callable[[str], None]) -> Report | Non
         if task.new_tokens:
             begin("generating")
             prompt = tokens[:, : -task.new_tokens]
-            generation = _generation(
-                task, prompt, model, single.model if single else None, job, notes
-            )
+            generation = _generation(task, prompt, model, single.model, job, notes)
     if single_bytes is None:
         return None
-    return Report(
+    return DemoReport(
         model=task.model,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         text=task.text,
@@ -95,14 +90,11 @@ def _compare(task: Task, job: Job, begin: Callable[[str], None]) -> Report | Non
     )
 
 
-def _packed_positions(model: nn.Module, tokens: Tensor) -> Tensor | None:
-    """They restart with each document. None if the model takes no positions."""
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        return None
+def _packed_positions(tokens: Tensor) -> Tensor:
+    """Positions that restart with each document, as if the text were several."""
     ends = (end * tokens.size(1) // sum(PACKED) for end in accumulate(PACKED, initial=0))
-    return torch.cat([torch.arange(stop - start) for start, stop in pairwise(ends)])[None].to(
-        tokens
-    )
+    documents = [torch.arange(stop - start) for start, stop in pairwise(ends)]
+    return torch.cat(documents)[None].to(tokens)
 
 
 def _generation(
@@ -113,7 +105,7 @@ def _generation(
         try:
             return generate(single, prompt, task.new_tokens)
         except Exception as error:  # a model that trains need not be able to generate
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            reason = first_line(error)
             notes.append(f"Generation is left out, since it fails even in one process: {reason}")
             return None
 
@@ -137,7 +129,7 @@ def _generation(
             if task.model is None
             else huggingface.text_of(task.model, ours.tokens)
         ),
-        logit_error=_relative(difference, expected.logits[:shared].abs().max()),
+        logit_error=relative(difference, expected.logits[:shared].abs().max()),
         token_seconds=seconds,
         single_token_seconds=expected.token_seconds,
         cache_bytes=cache_bytes,
@@ -148,33 +140,12 @@ def _generation(
 def _loss_error(loss: float, single_loss: float, job: Job) -> float:
     expected = torch.tensor([single_loss], dtype=torch.float64, device=job.device)
     dist.broadcast(expected, src=0)
-    return job.largest(_relative((loss - expected).abs(), expected.abs()))
-
-
-def gradient_error(model: nn.Module, single: nn.Module | None, job: Job) -> float:
-    """The largest difference on any rank, over the largest value of one process's gradients."""
-    difference = largest = torch.zeros((), device=job.device)
-    for ours, theirs in zip(model.parameters(), (single or model).parameters(), strict=True):
-        if not ours.numel():
-            continue
-        expected = _gradient(theirs).contiguous() if single else ours.new_empty(ours.shape)
-        dist.broadcast(expected, src=0)
-        difference = difference.maximum((_gradient(ours) - expected).abs().max())
-        largest = largest.maximum(expected.abs().max())
-    return job.largest(_relative(difference, largest))
-
-
-def _gradient(parameter: Tensor) -> Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-
-
-def _relative(difference: Tensor, scale: Tensor) -> float:
-    return 0.0 if difference == 0 else (difference / scale).item()
+    return job.largest(relative((loss - expected).abs(), expected.abs()))
 
 
 @contextmanager
 def _collecting_gather_warnings() -> Iterator[list[str]]:
-    """Gathers are collective, so one rank's warnings are those of all. Others show as usual."""
+    """Yields the distinct gather warnings, which all ranks share. Other warnings show as usual."""
     messages: list[str] = []
     with warnings.catch_warnings():
         warnings.simplefilter("always", GatherWarning)

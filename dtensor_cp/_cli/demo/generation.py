@@ -1,6 +1,5 @@
 """Greedy generation after the training steps: on rank 0 alone, and then on all ranks."""
 
-import time
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -11,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dtensor_cp import ShardedKVCache
-from dtensor_cp._cli.demo.transformer import Transformer
+from dtensor_cp._cli.models.transformer import Transformer
+from dtensor_cp.testing._launch.job import now
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Generated:
     cache_bytes: int
 
 
-class WholeCache:
+class PlainKVCache:
     """What one process has in place of a `ShardedKVCache`. For a prompt, then single tokens."""
 
     def __init__(self) -> None:
@@ -46,10 +46,15 @@ class WholeCache:
 
 @torch.no_grad()
 def generate(model: nn.Module, prompt: Tensor, count: int, mesh: Any = None) -> Generated:
-    """``mesh`` is the one that the model is parallelized on, if any."""
-    clock = _Clock()
+    """``count`` greedy tokens, timed. ``mesh`` is the one that the model is parallelized on."""
+    times = []
+
+    def clock(input_ids: Tensor, scores: Tensor) -> Tensor:
+        times.append(now(scores.device))
+        return scores
+
     if isinstance(model, Transformer):
-        cache = WholeCache() if mesh is None else ShardedKVCache(mesh)
+        cache = PlainKVCache() if mesh is None else ShardedKVCache(mesh)
         logits: list[Tensor] = []
         tokens = prompt
         for _ in range(count):
@@ -69,26 +74,10 @@ def generate(model: nn.Module, prompt: Tensor, count: int, mesh: Any = None) -> 
             output_logits=True,
         )
         logits, chosen = list(out.logits), out.sequences[0, prompt.size(1) :]
-        cache_bytes = sum(map(_bytes_of, _layers_of(out)))
-    seconds = median([after - before for before, after in pairwise(clock.times)] or [float("nan")])
+        caches = (value for value in out.values() if hasattr(value, "layers"))
+        cache_bytes = sum(_bytes_of(layer) for cache in caches for layer in cache.layers)
+    seconds = median([after - before for before, after in pairwise(times)] or [float("nan")])
     return Generated(chosen.tolist(), torch.cat(logits), seconds, cache_bytes)
-
-
-class _Clock:
-    """A logits processor that notes when each token's scores are ready."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if scores.is_cuda:
-            torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
-        return scores
-
-
-def _layers_of(output: Any) -> list[Any]:
-    return [layer for value in output.values() for layer in getattr(value, "layers", ())]
 
 
 def _bytes_of(layer: Any) -> int:

@@ -1,18 +1,17 @@
 """The demo's results, as a table and as JSON."""
 
-import json
 import math
 from dataclasses import asdict, dataclass
 from statistics import median
-from typing import Any
 
-FORMAT_VERSION = 1  # goes up when a field is removed or changes its meaning
+from dtensor_cp._cli.outputs import as_json, counted, mib, table
+
 # Ranks add in another order, and a deep model in fp32 magnifies the rounding.
 TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Step:
+class ComparedStep:
     loss: float
     single_loss: float
     loss_error: float
@@ -42,20 +41,20 @@ class Generation:
         return [
             ["logit error, generating", "", f"{self.logit_error:.1e}"],
             ["time per new token", *(f"{1000 * s:.1f} ms" if s > 0 else "" for s in times)],
-            ["KV cache per rank", _mib(self.single_cache_bytes), _mib(self.cache_bytes)],
+            ["KV cache per rank", mib(self.single_cache_bytes), mib(self.cache_bytes)],
         ]
 
     def as_text(self) -> str:
         same = "the same as" if self.tokens == self.single_tokens else "not the same as"
         return (
-            f"{_count(len(self.tokens), 'new token')} after a prompt of {self.prompt_tokens:,}, "
+            f"{counted(len(self.tokens), 'new token')} after a prompt of {self.prompt_tokens:,}, "
             f"{same} in one process: {self.text!a}"
         )
 
 
 @dataclass(frozen=True)
-class Report:
-    """Fields that start with ``single`` are of one process; their twins, of the worst rank."""
+class DemoReport:
+    """The results. Figures named ``single_*`` are of one process, and others of the worst rank."""
 
     model: str | None
     parameters: int
@@ -66,7 +65,7 @@ class Report:
     backend: str
     threads: int
     torch: str
-    steps: list[Step]
+    steps: list[ComparedStep]
     activation_bytes: int
     single_activation_bytes: int
     gather_warnings: list[str]
@@ -94,17 +93,18 @@ class Report:
         }
 
     def as_json(self) -> str:
-        head = {"format_version": FORMAT_VERSION, "matches": self.matches, "tolerance": TOLERANCE}
-        return json.dumps(_finite(head | self._summary() | asdict(self)), indent=2)
+        head = {"matches": self.matches, "tolerance": TOLERANCE}
+        return as_json(head | self._summary() | asdict(self))
 
     def as_text(self) -> str:
         model = self.model or "Built-in transformer"
         text = self.text or "Python's language reference"
+        steps = counted(len(self.steps), "step")
         lines = [
             f"{model}, {self.parameters:,} parameters, fp32",
-            f"{self.seq_len:,} tokens of {text}, {_count(len(self.steps), 'step')} after a warm-up",
-            f"{_count(self.ranks, 'rank')} on {self.device} ({self.backend}). Each rank has "
-            f"{_count(self.threads, 'thread')}, and so has the one process.",
+            f"{self.seq_len:,} tokens of {text}, {steps} after a warm-up",
+            f"{counted(self.ranks, 'rank')} on {self.device} ({self.backend}). Each rank has "
+            f"{counted(self.threads, 'thread')}, and so has the one process.",
             "",
             self._table(),
             "",
@@ -117,8 +117,6 @@ class Report:
         return "\n".join(lines)
 
     def _table(self) -> str:
-        from tabulate import tabulate  # slow to import, for --help
-
         summary = self._summary()
         ends = {1: self.steps[0], len(self.steps): self.steps[-1]}
         rows = [
@@ -132,14 +130,13 @@ class Report:
             ["speed-up", "", f"{summary['speedup']:.2f}x"],
             [
                 "activations per rank",
-                _mib(self.single_activation_bytes),
-                _mib(self.activation_bytes),
+                mib(self.single_activation_bytes),
+                mib(self.activation_bytes),
             ],
             ["share of one process", "", f"{summary['activation_share']:.1%}"],
             *(self.generation.rows() if self.generation else []),
         ]
-        headers = ["", "one process", _count(self.ranks, "rank")]
-        return tabulate(rows, headers, disable_numparse=True, colalign=("left", "right", "right"))
+        return table(rows, ["", "one process", counted(self.ranks, "rank")])
 
     def _verdict(self) -> str:
         if self.matches:
@@ -149,20 +146,3 @@ class Report:
         if not all(math.isfinite(step.single_loss) for step in self.steps):
             return "NO MATCH: the loss is not finite even in one process. Check the weights."
         return f"NO MATCH: loss or gradients differ from one process by more than {TOLERANCE:.0e}."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _mib(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB"
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

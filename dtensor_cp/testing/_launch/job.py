@@ -6,6 +6,7 @@ Only tensors travel between ranks here, because torch's object collectives need 
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -118,6 +119,13 @@ class Job:
         heartbeat.join()
         self.barrier()
         return result
+
+
+def now(device: torch.device) -> float:
+    """The time in seconds, once ``device`` has finished its queued work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 def usable_cores() -> int:

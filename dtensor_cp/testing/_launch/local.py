@@ -5,7 +5,6 @@ That reports the first rank to exit, often one that merely lost its peer. It lea
 Ctrl-C, and tells orphans to stop with a signal that a rank inside a collective never acts on.
 """
 
-import codecs
 import math
 import re
 import shutil
@@ -20,8 +19,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dtensor_cp.testing._launch import messages
-from dtensor_cp.testing._launch.errors import death, naming_the_stopped
-from dtensor_cp.testing._launch.server import Server
+from dtensor_cp.testing._launch.errors import RankError, death, naming_the_stopped
+from dtensor_cp.testing._launch.server import Server, current_server
 
 _GLOO_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to .*\n")
 _SETTLE_S = 0.3  # for a death to show, after a peer has reported its effect
@@ -69,12 +68,13 @@ class LocalRanks:
     def close(self, grace_s: float = 0) -> None:
         server, self._server = self._server, None
         if server is not None:
-            server.release(self._folder, grace_s)
+            with suppress(RankError):  # a server that has ended took its ranks with it
+                server.request("end", self._folder, grace_s)
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self) -> None:
         self._folder = tempfile.mkdtemp(prefix="dtensor-cp-")
-        self._server = Server.acquire()
+        self._server = current_server()
         self._outputs = [
             _RankOutput(Path(self._folder, f"{stream}-{rank}"), stream)
             for rank in range(self.size)
@@ -142,17 +142,14 @@ class _RankOutput:
 
     def __init__(self, path: Path, stream: str) -> None:
         path.touch()
-        self._path, self._stream, self._offset, self._rest = path, stream, 0, ""
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._path, self._stream, self._offset = path, stream, 0
 
     def pass_on(self, to_the_end: bool = False) -> None:
         """Copies complete lines, so that ranks do not mix. A carriage return ends one too."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)
-            self._rest += self._decoder.decode(file.read())
-            self._offset = file.tell()
-        text = self._rest
-        end = len(text) if to_the_end else max(text.rfind("\n"), text.rfind("\r")) + 1
-        text, self._rest = _GLOO_GREETING.sub("", text[:end]), text[end:]
-        if text:
-            print(text, end="", file=getattr(sys, self._stream), flush=True)
+            data = file.read()
+            end = len(data) if to_the_end else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            self._offset += end
+            if text := _GLOO_GREETING.sub("", data[:end].decode(errors="replace")):
+                print(text, end="", file=getattr(sys, self._stream), flush=True)

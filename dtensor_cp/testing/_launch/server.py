@@ -7,7 +7,6 @@ is one for the whole program, keeps the environment of its first use, and runs t
 in each child.
 """
 
-import atexit
 import importlib
 import multiprocessing
 import os
@@ -17,8 +16,10 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from dtensor_cp.testing._launch import rank
@@ -39,44 +40,20 @@ _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; 
 
 
 class Server:
-    """The client's end. `request` calls a method of `_Groups` in the server."""
+    """The client's end. `request` calls a method of `_Groups` in the server.
 
-    _current: "Server | None" = None
+    The server ends when this object is dropped, or the client exits.
+    """
 
     def __init__(self) -> None:
-        self._made_for = _circumstances()
         self._lock = threading.Lock()
-        self._users = 0
-        self._process: Any = subprocess.Popen(
+        self.process: Any = subprocess.Popen(
             [sys.executable, "-c", _MAIN, *map(os.path.abspath, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the client, which then ends the ranks
         )
-        atexit.register(self._close)
-
-    @classmethod
-    def acquire(cls) -> "Server":
-        """A running server that suits this process. Call `release` when its ranks are done."""
-        server = cls._current
-        if (
-            server is None
-            or server._made_for != _circumstances()
-            or server._process.poll() is not None
-        ):
-            if server is not None and not server._users:
-                server._close()
-            server = cls._current = cls()
-        server._users += 1
-        return server
-
-    def release(self, folder: str, grace_s: float) -> None:
-        """Ends the ranks that meet in ``folder``, unless they exit within ``grace_s``."""
-        self._users -= 1
-        with suppress(RankError):
-            self.request("end", folder, grace_s)
-        if not self._users and self is not Server._current:
-            self._close()
+        self._close = weakref.finalize(self, _terminate, self.process, os.getpid())
 
     def start(self, folder: str, size: int, fork: bool) -> list[int]:
         modules = [*_ALWAYS, *(name for name in _IF_THE_CLIENT_HAS if name in sys.modules)]
@@ -85,25 +62,33 @@ class Server:
     def request(self, *message: Any) -> Any:
         with self._lock:
             try:
-                pickle.dump(message, self._process.stdin)
-                self._process.stdin.flush()
-                return pickle.load(self._process.stdout)
+                pickle.dump(message, self.process.stdin)
+                self.process.stdin.flush()
+                return pickle.load(self.process.stdout)
             except BaseException as error:  # Ctrl-C too: the next request would get this reply
                 self._close()
                 if isinstance(error, Exception):
                     raise RankError("The process that starts the ranks has ended.") from error
                 raise
 
-    def _close(self) -> None:
-        atexit.unregister(self._close)
-        if self._made_for[0] == os.getpid():  # a fork of the client leaves it alone
-            with suppress(OSError), self._process:
-                self._process.terminate()
+
+def _terminate(process: Any, client: int) -> None:
+    if client == os.getpid():  # a fork of the client leaves the server alone
+        with suppress(OSError), process:
+            process.terminate()
 
 
-def _circumstances() -> tuple[int, dict[str, str]]:
-    """The process and the environment that a server suits: libraries read variables on import."""
-    return os.getpid(), {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+def current_server() -> Server:
+    """A running server with this process's environment, which libraries read as they load."""
+    key = os.getpid(), frozenset(v for v in os.environ.items() if v[0] != "PYTEST_CURRENT_TEST")
+    if _server_for(key).process.poll() is not None:
+        _server_for.cache_clear()
+    return _server_for(key)
+
+
+@lru_cache(maxsize=1)
+def _server_for(key: object) -> Server:
+    return Server()
 
 
 class _Groups:
@@ -129,6 +114,7 @@ class _Groups:
         return [process.exitcode for process in self.ranks[folder]]
 
     def end(self, folder: str, grace_s: float = 0) -> None:
+        """Kills the ranks that meet in ``folder``, unless they exit within ``grace_s``."""
         for process in self.ranks.get(folder, ()):
             process.join(grace_s)
             with suppress(OSError, AttributeError):

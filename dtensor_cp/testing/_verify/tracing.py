@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from dtensor_cp import _compat
 from dtensor_cp._core.trees import map_tensors
 from dtensor_cp._tensor.sharded import Sharded, replicate
-from dtensor_cp.testing._verify.errors import error_of, gradient_floor
-from dtensor_cp.testing._verify.step import named_tensors
+from dtensor_cp.testing._verify.step import error_of, gradient_floor, named_tensors
 
 
 @dataclass
@@ -26,7 +25,7 @@ class _Crossing:
     gradient: Tensor | None = None
 
 
-class Trace:
+class ModuleTrace:
     def __init__(self, model: nn.Module) -> None:
         self._crossings: dict[tuple[str, int, str], _Crossing] = {}
         self._running, self._calls = [""], Counter[str]()
@@ -37,7 +36,7 @@ class Trace:
                 module.register_forward_hook(partial(self._leave, name))
 
     def stop(self) -> None:
-        """A checkpoint's recomputation would repeat what is recorded."""
+        """Stops recording, so that a checkpoint's recomputation repeats nothing."""
         self._is_recording = False
 
     def gather(self) -> None:
@@ -45,7 +44,9 @@ class Trace:
             one.value = replicate(one.value)
             one.gradient = None if one.gradient is None else replicate(one.gradient)
 
-    def first_difference(self, expected: "Trace", tolerance: float, backward: bool) -> str | None:
+    def first_difference(
+        self, expected: "ModuleTrace", tolerance: float, backward: bool
+    ) -> str | None:
         pairs = self._comparable(expected)
         if not backward:
             wrong = (own for own, other in pairs if error_of(own.value, other.value) > tolerance)
@@ -57,8 +58,8 @@ class Trace:
                 return own.after
         return None
 
-    def _comparable(self, expected: "Trace") -> list[tuple[_Crossing, _Crossing]]:
-        """Leaves out modules that ran on a rank's own tokens as plain tensors, as experts do."""
+    def _comparable(self, expected: "ModuleTrace") -> list[tuple[_Crossing, _Crossing]]:
+        """The crossings of both runs, but for modules that ran on a rank's own tokens."""
         theirs = expected._crossings
         pairs = [(own, theirs[key]) for key, own in self._crossings.items() if key in theirs]
         local = {own.module for own, other in pairs if own.value.shape != other.value.shape}
@@ -69,7 +70,7 @@ class Trace:
         aliases: dict[int, Tensor] = {}
 
         def alias(x: Tensor) -> Tensor:
-            """Its gradient comes through this module alone."""
+            """A view of ``x``, whose gradient comes through this module alone."""
             if not (_is_activation(x) and x.requires_grad and torch.is_grad_enabled()):
                 return x
             return aliases.setdefault(id(x), x.view_as(x))
@@ -102,5 +103,5 @@ def _keep_gradient(crossing: _Crossing, gradient: Tensor | None) -> None:
 
 
 def _is_activation(x: Tensor) -> bool:
-    """Other subclasses are parameters, or masks that must not be built."""
+    """False for parameters, and for lazy masks, which must not be built."""
     return (type(x) is Tensor or isinstance(x, Sharded)) and x.layout == torch.strided

@@ -1,4 +1,4 @@
-"""The comparison of a model with itself."""
+"""`verify`: compares a model under context parallelism with the same model in one process."""
 
 import copy
 from collections.abc import Callable
@@ -18,10 +18,9 @@ from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.replicas import broadcast_state
 from dtensor_cp._style.style import ContextParallel
 from dtensor_cp._tensor.context import ranks_of
-from dtensor_cp.testing._verify.errors import default_tolerance
 from dtensor_cp.testing._verify.report import Verification, agreed
-from dtensor_cp.testing._verify.step import LossFn, Step, copied, run_step
-from dtensor_cp.testing._verify.tracing import Trace
+from dtensor_cp.testing._verify.step import LossFn, StepTensors, copied, default_tolerance, run_step
+from dtensor_cp.testing._verify.tracing import ModuleTrace
 
 _WRAPPERS = nn.parallel.DistributedDataParallel, FullyShardedDataParallel
 
@@ -30,7 +29,7 @@ def verify(model: nn.Module, mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> 
     """Runs ``model(*args, **kwargs)`` and its backward with and without `ContextParallel`.
 
     Compares the outputs, the gradients of parameters and inputs, and the buffers. Every rank must
-    call it with the same whole inputs, short enough for one device. It works on copies that have
+    call it with the same plain inputs, short enough for one device. It works on copies that have
     rank 0's weights and no dropout. The model, the inputs and torch's generators stay as they were.
 
     Backward starts from the scalar outputs, or if there are none, from a random weighting of all.
@@ -53,7 +52,7 @@ class Verifier:
     """`verify` with settings. Call it as you would that function.
 
     Keyword Args:
-        style: The style to apply. Its input and output layouts are set aside, since whole tensors
+        style: The style to apply. Its input and output layouts are set aside, since full tensors
             are compared. With ``strict=True``, a gather raises.
         tolerance: The largest difference allowed, relative to a tensor's largest value. By default
             1e-6 in fp64, 1e-4 in fp32, 1e-2 in fp16 or TF32, and 5e-2 in bf16.
@@ -83,13 +82,13 @@ class Verifier:
         style._options = replace(
             style._options, input_layouts=None, output_layouts=None, use_local_output=False
         )
-        runs = _Runs(model, mesh, (args, kwargs), style, self.loss_fn)
+        runs = _ModelRuns(model, mesh, (args, kwargs), style, self.loss_fn)
         on_cpu = mesh.device_type == "cpu"
         devices = [] if on_cpu else [torch.get_device_module(mesh.device_type).current_device()]
         with torch.random.fork_rng(devices, device_type=mesh.device_type):
             return agreed(self._compare(runs), runs.ranks, runs.device)
 
-    def _compare(self, runs: "_Runs") -> Verification:
+    def _compare(self, runs: "_ModelRuns") -> Verification:
         actual, expected = runs.step(parallel=True), runs.step(parallel=False)
         tolerance = self.tolerance
         if tolerance is None:
@@ -114,7 +113,7 @@ class Verifier:
 
 
 class _Gathers(set[tuple[str, str, int]]):
-    """A style warns of a site that is not in its set. This one takes each in as it is asked."""
+    """Collects gather sites silently, in place of the set of those that a style has warned of."""
 
     def __contains__(self, site: Any) -> bool:
         self.add(site)
@@ -125,8 +124,8 @@ class _Gathers(set[tuple[str, str, int]]):
         return [f"{op} at {file}:{line}" for op, file, line in sites]
 
 
-class _Runs:
-    """Each step is on a new copy, so that none sees the buffers or caches of another."""
+class _ModelRuns:
+    """Runs steps of a model, each on a new copy, so that none sees another's buffers or caches."""
 
     def __init__(
         self,
@@ -141,13 +140,13 @@ class _Runs:
         self.gathers, self.notes, self.model = _Gathers(), list[str](), model
         self._in_eval = False
 
-    def step(self, parallel: bool) -> Step:
+    def step(self, parallel: bool) -> StepTensors:
         return run_step(self._copy(parallel), self._call, self._mesh, self._loss_fn)
 
-    def trace(self, parallel: bool) -> Trace:
-        """Apart from `step`, since hooks on every module take memory and turn off fast paths."""
+    def trace(self, parallel: bool) -> ModuleTrace:
+        """A step with hooks on every module, which take memory and turn off fast paths."""
         model = self._copy(parallel)
-        trace = Trace(model)
+        trace = ModuleTrace(model)
         run_step(model, self._call, self._mesh, self._loss_fn, trace.stop)
         trace.gather()
         return trace
@@ -181,7 +180,7 @@ class _Runs:
 
 
 def _turn_off_dropout(model: nn.Module) -> bool:
-    """Unlike ``eval()``, this keeps checkpointing, batch statistics and auxiliary losses."""
+    """Zeroes dropout rates, and says if there were any. ``eval()`` would change much more."""
     rates = [
         (part, name)
         for part in model.modules()
@@ -194,7 +193,9 @@ def _turn_off_dropout(model: nn.Module) -> bool:
     return bool(rates)
 
 
-def _first_module(runs: _Runs, wrong: list[str], expected: Step, tolerance: float) -> str | None:
+def _first_module(
+    runs: _ModelRuns, wrong: list[str], expected: StepTensors, tolerance: float
+) -> str | None:
     actual, reference = runs.trace(parallel=True), runs.trace(parallel=False)
     if not wrong:
         return None

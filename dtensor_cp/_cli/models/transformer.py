@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dtensor_cp._cli.models.trainer import Trainer
+
 
 def _rotated(x_BHSD: Tensor, angles_SD: Tensor) -> Tensor:
     first, second = x_BHSD.chunk(2, dim=-1)
@@ -13,7 +15,7 @@ def _rotated(x_BHSD: Tensor, angles_SD: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
-class Attention(nn.Module):
+class SelfAttention(nn.Module):
     def __init__(self, width: int, head_dim: int, kv_heads: int) -> None:
         super().__init__()
         self.head_dim = head_dim
@@ -37,11 +39,11 @@ class Attention(nn.Module):
         return self.out(mixed.transpose(1, 2).reshape(batch, length, -1))
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int, head_dim: int, kv_heads: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.attention = Attention(width, head_dim, kv_heads)
+        self.attention = SelfAttention(width, head_dim, kv_heads)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
@@ -58,7 +60,9 @@ class Transformer(nn.Module):
         super().__init__()
         self.head_dim = head_dim
         self.embedding = nn.Embedding(256, width)
-        self.blocks = nn.ModuleList(Block(width, head_dim, kv_heads) for _ in range(layers))
+        self.blocks = nn.ModuleList(
+            TransformerBlock(width, head_dim, kv_heads) for _ in range(layers)
+        )
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
 
     def forward(self, tokens: Tensor, cache: Any = None) -> Tensor:
@@ -71,3 +75,10 @@ class Transformer(nn.Module):
         for layer, block in enumerate(self.blocks):
             x = block(x, angles, cache, layer)
         return self.head(x)
+
+
+def trainer(tokens: Tensor) -> Trainer:
+    def loss(model: nn.Module) -> Tensor:
+        return F.cross_entropy(model(tokens)[:, :-1].flatten(0, 1), tokens[0, 1:])
+
+    return Trainer(Transformer(), loss, learning_rate=0.1)

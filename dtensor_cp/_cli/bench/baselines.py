@@ -1,7 +1,6 @@
 """Ways to compute a case on all ranks: ours, the stated baseline, and the peers."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate
@@ -15,32 +14,22 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from dtensor_cp import Plan, ZigZagShard, attention, from_local
-from dtensor_cp._cli.bench.case import Case
+from dtensor_cp._cli.bench.case import AttentionCase
+from dtensor_cp._cli.bench.timing import Method
+from dtensor_cp._cli.plan_report import layout_of
 from dtensor_cp._compat.experimental import BALANCERS, torch_context_parallel
 from dtensor_cp._core.runs import as_index
 from dtensor_cp._kernels.interface import additive
-from dtensor_cp.placements import _layout_of
 from dtensor_cp.testing._launch.job import Job
 
 _LARGEST_MASK = 2**29  # pairs, on one rank
 
 
-@dataclass(frozen=True)
-class Rival:
-    """``attend`` takes the q, k and v at ``positions``. Preparing them is not timed."""
-
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
-    positions: Tensor
-    lay_out: Callable[[Tensor], Tensor] = Tensor.detach
-    has_backward: bool = True
-    wrap: Callable[[Tensor], Tensor] | None = None  # differentiable
-
-
 # A name, the name of its settings, and how to set it up. That may raise, on every rank.
-Entry = tuple[str, str, Callable[[], Rival]]
+Entry = tuple[str, str, Callable[[], Method]]
 
 
-def ours(plan: Plan, job: Job) -> Rival:
+def ours(plan: Plan, job: Job) -> Method:
     def wrap(local: Tensor) -> Tensor:
         by_token = local.transpose(1, 2)
         shape = len(by_token), plan.seq_len, *by_token.shape[2:]
@@ -51,19 +40,15 @@ def ours(plan: Plan, job: Job) -> Rival:
         return out.to_local()
 
     # Shards carry the graph, as in a model. Each sharded leaf would get a copy of its gradient.
-    return Rival(attend, positions_of(plan, job.rank), wrap=wrap)
+    return Method(attend, as_index(layout_of(plan).runs[job.rank]), wrap=wrap)
 
 
-def positions_of(plan: Any, rank: int) -> Tensor:
-    return as_index(_layout_of(plan.placement, plan.seq_len, plan.world_size).runs[rank])
-
-
-def baseline(case: Case, job: Job) -> Entry:
+def baseline(case: AttentionCase, job: Job) -> Entry:
     return "all-gather + masked SDPA", "", partial(_baseline, case, job)
 
 
-def peers(case: Case, job: Job) -> Iterator[Entry]:
-    """Those that are installed and take the mask, each in all of its promising settings."""
+def peers(case: AttentionCase, job: Job) -> Iterator[Entry]:
+    """The other libraries that are installed and take the mask, in each promising setting."""
     documents, on_gpu = case.documents, job.device.type == "cuda"
     is_causal = documents is not None and len(documents) == 1
     if is_causal and on_gpu:
@@ -85,7 +70,7 @@ def _zigzag(length: int, job: Job) -> list[Tensor]:
     return [ZigZagShard(0).indices(length, job.size, rank) for rank in range(job.size)]
 
 
-def _gathered_mask(case: Case, job: Job) -> tuple[Tensor, Tensor]:
+def _gathered_mask(case: AttentionCase, job: Job) -> tuple[Tensor, Tensor]:
     """The rank's zigzag positions, and its mask over all keys in the order of a gather."""
     positions = _zigzag(case.text.seq_len, job)
     if case.text.seq_len**2 // job.size > _LARGEST_MASK:
@@ -94,19 +79,19 @@ def _gathered_mask(case: Case, job: Job) -> tuple[Tensor, Tensor]:
     return positions[job.rank], additive(visible, case.dtype)
 
 
-def _baseline(case: Case, job: Job) -> Rival:
+def _baseline(case: AttentionCase, job: Job) -> Method:
     positions, mask = _gathered_mask(case, job)
 
     def gathered(local: Tensor) -> Tensor:
         sharded = DTensor.from_local(local, job.mesh, [Shard(2)])
         return sharded.full_tensor(grad_placements=[Partial()])
 
-    return Rival(
+    return Method(
         lambda q, k, v: sdpa(q, gathered(k), gathered(v), mask, enable_gqa=True), positions
     )
 
 
-class _Calls(torch.nn.Module):
+class _FunctionModule(torch.nn.Module):
     def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__()
         self.function = function
@@ -115,18 +100,18 @@ class _Calls(torch.nn.Module):
         return self.function(*args, **kwargs)
 
 
-def _torch_sdpa(case: Case, job: Job) -> Rival:
-    module = _Calls(partial(sdpa, is_causal=True, enable_gqa=True))
+def _torch_sdpa(case: AttentionCase, job: Job) -> Method:
+    module = _FunctionModule(partial(sdpa, is_causal=True, enable_gqa=True))
     positions, _ = torch_context_parallel(module, job.mesh, case.text.seq_len, "head-tail", None)
-    return Rival(module, positions)
+    return Method(module, positions)
 
 
-def _torch_flex(case: Case, job: Job, balancer: str) -> Rival:
-    """On a CPU it has no backward."""
-    length, module = case.text.seq_len, _Calls(compiled_flex())
+def _torch_flex(case: AttentionCase, job: Job, balancer: str) -> Method:
+    """Torch's context-parallel flex attention, which on a CPU has no backward."""
+    length, module = case.text.seq_len, _FunctionModule(compiled_flex())
     positions, blocks = torch_context_parallel(module, job.mesh, length, balancer, block_mask(case))
     attend = partial(module, block_mask=blocks, enable_gqa=True)
-    return Rival(attend, positions, Tensor.contiguous, job.device.type != "cpu")
+    return Method(attend, positions, Tensor.contiguous, job.device.type != "cpu")
 
 
 def compiled_flex() -> Callable[..., Tensor]:
@@ -134,7 +119,7 @@ def compiled_flex() -> Callable[..., Tensor]:
     return compiled
 
 
-def block_mask(case: Case) -> Any:
+def block_mask(case: AttentionCase) -> Any:
     length, mask, documents = case.text.seq_len, case.mask, case.documents
     numbers = torch.repeat_interleave(torch.tensor(documents or [length], device=case.device))
 
@@ -147,7 +132,9 @@ def block_mask(case: Case) -> Any:
     return create(mask_mod, mask.batch_size or 1, 1, length, length, case.device)
 
 
-def _repeated_as_theirs(attend: Callable[..., Tensor], case: Case) -> Callable[..., Tensor]:
+def _repeated_as_theirs(
+    attend: Callable[..., Tensor], case: AttentionCase
+) -> Callable[..., Tensor]:
     """ring-attention-pytorch gives query head i the KV head i % kv_heads, not i // group."""
     kv_heads = case.text.kv_heads
 
@@ -157,15 +144,15 @@ def _repeated_as_theirs(attend: Callable[..., Tensor], case: Case) -> Callable[.
     return lambda q, k, v: regrouped(attend(regrouped(q, kv_heads, -1), k, v), -1, kv_heads)
 
 
-def _zig_zag_attn(case: Case, job: Job) -> Rival:
+def _zig_zag_attn(case: AttentionCase, job: Job) -> Method:
     from ring_attention_pytorch.zig_zag_attention import zig_zag_attn
 
     positions, mask = _gathered_mask(case, job)
     attend = _repeated_as_theirs(partial(zig_zag_attn, attn_mask=mask), case)
-    return Rival(attend, positions, Tensor.contiguous)
+    return Method(attend, positions, Tensor.contiguous)
 
 
-def _striped_ring(case: Case, job: Job, bucket: int) -> Rival:
+def _striped_ring(case: AttentionCase, job: Job, bucket: int) -> Method:
     from ring_attention_pytorch import ring_flash_attn
 
     def attend(*tensors: Tensor) -> Tensor:
@@ -176,11 +163,11 @@ def _striped_ring(case: Case, job: Job, bucket: int) -> Rival:
         )
 
     stripes = torch.arange(case.text.seq_len).view(bucket, job.size, -1)
-    return Rival(_repeated_as_theirs(attend, case), stripes[:, job.rank].T.flatten())
+    return Method(_repeated_as_theirs(attend, case), stripes[:, job.rank].T.flatten())
 
 
-def _ring_flash_attention(case: Case, job: Job) -> Rival:
-    """It splits each document by itself."""
+def _ring_flash_attention(case: AttentionCase, job: Job) -> Method:
+    """ring-flash-attention's zigzag, which splits each document by itself."""
     from ring_flash_attn import zigzag_ring_flash_attn_func, zigzag_ring_flash_attn_varlen_func
 
     lengths = case.documents or []
@@ -197,4 +184,4 @@ def _ring_flash_attention(case: Case, job: Job) -> Rival:
         out = zigzag_ring_flash_attn_varlen_func(*flat, bounds, longest, **options)
         return out[None].transpose(1, 2)
 
-    return Rival(attend, torch.cat(list(parts)))
+    return Method(attend, torch.cat(list(parts)))

@@ -4,10 +4,11 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dtensor_cp._cli.errors import UserError
+from dtensor_cp._cli.flags import UserError, first_line
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -25,12 +26,11 @@ def _transformers() -> Any:
 
 @contextmanager
 def _loading(what: str, cure: str) -> Iterator[None]:
-    """Bad files raise errors of many kinds, from four libraries."""
+    """Raises a `UserError` in place of any error, as bad files cause many kinds."""
     try:
         yield
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__
-        raise UserError(f"cannot load {what}: {reason}. {cure}") from None
+        raise UserError(f"cannot load {what}: {first_line(error)}. {cure}") from None
 
 
 def read_config(name: str) -> Any:
@@ -61,7 +61,7 @@ def position_limit(config: Any) -> int | None:
 
 
 def tokenize(name: str, config: Any, text: str, length: int) -> list[int]:
-    """At most ``length`` tokens, and at least one."""
+    """The text's first ``length`` tokens, or all if it has fewer."""
     transformers, cure = _transformers(), "Save the model's own tokenizer beside it."
     with _loading(f"the tokenizer of {name!r}", cure):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -100,25 +100,28 @@ def fetch_weights(name: str, config: Any) -> str:
     return folder
 
 
-def load(folder: str) -> Any:
+def trainer(folder: str, tokens: Any) -> Any:
+    """A `Trainer` of the model in fp32, on the loss that the model computes."""
+    from dtensor_cp._cli.models.trainer import Trainer
+
     transformers = _transformers()
     transformers.logging.disable_progress_bar()
-
-    def with_attention(attention: str) -> Any:
-        # Named, because a config may ask for a kernel from the Hub, which is code.
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype="float32",
-            attn_implementation=attention,
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-
+    load = partial(
+        transformers.AutoModelForCausalLM.from_pretrained,
+        dtype="float32",
+        use_safetensors=True,
+        trust_remote_code=False,
+    )
     with _loading(f"the weights in {folder!r}", "Download or save the model again."):
-        try:
-            return with_attention("sdpa")
+        try:  # named, because a config may ask for a kernel from the Hub, which is code
+            model = load(folder, attn_implementation="sdpa")
         except ValueError:  # some architectures have no SDPA path
-            return with_attention("eager")
+            model = load(folder, attn_implementation="eager")
+
+    def loss(model: Any, **inputs: Any) -> Any:
+        return model(input_ids=tokens, labels=tokens, use_cache=False, **inputs).loss
+
+    return Trainer(model, loss, learning_rate=1e-3)  # pretrained weights need small steps
 
 
 def has_dropout(model: Any) -> bool:
