@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dtensor_cp._cli.errors import DEFAULT_NPROC
-from dtensor_cp._cli.flags import UserError
+from dtensor_cp._cli.flags import DEFAULT_NPROC, UserError
 from dtensor_cp._cli.outputs import stdout_to_stderr
 from dtensor_cp.testing._launch.errors import RankError, failure
 from dtensor_cp.testing._launch.local import LocalRanks
