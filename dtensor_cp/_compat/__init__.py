@@ -170,6 +170,11 @@ def outside_selective_checkpoint() -> AbstractContextManager[Any]:
     return _disable_current_modes() if "torch.utils.checkpoint" in modes else _NOTHING
 
 
+def has_saved_tensor_hooks() -> bool:
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     autograd: Any = torch._C._autograd
@@ -191,7 +196,8 @@ def copy_of(function: Any, namespace: dict[str, Any]) -> Any:
 @functools.cache
 def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
     """A Python function of torch's, less its first step of handing over to a subclass."""
-    never = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    checks = [f"has_torch_function{kind}" for kind in ("", "_unary", "_variadic")]
+    never = dict.fromkeys(checks, lambda *_: False)
     return copy_of(function, {**function.__globals__, **never})
 
 
@@ -218,6 +224,11 @@ def fake_mode() -> FakeTensorMode:
 
 def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is dense, and of no class with ops of its own, as a quantized weight is."""
+    return type(tensor) in (Tensor, nn.Parameter, FakeTensor) and tensor.layout is _STRIDED
 
 
 def mark_size_dynamic(tensor: Tensor, dim: int) -> None:

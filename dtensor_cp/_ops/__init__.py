@@ -6,18 +6,23 @@
 from dtensor_cp._compile import graphs  # noqa: F401
 from dtensor_cp._ops import (  # noqa: F401
     autograd,
+    convolutions,
     custom_functions,
     encoder,
     factories,
+    first_layers,
     indexing,
     joining,
     layers,
     losses,
     pointwise,
+    pooling,
     products,
     reductions,
     registered,
+    scans,
     scattering,
     sdpa,
+    shifts,
     views,
 )

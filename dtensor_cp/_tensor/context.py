@@ -22,7 +22,7 @@ from dtensor_cp._gradients.buckets import GradientBuckets, local_part
 from dtensor_cp._gradients.parameters import ParameterGradients
 from dtensor_cp._planning.profile import Profile
 from dtensor_cp._tensor.meta import OpCache
-from dtensor_cp.placements import _Split
+from dtensor_cp.placements import _layout_of, _Split
 
 _LIBRARIES = ("dtensor_cp", "torch", "einops")  # a warning points past these, at their caller
 _thread = threading.local()
@@ -36,6 +36,10 @@ class GatherWarning(UserWarning):
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", GatherWarning)  # to find the op with a traceback
     """
+
+
+class MixesTokens(Exception):
+    """An op would see that it runs on a tile. See Note [Tiles of a block]."""
 
 
 @dataclass(eq=False, slots=True)
@@ -77,6 +81,8 @@ class Context(_WeaklyHeld):
     strict: bool = False
     cache: OpCache = field(default_factory=OpCache)
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
+    tile_tokens: int | None = None
+    is_token_wise: bool = False  # whether any other op raises `MixesTokens`
 
     def all_reduce_grad(self, whole: Tensor) -> Tensor:
         """A replicated tensor for this rank's own work. Backward sums its partial gradients.
@@ -91,6 +97,10 @@ class Context(_WeaklyHeld):
         if self.gradients is not None and _is_parameter(whole):
             shared = self.gradients.all_reduce_grad(whole, self.call.buckets if self.call else None)
         return all_reduce_grad(local_part(whole), self.ranks) if shared is None else shared
+
+    def main_layout(self) -> Layout:
+        """The layout of the sequence that the placement was asked for."""
+        return _layout_of(self.placement, self.length, self.ranks.size)
 
     def warn_if_inside(self, op: str, split: Split) -> None:
         """Reports a gather that the user asked for, if a styled module is running."""

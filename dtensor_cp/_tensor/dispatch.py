@@ -13,7 +13,9 @@ from dtensor_cp._core.calls import map_arguments
 from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
 from dtensor_cp._core.seeds import draw_seed, seeded
 from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._tensor.context import MixesTokens
 from dtensor_cp._tensor.gathering import run_gathered
+from dtensor_cp._tensor.grids import UNSETTLED, settled
 from dtensor_cp._tensor.local import LocalTensor, as_plain
 from dtensor_cp._tensor.meta import in_memory_order
 from dtensor_cp._tensor.op_cache import remember, run_cached
@@ -42,6 +44,8 @@ def call_op(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             return func(*args, **kwargs)
     call = make_call(func, args, kwargs)
     route = find_route(call) or RULES[OTHER_OPS](call)
+    if call.sharded[0]._context.is_token_wise and getattr(route, "split", None) is None:
+        raise MixesTokens
     if isinstance(route, LocalOp):
         result = run_local(call.name, route)
         remember(func, args, kwargs, route, result)
@@ -67,6 +71,8 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
                 raise mixed_meshes(context.mesh, tensor._context.mesh)
         elif isinstance(tensor, LocalTensor):
             return make_call(func, *map_tensors(as_plain, (args, kwargs)))
+        elif isinstance(tensor, UNSETTLED):
+            return make_call(func, *map_tensors(settled, (args, kwargs)))
         elif isinstance(tensor, DTensor):
             return make_call(func, *map_tensors(lambda t: adopt(t, context), (args, kwargs)))
     return OpCall(func, args, kwargs, tensors, sharded)
@@ -105,12 +111,18 @@ def substitute(route: LocalOp, operand: Callable[[Any], Any], length: Any) -> tu
     return map_arguments(resolved, route.args, route.kwargs)
 
 
-def local_operand(operand: AlongTokens | Tensor, anchor: Sharded, op: str) -> Tensor:
-    """What a `LocalOp` is given for an operand: this rank's tokens, or the replicated tensor."""
+def local_operand(
+    operand: AlongTokens | Tensor, anchor: Sharded, op: str | None, may_defer: bool = False
+) -> Tensor:
+    """What a `LocalOp` is given for an operand: this rank's tokens, or the replicated tensor.
+
+    A gather is reported as that of ``op``, unless this is None.
+    """
     context = anchor._context
     if isinstance(operand, AlongTokens):
-        return shard_as(operand.tensor, Split(operand.dim, anchor._split.layout), context)
-    if isinstance(operand, Sharded) and operand._split.layout.length > 1:
+        split = Split(operand.dim, anchor._split.layout)
+        return shard_as(operand.tensor, split, context, may_defer)
+    if op is not None and isinstance(operand, Sharded) and operand._split.layout.length > 1:
         context.warn_of_gather(op)
     return context.all_reduce_grad(replicate(operand))
 
@@ -121,7 +133,8 @@ def run_local(op: str, route: LocalOp) -> Any:
     if route.target is not None:
         check_writable(route.target)
     length = split and split.layout.sizes[context.ranks.rank]
-    args, kwargs = substitute(route, lambda operand: local_operand(operand, anchor, op), length)
+    blamed = None if route.pairs_tokens else op
+    args, kwargs = substitute(route, lambda x: local_operand(x, anchor, blamed, True), length)
     if route.checks_values and anchor._shard.is_cpu and not _compat.in_backward():
         result = _failing_together(op, route, args, kwargs)
     else:

@@ -28,8 +28,11 @@ from dtensor_cp import _compat
 from dtensor_cp._compat import never_compiled, patches
 from dtensor_cp._core.collectives import Split, reshard
 from dtensor_cp._gradients.attach import attach
+from dtensor_cp._memory.deferred import DeferredLogits, computed
+from dtensor_cp._memory.deferred_views import values_to_send
 from dtensor_cp._tensor.aliases import Aliases
-from dtensor_cp._tensor.context import Context, inherited, note_use, ranks_of
+from dtensor_cp._tensor.context import Context, MixesTokens, inherited, note_use, ranks_of
+from dtensor_cp._tensor.deferred import DeferredTensor
 from dtensor_cp._tensor.local import leave
 from dtensor_cp._tensor.meta import CONTIGUOUS, ShardMeta
 from dtensor_cp._tensor.placing import check_shard_shape, mixed_meshes, placed
@@ -77,7 +80,9 @@ class Sharded(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # Reached only by what autograd does to gradients; it records the wrapper's op itself.
-        with torch.no_grad():
+        # But what a saved-tensor hook restores must stay a DTensor, as in `ShardedDTensor.detach`.
+        is_detach = func is _compat.aten.detach.default and type(args[0]) is ShardedDTensor
+        with torch.set_grad_enabled(is_detach and not args[0].requires_grad):
             return Sharded.__torch_function__(func, types, args, kwargs)
 
     # The commonest questions are answered without a dispatch, and most without running Python.
@@ -109,7 +114,7 @@ class Sharded(Tensor):
 
     @property
     def _local_tensor(self) -> Tensor:
-        return self._shard.detach()
+        return computed(self._shard).detach()
 
     @property
     def _spec(self) -> Any:
@@ -220,8 +225,16 @@ def _new(cls: type, shard: Tensor, meta: ShardMeta, context: Context) -> Sharded
     return x
 
 
-def shard_of(x: Sharded) -> Tensor:
-    """The shard of ``x``, as part of the autograd graph."""
+def shard_of(x: Sharded, may_defer: bool = False) -> Tensor:
+    """The shard of ``x``, as part of the autograd graph.
+
+    ``may_defer`` is for a caller that only runs torch's ops on it: see Note [Deferred logits].
+    """
+    if not may_defer:
+        if x._context.is_token_wise:
+            raise MixesTokens
+        if type(x._shard) is DeferredLogits:
+            return computed(shard_of(x, may_defer=True))
     if (aliases := x._aliases) is not None and aliases.may_be_stale:
         aliases.check_before_read()
     if not is_grad_enabled():
@@ -243,16 +256,27 @@ def bypassing_shard(x: Sharded) -> Tensor | None:
     return x._shard if is_linked and x._bypassed else None
 
 
-def shard_as(tensor: Tensor, split: Split | None, context: Context) -> Tensor:
+def shard_as(
+    tensor: Tensor, split: Split | None, context: Context, may_defer: bool = False
+) -> Tensor:
     """This rank's shard of any tensor under ``split``, or all of it for None. Differentiable."""
     tensor = adopt(tensor, context)
+    if isinstance(tensor, Sharded) and tensor._split == split:
+        return shard_of(tensor, may_defer)
+    if context.is_token_wise:
+        raise MixesTokens
     if isinstance(tensor, Sharded):
-        return reshard(shard_of(tensor), tensor._split, split, context.ranks)
+        shard = values_to_send(shard_of(tensor, may_defer=True))
+        return reshard(shard, tensor._split, split, context.ranks)
+    if isinstance(tensor, DeferredTensor) and split is not None and tensor.dense is None:
+        return tensor.part(split.dim, split.layout.runs[context.ranks.rank])
     return reshard(tensor, None, split, context.ranks)
 
 
 def replicate(tensor: Tensor) -> Tensor:
     """All of a tensor, as a plain one on every rank. Differentiable."""
+    if isinstance(tensor, DeferredTensor):
+        return tensor.built()
     return shard_as(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
 
 
@@ -295,7 +319,7 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Sharded) -> Tensor:
         ctx.split, ctx.context = x._split, x._context
-        return x._shard.detach()
+        return computed(x._shard).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
