@@ -175,7 +175,7 @@ OF_PYTHON = {
     "_replace",
 }
 WORD_PARTS = {"_Base", "_runtime", "_steps_per_second"}  # strings that only look like names
-OUR_MARKS = {"_enclosing_boundary", "_inside_context_parallel"}
+OUR_MARKS = {"_enclosing_boundary", "_inside_context_parallel", "_real"}
 
 
 def resolved(path):
