@@ -6,6 +6,7 @@
 from dtensor_cp._compile import graphs  # noqa: F401
 from dtensor_cp._ops import (  # noqa: F401
     autograd,
+    convolutions,
     custom_functions,
     encoder,
     factories,
@@ -14,10 +15,13 @@ from dtensor_cp._ops import (  # noqa: F401
     layers,
     losses,
     pointwise,
+    pooling,
     products,
     reductions,
     registered,
+    scans,
     scattering,
     sdpa,
+    shifts,
     views,
 )
