@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dtensor_cp._style.integration import ForwardCall, Integration, register_integration
     from dtensor_cp._style.style import ContextParallel, no_context_parallel
     from dtensor_cp._tensor.context import GatherWarning
-    from dtensor_cp.extension import head_wise, token_wise
+    from dtensor_cp.extension import head_wise, state_wise, token_wise
     from dtensor_cp.placements import LoadBalancedShard, ZigZagShard
     from dtensor_cp.testing._verify.verify import Verifier, verify
 
@@ -47,6 +47,7 @@ __all__ = [
     "plan",
     "register_integration",
     "share_batches",
+    "state_wise",
     "token_wise",
     "tree_decode",
     "verify",
@@ -75,6 +76,7 @@ _HOMES = {
     "plan": "_planning.plan",
     "register_integration": "_style.integration",
     "share_batches": "_style.batches",
+    "state_wise": "extension",
     "token_wise": "extension",
     "tree_decode": "_decode.tree",
     "verify": "testing._verify.verify",

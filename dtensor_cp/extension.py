@@ -1,4 +1,4 @@
-"""Teach the library a function of your own: `token_wise` and `head_wise`."""
+"""Teach the library a function of your own: `token_wise`, `head_wise` and `state_wise`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -10,10 +10,11 @@ from torch import nn
 
 from dtensor_cp._compat.dynamo import sees_shards
 from dtensor_cp._core.trees import tensors_in
+from dtensor_cp._ops.probing import on_runs
 from dtensor_cp._ops.user_functions import InDims, OutDims, on_heads, on_tokens, run_split
 from dtensor_cp._tensor.sharded import Sharded
 
-__all__ = ["head_wise", "token_wise"]
+__all__ = ["head_wise", "state_wise", "token_wise"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Reduce = Literal["sum"] | None
@@ -91,6 +92,42 @@ def head_wise(
         running_sum = head_wise(lambda x: x.cumsum(1), head_dim=2)(x)
     """
     return _extended(fn, "head_wise", in_dims, partial(on_heads, head_dim, heads, out_dims))
+
+
+def state_wise(
+    fn: _Function,
+    *,
+    transition: Literal["diagonal", "matrix"] = "diagonal",
+    state: str = "initial_state",
+    in_dims: InDims = (),
+) -> _Function:
+    """Makes ``fn``, a linear recurrence, run on each rank's own tokens and pass on its state.
+
+    Only states travel, so it suits slow links and more ranks than heads. In return ``fn`` runs
+    three times or more, to find out what a run of tokens does to a state. If that is not linear as
+    declared, the call raises. The rest is as for `token_wise`.
+
+    Args:
+        fn: A function or a module that returns its output and its final state. The output has its
+            tokens where the first sharded argument has them. The state comes back replicated.
+        transition: ``"diagonal"`` if tokens scale each entry of the state alone, as a gate does.
+            ``"matrix"`` if they multiply a state of ``[..., keys, values]`` from the left, as in
+            the delta rule.
+        state: The keyword by which ``fn`` takes its initial state. None must stand for zeros.
+        in_dims: As for `token_wise`.
+
+    Example::
+
+        def running_sum(x, initial_state=None):
+            sums = x.cumsum(1) if initial_state is None else x.cumsum(1) + initial_state[:, None]
+            return sums, sums[:, -1]
+
+        x = distribute_tensor(torch.randn(2, 100, 16), mesh, [ZigZagShard(1)])
+        sums, total = state_wise(running_sum)(x)
+    """
+    if transition not in ("diagonal", "matrix"):
+        raise ValueError(f'transition must be "diagonal" or "matrix", not {transition!r}.')
+    return _extended(fn, "state_wise", in_dims, partial(on_runs, transition == "matrix", state))
 
 
 def _extended(fn: Any, kind: str, in_dims: InDims, run: Callable[..., Any]) -> Any:

@@ -38,7 +38,9 @@ def on_runs(is_matrix: bool, keyword: str, call: UserCall, declared: Any) -> Any
         transition = _probe(run, state, is_matrix)
         return Summary(state, transition, partial(output, run, state, transition))
 
-    def output(run: Callable[..., Any], state: Tensor, transition: Tensor, before: Tensor) -> Tensor:
+    def output(
+        run: Callable[..., Any], state: Tensor, transition: Tensor, before: Tensor
+    ) -> Tensor:
         out, after = run(before.to(state.dtype))
         with torch.no_grad():
             expected = state + (transition @ before if is_matrix else transition * before)

@@ -165,7 +165,9 @@ def mamba2_scan(
     """Mamba 2's chunked scan, for ``x`` of ``[batch, tokens, heads, size]``."""
     documents = seq_idx if seq_idx is None else replicate(seq_idx)
 
-    def mamba2_scan(*tensors: Any, seq_idx: Any = documents, final: bool = return_final_states) -> Any:
+    def mamba2_scan(
+        *tensors: Any, seq_idx: Any = documents, final: bool = return_final_states
+    ) -> Any:
         x, dt, B, C, A, D, dt_bias, z, state = tensors
         named = {"D": D, "z": z, "dt_bias": dt_bias, "initial_states": state, "seq_idx": seq_idx}
         result = kernel(x, dt, A, B, C, **named, return_final_states=final, **options)
@@ -201,7 +203,7 @@ def _add_decayed(out: Tensor, C: Tensor, decay: Tensor, state: Tensor) -> Tensor
         seen = torch.einsum("blgn,bgrpn->blgrp", C, by_group).flatten(2, 3)
         return (seen * decay[..., None]).to(out.dtype)
 
-    # Backward repeats the product, which is cheaper than keeping another tensor of the output's size.
+    # Backward repeats the product, to keep no further tensor of the size of the output.
     return out + checkpoint(read, C, decay, state, use_reentrant=False, preserve_rng_state=False)
 
 

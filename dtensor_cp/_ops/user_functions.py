@@ -103,11 +103,14 @@ class UserCall:
         return run_gathered(make_call(function, self.args, self.kwargs))
 
 
-def on_tokens(reduce: Any, out_dims: OutDims, call: UserCall, declared: Any) -> Any:
-    anchor = call.anchor
-    own_dim, layout = anchor._split
+def token_dims(call: UserCall, declared: Any) -> dict[int, int] | Tensor | None:
+    """By id, the token dimension of each argument that has one.
+
+    If the call must gather instead, it gives the argument that is in doubt, or None.
+    """
+    anchor, layout = call.anchor, call.anchor._split.layout
     if layout.length < 2:  # any dimension of size 1 would look like it
-        return call.gathered()
+        return None
     features = {n for x in call.sharded for i, n in enumerate(x.shape) if i != x._split.dim}
     features |= {n for t in call.tensors if isinstance(t, nn.Parameter) for n in t.shape}
     dims = {}
@@ -119,8 +122,8 @@ def on_tokens(reduce: Any, out_dims: OutDims, call: UserCall, declared: Any) -> 
             if tensor._split.layout.length != layout.length:
                 found = []
                 anchor._context.warn_if_inside(call.name, tensor._split)
-        elif (guess := _token_dims(tensor, anchor, features)) is None:
-            return call.gathered(tensor)
+        elif (guess := _guess_token_dim(tensor, anchor, features)) is None:
+            return tensor
         else:
             found = guess
         for dim in found:
@@ -130,6 +133,14 @@ def on_tokens(reduce: Any, out_dims: OutDims, call: UserCall, declared: Any) -> 
                     f"tokens along dimension {dim}, but the sequence has {layout.length}."
                 )
             dims[id(tensor)] = dim
+    return dims
+
+
+def on_tokens(reduce: Any, out_dims: OutDims, call: UserCall, declared: Any) -> Any:
+    anchor, dims = call.anchor, token_dims(call, declared)
+    if not isinstance(dims, dict):
+        return call.gathered(dims)
+    own_dim, layout = anchor._split
     local = LocalCall(call.name, anchor._context, layout, dims)
     result = local.run(call.function, call.args, call.kwargs)
     options = zip(
@@ -151,7 +162,7 @@ def on_tokens(reduce: Any, out_dims: OutDims, call: UserCall, declared: Any) -> 
     return map_tensors(placed, result)
 
 
-def _token_dims(tensor: Tensor, anchor: Sharded, features: set[int]) -> list[int] | None:
+def _guess_token_dim(tensor: Tensor, anchor: Sharded, features: set[int]) -> list[int] | None:
     """A plain tensor's token dimension, in a list that may be empty. None if it is in doubt."""
     own_dim, length = anchor._split.dim, anchor._split.layout.length
     if isinstance(tensor, nn.Parameter | DTensor) or not tensor.ndim:

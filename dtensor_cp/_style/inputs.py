@@ -163,7 +163,7 @@ def shard_inputs(
     planned = options.strategy == "auto" and hints.plan
     context.strategy = planned.strategy if planned else options.strategy
     context.profile = options.profile or (hints.plan.profile if hints.plan else None)
-    context.strict = options.strict
+    context.strict, context.recurrence = options.strict, options.recurrence
     last.pass_on(split, context)
     inputs.drop_undeclared_plans()
     sharded = resplit(main, split, context)

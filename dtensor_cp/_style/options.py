@@ -24,6 +24,7 @@ class StyleOptions:
     profile: Profile | None = None
     check_ranks: bool = True
     strict: bool = False
+    recurrence: str = "auto"
 
     @cached_property
     def as_texts(self) -> dict[str, str]:

@@ -58,6 +58,8 @@ class ContextParallel(ParallelStyle):
             which the host waits for.
         strict: Raise a RuntimeError instead of a `GatherWarning` where an op, or the module's own
             ``full_tensor`` or ``redistribute``, would gather the whole sequence.
+        recurrence: How linear attention and state-space layers are split: ``"heads"`` trades tokens
+            for heads, ``"state"`` passes their state between ranks, and ``"auto"`` chooses.
 
     Example::
 
@@ -78,9 +80,12 @@ class ContextParallel(ParallelStyle):
         profile: GivenProfile = None,
         check_ranks: bool = True,
         strict: bool = False,
+        recurrence: str = "auto",
     ) -> None:
         super().__init__()
         check_strategy(strategy)
+        if recurrence not in ("auto", "heads", "state"):
+            raise ValueError(f'recurrence must be "auto", "heads" or "state", not {recurrence!r}.')
         if placement is not None and not _is_split(placement):
             raise TypeError(
                 "placement must be a ZigZagShard, a LoadBalancedShard or a Shard, not "
@@ -98,6 +103,7 @@ class ContextParallel(ParallelStyle):
             as_profile(profile),
             check_ranks,
             strict,
+            recurrence,
         )
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:

@@ -75,6 +75,7 @@ class Context(_WeaklyHeld):
     gradients: ParameterGradients | None = None
     profile: Profile | None = None
     strict: bool = False
+    recurrence: str = "auto"
     cache: OpCache = field(default_factory=OpCache)
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
 

@@ -13,6 +13,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from dtensor_cp import _compat
 from dtensor_cp._decode.cache import ShardedKVCache
+from dtensor_cp._integrations.transformers import recurrent
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.integration import ForwardCall, Integration
 from dtensor_cp.masks._builtin import Builtin
@@ -33,6 +34,7 @@ class Transformers(Integration):
         kinds = (kind for part in module.modules() for kind in type(part).__mro__)
         if any(kind.__module__.startswith("transformers.") for kind in kinds):
             _install_patches()
+            recurrent.install(module)
         for part in module.modules():
             # A wrapper's `generate` calls the inner model directly, past the style's hooks.
             if isinstance(part, GenerationMixin) and part is not module:
