@@ -7,6 +7,7 @@ they do as before.
 
 import copy
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -23,25 +24,19 @@ from dtensor_cp._ops.recurrence import Summary, prefers_state
 from dtensor_cp._tensor.sharded import Sharded, replicate
 
 _lock = threading.Lock()
-_wrapped: set[str] = set()
 
 
 def install(module: nn.Module) -> None:
     """Wraps the functions that the layers of ``module`` call."""
-    files = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
+    names = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
+    files = [sys.modules[name] for name in names if name.startswith("transformers.models.")]
     with _lock:
-        for name in files - _wrapped:
-            if name.startswith("transformers.models."):
-                _wrap_file(sys.modules[name])
-                _wrapped.add(name)
-
-
-def _wrap_file(file: Any) -> None:
-    for path, route in _ROUTES.items():
-        kind, _, name = path.rpartition(".")
-        owner = getattr(file, kind, None) if kind else file
-        if hasattr(owner, name):
-            setattr(owner, name, _routed(getattr(owner, name), route, is_method=bool(kind)))
+        for file, (path, route) in itertools.product(files, _ROUTES.items()):
+            kind, _, name = path.rpartition(".")
+            owner = getattr(file, kind, None) if kind else file
+            original = getattr(owner, name, None)
+            if original is not None and not hasattr(original, "_dtensor_cp_route"):
+                setattr(owner, name, _routed(original, route, is_method=bool(kind)))
 
 
 def _routed(original: Callable[..., Any], route: Callable[..., Any], is_method: bool) -> Any:
@@ -58,6 +53,7 @@ def _routed(original: Callable[..., Any], route: Callable[..., Any], is_method: 
             return on_shards(original, *args, **kwargs)
         return original(*args, **kwargs)
 
+    vars(routed)["_dtensor_cp_route"] = route
     return routed
 
 
