@@ -161,7 +161,6 @@ def shard_inputs(
     hints = Hints(inputs.by_name(), main.shape, options.seq_dim % main.ndim, inputs.integrations)
     split, context = _choose_split(main, options, mesh, hints)
     configure(context, options, hints)
-    context.recurrence = options.recurrence
     last.pass_on(split, context)
     inputs.drop_undeclared_plans()
     sharded = resplit(main, split, context)
@@ -182,7 +181,7 @@ def configure(context: Context, options: StyleOptions, hints: Hints) -> None:
     planned = options.strategy == "auto" and hints.plan
     context.strategy = planned.strategy if planned else options.strategy
     context.profile = options.profile or (hints.plan.profile if hints.plan else None)
-    context.strict = options.strict
+    context.strict, context.recurrence = options.strict, options.recurrence
 
 
 def _is_on(tensor: Tensor, mesh: DeviceMesh) -> bool:

@@ -15,10 +15,11 @@ transformers = pytest.importorskip("transformers")
 
 from tests.helpers.families import batch_for, compare, tiny  # noqa: E402
 
-FAMILIES = """
+NAMES = """
     qwen3_5_text qwen3_next qwen4_text kimi_linear olmo_hybrid nemotron_h granitemoehybrid falcon_h1
     bamba zamba2 mamba2 mamba jamba lfm2 minimax recurrent_gemma
-""".split()
+"""
+FAMILIES = NAMES.split()
 USUAL = ["qwen3_5_text", "falcon_h1", "mamba", "minimax", "recurrent_gemma"]
 # So that each has an attention layer beside a recurrent one.
 OPTIONS = {
