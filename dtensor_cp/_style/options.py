@@ -25,6 +25,8 @@ class StyleOptions:
     check_ranks: bool = True
     strict: bool = False
     recurrence: str = "auto"
+    tile_tokens: int | None = None
+    offload_checkpoints: bool = False
 
     @cached_property
     def as_texts(self) -> dict[str, str]:

@@ -67,7 +67,7 @@ def test_names_and_signatures():
     assert_expected_inline(
         "\n".join(python_surface()),
         """\
-dtensor_cp.ContextParallel(*, placement=None, strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False)
+dtensor_cp.ContextParallel(*, placement=None, strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False, tile_tokens=None, offload_checkpoints=False)
 dtensor_cp.ForwardCall(arguments, mesh, seq_len, document_start)
 dtensor_cp.GatherWarning
 dtensor_cp.Integration(model)
@@ -126,9 +126,12 @@ dtensor_cp.share_batches(loader, mesh, *, data_mesh=None)
 dtensor_cp.token_wise(fn, *, reduce=None, in_dims=(), out_dims=None)
 dtensor_cp.tree_decode(q, k, v, mesh=None, *, scale=None, causal=True, window=None, softcap=None, sinks=None, lengths=None, positions=None, query_start=None, symmetric_memory=False)
 dtensor_cp.verify(model, mesh, /, *args, **kwargs)
+dtensor_cp.masks.block_causal(size, *, window=None, prefix=0)
 dtensor_cp.masks.causal()
 dtensor_cp.masks.documents(lengths, causal=True)
+dtensor_cp.masks.neighborhood(grid, window, *, prefix=0, suffix=0)
 dtensor_cp.masks.prefix_lm(length)
+dtensor_cp.masks.sliding_tile(grid, window, tile, *, tile_order=False, prefix=0, suffix=0)
 dtensor_cp.masks.sliding_window(size)
 dtensor_cp.replay.Measurement(rank, row, iteration, group_size, size, flops, start, seconds, blocked)
 dtensor_cp.replay.Recording(end_iteration)
