@@ -21,10 +21,15 @@ NAMES = """
 """
 FAMILIES = NAMES.split()
 USUAL = ["qwen3_5_text", "falcon_h1", "mamba", "minimax", "recurrent_gemma"]
-# So that each has an attention layer beside a recurrent one.
+# So that each has an attention layer beside a recurrent one, and rows that the fused kernels take.
+_BOTH, _HEADS = ["linear_attention", "full_attention"], {"mamba_n_heads": 8, "mamba_d_head": 8}
 OPTIONS = {
-    "bamba": {"attn_layer_indices": [1]},
-    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "bamba": {"attn_layer_indices": [1], **_HEADS},
+    "falcon_h1": {"mamba_d_ssm": 64, **_HEADS},
+    "granitemoehybrid": {"layer_types": _BOTH, **_HEADS},
+    "kimi_linear": {"linear_num_heads": 4, "linear_head_dim": 8},
+    "mamba2": {"num_heads": 8, "head_dim": 8},
+    "nemotron_h": {"layers_block_type": [*_BOTH, "moe"], "mamba_num_heads": 8, "mamba_head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
 }
 LENGTH = 37
