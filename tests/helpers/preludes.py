@@ -160,6 +160,16 @@ class FineTuning(Prelude):
         return TrainingArguments("trained", max_steps=1, use_cpu=True, **quiet)
 
 
+class Hybrids(Prelude):
+    @cached_property
+    def name(self):
+        from tests.helpers.families import tiny
+
+        tiny("qwen3_5_text", vocab_size=100).save_pretrained("hybrid")
+        torch.distributed.barrier()
+        return "hybrid"
+
+
 class Testing(Prelude):
     def new_model(self):
         return MyModel()
@@ -198,6 +208,7 @@ BY_PAGE = {
     "decoding.md": Decoding,
     "extending.md": Extending,
     "fine-tuning.md": FineTuning,
+    "hybrids.md": Hybrids,
     "masks.md": Masks,
     "testing.md": Testing,
     "training.md": Training,

@@ -111,6 +111,7 @@ PRIVATE = {
         _prepare_cache_for_generation(self,generation_config,model_kwargs)""",
     "transformers:Trainer": """_load_best_model _load_from_checkpoint _load_optimizer_and_scheduler
         _save_optimizer_and_scheduler""",
+    "transformers.models.recurrent_gemma.modeling_recurrent_gemma:RecurrentGemmaRglru": "_rnn_scan",
     "accelerate.utils.operations": "_gpu_gather(tensor) _gpu_gather_object(object)",
     "trl:GRPOTrainer": "_logs",
     "transformers:PreTrainedConfig": "_attn_implementation",
