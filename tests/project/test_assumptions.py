@@ -252,7 +252,7 @@ def test_each_private_name_is_in_a_table_and_those_of_torch_are_used_in_one_pack
     listed = set(re.findall(r"\w+", str([PRIVATE, MARKS, SCHEMAS])))
     for path, (_, used, of_torch) in files.items():
         foreign = {name for name in used - own | of_torch if not name.startswith("_dtensor_cp")}
-        assert not foreign - listed, f"{path} uses these. Add them to PRIVATE, in this file."
+        assert not foreign - listed, f"Add these to PRIVATE: {foreign - listed}, of {path}"
         assert "_compat" in path.parts or not of_torch, f"Move these from {path} to _compat/."
 
 

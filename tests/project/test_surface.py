@@ -67,7 +67,7 @@ def test_names_and_signatures():
     assert_expected_inline(
         "\n".join(python_surface()),
         """\
-dtensor_cp.ContextParallel(*, placement=None, strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False, tile_tokens=None, offload_checkpoints=False)
+dtensor_cp.ContextParallel(*, placement=None, strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False, recurrence='auto', tile_tokens=None, offload_checkpoints=False)
 dtensor_cp.ForwardCall(arguments, mesh, seq_len, document_start)
 dtensor_cp.GatherWarning
 dtensor_cp.Integration(model)
@@ -123,6 +123,7 @@ dtensor_cp.parallelize_trainer(trainer, mesh)
 dtensor_cp.plan(mask, seq_len, world_size, *, placement=None, strategy='auto', profile=None, batch=None, heads=32, kv_heads=None, head_dim=128, dtype=torch.bfloat16)
 dtensor_cp.register_integration(library, integration)
 dtensor_cp.share_batches(loader, mesh, *, data_mesh=None)
+dtensor_cp.state_wise(fn, *, transition='diagonal', state='initial_state', in_dims=())
 dtensor_cp.token_wise(fn, *, reduce=None, in_dims=(), out_dims=None)
 dtensor_cp.tree_decode(q, k, v, mesh=None, *, scale=None, causal=True, window=None, softcap=None, sinks=None, lengths=None, positions=None, query_start=None, symmetric_memory=False)
 dtensor_cp.verify(model, mesh, /, *args, **kwargs)
