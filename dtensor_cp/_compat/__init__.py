@@ -196,7 +196,7 @@ def copy_of(function: Any, namespace: dict[str, Any]) -> Any:
 @functools.cache
 def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
     """A Python function of torch's, less its first step of handing over to a subclass."""
-    checks = [f"has_torch_function{kind}" for kind in ("", "_unary", "_variadic")]
+    checks = "has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"
     never = dict.fromkeys(checks, lambda *_: False)
     return copy_of(function, {**function.__globals__, **never})
 

@@ -17,7 +17,7 @@ _KEY = "dtensor_cp.attention"  # in the storage that a checkpoint's two modes sh
 _SAVING = (True, checkpoint.CheckpointPolicy.MUST_SAVE, checkpoint.CheckpointPolicy.PREFER_SAVE)
 
 
-class _Kept:
+class _KeptResults:
     def __init__(self) -> None:
         self.calls: deque[Any] = deque()  # None for a call that is to be recomputed
         self.reader: Any = None  # the one recomputation that they are for
@@ -37,7 +37,7 @@ def kept_or_computed(
         if len(modes) > 1:
             return compute()
         (mode,) = modes
-        kept = mode.storage.setdefault(_KEY, _Kept())
+        kept = mode.storage.setdefault(_KEY, _KeptResults())
         if isinstance(mode, checkpoint._CachedTorchDispatchMode):
             return _recalled(kept) or compute()
         out, lse, extra = compute()
@@ -47,7 +47,7 @@ def kept_or_computed(
         return out, lse, extra
 
 
-def _recalled(kept: _Kept) -> Any:
+def _recalled(kept: _KeptResults) -> Any:
     reader = engine.recomputation_id()
     kept.reader = kept.reader or reader
     call = kept.calls.popleft() if kept.calls and reader and reader == kept.reader else None

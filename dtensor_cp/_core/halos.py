@@ -33,13 +33,13 @@ class _End:
 
 
 @dataclass(frozen=True)
-class _Move:
+class _HaloTransfer:
     source: _End
     target: _End
     name: str | None = None  # the same on every rank; None if no rank sends anything
     adds: bool = False  # whether several tokens may arrive in one place
 
-    def transposed(self) -> "_Move":
+    def transposed(self) -> "_HaloTransfer":
         return replace(self, source=self.target, target=self.source, adds=not self.adds)
 
 
@@ -55,11 +55,11 @@ def fetch(shard: Tensor, split: Split, wanted: tuple[Runs, ...], ranks: Ranks) -
 def pick(tensor: Tensor, dim: int, offsets: Runs) -> Tensor:
     """The entries at ``offsets``. Autograd saves nothing for it, however many runs they are."""
     size = count(offsets)
-    move = _Move(_End(tensor.size(dim), offsets), _End(size, joined([(0, size)])))
+    move = _HaloTransfer(_End(tensor.size(dim), offsets), _End(size, joined([(0, size)])))
     return _apply(tensor, dim, move, None)
 
 
-def _apply(tensor: Tensor, dim: int, move: _Move, ranks: Ranks | None) -> Tensor:
+def _apply(tensor: Tensor, dim: int, move: _HaloTransfer, ranks: Ranks | None) -> Tensor:
     if move.name is None and move.source == move.target and _is_covered(move.source):
         return tensor
     return _Moved.apply(tensor, dim, move, ranks)
@@ -71,7 +71,9 @@ def _is_covered(end: _End) -> bool:
 
 class _Moved(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, dim: int, move: _Move, ranks: Ranks | None) -> Tensor:
+    def forward(
+        ctx: Any, tensor: Tensor, dim: int, move: _HaloTransfer, ranks: Ranks | None
+    ) -> Tensor:
         ctx.dim, ctx.move, ctx.ranks = dim, move, ranks
         with _compat.outside_selective_checkpoint():
             return _moved(tensor.detach(), dim, move, ranks)
@@ -81,7 +83,7 @@ class _Moved(torch.autograd.Function):
         return _apply(grad, ctx.dim, ctx.move.transposed(), ctx.ranks), None, None, None
 
 
-def _moved(tensor: Tensor, dim: int, move: _Move, ranks: Ranks | None) -> Tensor:
+def _moved(tensor: Tensor, dim: int, move: _HaloTransfer, ranks: Ranks | None) -> Tensor:
     source, target = move.source, move.target
     shape = (*tensor.shape[:dim], target.size, *tensor.shape[dim + 1 :])
     is_filled = not move.adds and count(target.own) + count(target.remote) == target.size
@@ -98,7 +100,7 @@ def _moved(tensor: Tensor, dim: int, move: _Move, ranks: Ranks | None) -> Tensor
     return result
 
 
-def _swap(sent: Tensor, move: _Move, ranks: Ranks) -> Tensor:
+def _swap(sent: Tensor, move: _HaloTransfer, ranks: Ranks) -> Tensor:
     """``sent`` has its tokens in front."""
     token = sent.shape[1:]
     received = sent.new_empty(sum(move.target.counts), *token)
@@ -111,12 +113,12 @@ def _swap(sent: Tensor, move: _Move, ranks: Ranks) -> Tensor:
     return received
 
 
-def _nbytes(move: _Move) -> int:
+def _nbytes(move: _HaloTransfer) -> int:
     return RUN_BYTES * sum(len(end.own) + len(end.remote) for end in (move.source, move.target))
 
 
 @sized_cache(256, _nbytes)
-def _plan(layout: Layout, wanted: tuple[Runs, ...], rank: int) -> _Move:
+def _plan(layout: Layout, wanted: tuple[Runs, ...], rank: int) -> _HaloTransfer:
     picks: list[list[Run]] = [[] for _ in wanted]  # by reader
     slots: list[list[Run]] = [[] for _ in wanted]  # by owner
     crosses_ranks = False
@@ -132,7 +134,7 @@ def _plan(layout: Layout, wanted: tuple[Runs, ...], rank: int) -> _Move:
         return _End(size, joined(by_peer[rank]), joined(chain(*remote)), tuple(map(count, remote)))
 
     name = f"layouts {hash((layout, wanted)) % 2**24:x}" if crosses_ranks else None
-    return _Move(end(layout.sizes[rank], picks), end(count(wanted[rank]), slots), name)
+    return _HaloTransfer(end(layout.sizes[rank], picks), end(count(wanted[rank]), slots), name)
 
 
 def _pieces(layout: Layout, wanted: tuple[Runs, ...]) -> Iterator[tuple[int, ...]]:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._ops.windows import (
-    TransposedWindow,
-    Window,
+    Footprint,
+    TransposedFootprint,
     output_count,
     per_dim,
     slide,
@@ -71,7 +71,7 @@ def convolution(
         weights = _for_own_tokens(input, weight, bias)
         return call.func(tokens, *weights, strides, without_entry(before, at), dilations, groups)
 
-    return lambda: slide(input, Window(spans[at], strides[at], before[at], outputs), convolve)
+    return lambda: slide(input, Footprint(spans[at], strides[at], before[at], outputs), convolve)
 
 
 @rule(ops("conv_transpose1d conv_transpose2d conv_transpose3d", torch))
@@ -105,7 +105,7 @@ def transposed_convolution(
     def convolve(tokens: Tensor) -> Tensor:
         return call.func(tokens, *_for_own_tokens(input, weight, bias), *options)
 
-    return lambda: slide(input, TransposedWindow(span, strides[at], cut[at], outputs), convolve)
+    return lambda: slide(input, TransposedFootprint(span, strides[at], cut[at], outputs), convolve)
 
 
 @rule(ops("unfold", Tensor))
@@ -116,7 +116,7 @@ def unfold(call: OpCall, x: Sharded, dimension: int, size: int, step: int) -> Ro
     if dim != x._split.dim:
         meta = torch.empty_strided(x.shape, x.stride(), device="meta").unfold(dim, size, step)
         return call.local(x, meta_views=[meta])
-    shape = Window(size, step, 0, output_count(x.size(dim), size, step, 0))
+    shape = Footprint(size, step, 0, output_count(x.size(dim), size, step, 0))
 
     def windows(tokens: Tensor) -> Tensor:
         return tokens.clone().unfold(dim, size, step)  # or some ranks' results would be views
@@ -147,5 +147,5 @@ def patches(
         columns = F.unfold(tokens, sizes, dilations, without_entry(pads, at), strides)  # type: ignore[arg-type]
         return columns.unflatten(-1, (grid[0], -1) if at else (-1, grid[1]))
 
-    shape = Window(spans[at], strides[at], pads[at], grid[at])
+    shape = Footprint(spans[at], strides[at], pads[at], grid[at])
     return lambda: slide(input, shape, on_grid).flatten(-2)

@@ -14,7 +14,7 @@ from dtensor_cp._core.runs import Runs, as_index, joined
 from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._ops.convolutions import spatial_axis
 from dtensor_cp._ops.windows import (
-    Window,
+    Footprint,
     halo_of,
     output_count,
     own_outputs,
@@ -26,7 +26,7 @@ from dtensor_cp._tensor.sharded import Sharded, shard_of
 
 
 class _Pool(NamedTuple):
-    window: Window
+    window: Footprint
     dilation: int  # along the tokens
     options: dict[str, Any]  # for the op on a rank's windows
 
@@ -54,7 +54,7 @@ def _pool(
     outputs = output_count(length, span, step, 2 * pad + (step - 1) * ceil)
     outputs -= ceil and (outputs - 1) * step >= length + pad  # no window starts in the padding
     options = {"kernel_size": sizes, "stride": strides, "padding": without_entry(pads, at)}
-    window = Window(span, step, pad, outputs)
+    window = Footprint(span, step, pad, outputs)
     return _Pool(window, gaps[at], {**options, "ceil_mode": ceil}) if outputs > 0 else None
 
 

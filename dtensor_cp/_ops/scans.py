@@ -35,7 +35,7 @@ _ARITHMETIC: dict[str, tuple[float, Callable[..., Tensor], Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
-class _Totals:
+class _RunTotals:
     reads: tuple[Runs, ...]  # for each rank: the last positions of the runs that it needs
     table: Uploaded  # [own runs * ranks]: 1 + a total's place among those, or 0 for none
     run_of_token: Uploaded
@@ -43,7 +43,7 @@ class _Totals:
 
 @sized_cache(64, lambda totals: totals.table.nbytes + totals.run_of_token.nbytes)
 @_compat.outside_modes
-def _totals(layout: Layout, rank: int, device: torch.device) -> _Totals:
+def _totals(layout: Layout, rank: int, device: torch.device) -> _RunTotals:
     bounds = [torch.tensor(own, dtype=torch.int64, device=CPU).view(-1, 2) for own in layout.runs]
     every = torch.cat(bounds)
     owners = torch.cat([torch.full_like(own[:, 0], owner) for owner, own in enumerate(bounds)])
@@ -58,7 +58,7 @@ def _totals(layout: Layout, rank: int, device: torch.device) -> _Totals:
     table = torch.searchsorted(needed[rank], rows[rank].flatten(), right=True)
     run_of_token = torch.repeat_interleave(bounds[rank][:, 1] - bounds[rank][:, 0])
     reads = tuple(runs_of(positions) for positions in needed)
-    return _Totals(reads, Uploaded(table, device), Uploaded(run_of_token, device))
+    return _RunTotals(reads, Uploaded(table, device), Uploaded(run_of_token, device))
 
 
 class _Scan:

@@ -12,7 +12,7 @@ from dtensor_cp._core.calls import ops
 from dtensor_cp._core.halos import fetch
 from dtensor_cp._core.runs import CPU, Runs, joined
 from dtensor_cp._ops.tokens import take_tokens
-from dtensor_cp._ops.windows import Window, slide
+from dtensor_cp._ops.windows import Footprint, slide
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
 from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
@@ -80,7 +80,7 @@ def diff(
         return call.local(x)
     if n >= x.size(along):
         return lambda: x.narrow(along, 0, 0).clone()
-    shape = Window(n + 1, 1, 0, x.size(along) - n)
+    shape = Footprint(n + 1, 1, 0, x.size(along) - n)
     return partial(slide, x, shape, partial(torch.diff, n=n, dim=along))
 
 
@@ -110,6 +110,6 @@ def pad_with_tokens(call: OpCall, x: Sharded, pad: Sequence[int], mode: str) -> 
         if not any(others):
             return result
         # As a window of one token, since torch cannot pad an empty shard.
-        return slide(result, Window(1, 1, 0, result.size(dim)), lambda t: F.pad(t, others, mode))
+        return slide(result, Footprint(1, 1, 0, result.size(dim)), lambda t: F.pad(t, others, mode))
 
     return with_ends

@@ -22,7 +22,7 @@ from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
 
 
 @dataclass(frozen=True)
-class Window:
+class Footprint:
     """Output j of ``outputs`` reads ``span`` tokens from position ``j * stride - padding``."""
 
     span: int
@@ -44,7 +44,7 @@ class Window:
         return -((self.span // 2 - self.padding - position) // self.stride)
 
 
-class TransposedWindow(Window):
+class TransposedFootprint(Footprint):
     """Token i adds to ``span`` outputs from ``i * stride - padding``."""
 
     def reads(self, start: int, stop: int) -> Run:
@@ -87,13 +87,13 @@ def without_entry(values: Sequence[int], at: int) -> list[int]:
     return [0 if i == at else value for i, value in enumerate(values)]
 
 
-def halo_of(x: Sharded, shape: Window) -> Halo:
+def halo_of(x: Sharded, shape: Footprint) -> Halo:
     context = x._context
     main = context.main_layout() if shape.outputs == context.length else None
     return _halo(x._split.layout, shape, main, context.ranks.rank)
 
 
-def slide(x: Sharded, shape: Window, op: Callable[[Tensor], Tensor]) -> Sharded:
+def slide(x: Sharded, shape: Footprint, op: Callable[[Tensor], Tensor]) -> Sharded:
     """``op`` over the whole sequence. It must not pad the tokens, nor move their dimension."""
     halo = halo_of(x, shape)
     return own_outputs(x, halo, op(fetch(shard_of(x), x._split, halo.reads, x._context.ranks)))
@@ -105,7 +105,7 @@ def own_outputs(x: Sharded, halo: Halo, result: Tensor) -> Sharded:
 
 
 @sized_cache(256, lambda halo: 2 * RUN_BYTES * sum(map(len, halo.layout.runs)))
-def _halo(layout: Layout, shape: Window, main: Layout | None, rank: int) -> Halo:
+def _halo(layout: Layout, shape: Footprint, main: Layout | None, rank: int) -> Halo:
     outputs = _output_layout(layout, shape, main)
     # A rank without outputs runs the op on padding, so that backward passes through every rank.
     start, stop = shape.reads(0, 1)
@@ -116,7 +116,7 @@ def _halo(layout: Layout, shape: Window, main: Layout | None, rank: int) -> Halo
     return Halo(outputs, reads, joined((place, place + size) for place, size in places))
 
 
-def _output_layout(layout: Layout, shape: Window, main: Layout | None) -> Layout:
+def _output_layout(layout: Layout, shape: Footprint, main: Layout | None) -> Layout:
     """Without a stride, outputs lie as the tokens do to which a model will add them."""
     length, outputs = layout.length, shape.outputs
     if shape.stride > 1:
