@@ -29,6 +29,9 @@ from dtensor_cp._planning.rank_plan import RankPlan
 from dtensor_cp._planning.ulysses import Heads
 from dtensor_cp.masks._builtin import Builtin
 
+# In backward, a launch on a GPU holds about eight times its queries. One of this size takes so long
+# that more launches cost nothing.
+_MOST_QUERY_ELEMENTS = 2**29
 _log = logging.getLogger("dtensor_cp")
 
 
@@ -112,12 +115,26 @@ class RankWork:
         """A stage's launches, for each run of heads whose query groups are of one size."""
         if backend is None:
             return
-        for query, kv in self._heads.parts:
+        parts = list(self._heads.parts)
+        if self._request.hardware.triton:
+            size = self._request.batch * len(pairs.rows) * self._request.padded_head_dim
+            parts = [few for part in parts for few in _few_heads(*part, size)]
+        for query, kv in parts:
             request = self._request._replace(heads=count((query,)), kv_heads=count((kv,)))
             launches = backend.prepare(request, pairs, self.upload)
             self.has_lazy_sums &= all(launch.takes_lazy_sums for launch in launches)
-            is_sliced = len(self._heads.parts) > 1
+            is_sliced = len(parts) > 1
             yield [_OnSomeHeads(one, query, kv) for one in launches] if is_sliced else launches
+
+
+def _few_heads(query: Run, kv: Run, head_elements: int) -> Iterator[tuple[Run, Run]]:
+    """Cuts heads into runs of whole query groups, or of parts of one, that a launch can afford."""
+    group, most = count((query,)) // count((kv,)), max(_MOST_QUERY_ELEMENTS // head_elements, 1)
+    for first in range(*kv, step := max(most // group, 1)):
+        stop = min(first + step, kv[1])
+        start, end = (query[0] + (head - kv[0]) * group for head in (first, stop))
+        for head in range(start, end, most):
+            yield (head, min(head + most, end)), (first, stop)
 
 
 def pairs_of(plan: RankPlan, request: Request) -> list[Pairs]:

@@ -1,10 +1,14 @@
-"""`dtensor-cp plan`: what each placement would cost each rank. It starts no ranks."""
+"""`dtensor-cp plan`: what each placement would cost each rank, and whether a step fits.
+
+It starts no ranks.
+"""
 
 import argparse
 from dataclasses import replace
+from typing import Any
 
 from dtensor_cp._cli import flags, outputs, step_flags, step_report
-from dtensor_cp._cli.flags import bad_input
+from dtensor_cp._cli.flags import UserError, bad_input
 from dtensor_cp._cli.mask_syntax import ParsedMask
 
 SUMMARY = "show each rank's work, tokens and traffic for a mask; predict a step's time and memory"
@@ -14,7 +18,9 @@ EXAMPLES = [
     "dtensor-cp plan --mask 'documents:5000,3192 & window:1024' --json",
     "dtensor-cp plan --mask window:1024 --mask causal",
     "dtensor-cp plan --ranks 64 --seq-len 1048576 --heads 32 --kv-heads 8 --checkpointing",
+    "dtensor-cp plan --model llama-3-8b --seq-len 4194304 --fsdp --checkpointing --gpu-memory 80",
 ]
+_OPTIONS = "fsdp", "mixed_precision", "tile_tokens", "offload_checkpoints"
 _KV_BYTES = 8 * 2 * 128 * 2
 _MOST_LISTED = 16  # more ranks would bury a prediction
 
@@ -32,6 +38,25 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_json(parser)
     step_flags.add_step(parser, "Any of these adds a prediction for each strategy.")
+    group = parser.add_argument_group("its memory", "The step runs on fake tensors.")
+    text = "a GPU's memory; finds the options needed, and the longest sequence that fits"
+    group.add_argument("--gpu-memory", type=_gibibytes, metavar="GIB", help=text)
+    for flag, text in {
+        "--fsdp": "shard the model's state over the ranks with FSDP2, layer by layer",
+        "--mixed-precision": "keep weights, gradients and AdamW in fp32, and compute in --dtype",
+        "--offload-checkpoints": "as the style's offload_checkpoints",
+    }.items():
+        group.add_argument(flag, action="store_true", help=text)
+    flags.add_count(group, "--tile-tokens", "as the style's tile_tokens")
+
+
+def _gibibytes(text: str) -> int:
+    try:
+        if 2**-20 <= float(text) <= 2**20:
+            return int(float(text) * 2**30)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"needs a number of GiB, such as 80, not {text!r}")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,10 +68,13 @@ def run(args: argparse.Namespace) -> int:
 
     outputs.check_plot(args.plot)
     setup, kv_bytes = None, _KV_BYTES
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    if args.offload_checkpoints and not args.checkpointing:
+        raise UserError("--offload-checkpoints does nothing without --checkpointing. Add that.")
     with bad_input():
-        if step_flags.is_step_given(args):
+        if step_flags.is_step_given(args) or args.gpu_memory or any(options.values()):
             setup, parsed = step_flags.setup_of(args)
-            model, prediction = setup.model, step_report.prediction(setup)
+            setup, model = replace(setup, **options), setup.model
             kv_bytes = setup.batch * model.kv_heads * 2 * model.head_dim * setup.dtype.itemsize
         else:
             parsed = [ParsedMask(text) for text in args.mask or ["causal"]]
@@ -60,13 +88,25 @@ def run(args: argparse.Namespace) -> int:
         draw(report, args.plot)
     if setup is None:
         backends = backends_of(replace(plans[chosen], strategy="sparse"), torch.bfloat16)
+        fields, texts = dict[str, Any](), list[str]()
     else:
-        backends = backends_of(setup.plan, setup.dtype)
+        with bad_input():
+            backends = backends_of(setup.plan, setup.dtype)
+        fields, texts = _of_step(setup, args.gpu_memory, any(one.seq_len for one in parsed))
     if args.json:
-        print(report.as_json(backends=backends, **({"prediction": prediction} if setup else {})))
+        print(report.as_json(backends=backends, **fields))
         return 0
-    parts = [report.as_text(by_rank=setup is None or args.ranks <= _MOST_LISTED)]
-    parts.append(backends_text(backends))
-    parts += [step_report.prediction_text(setup, prediction)] if setup else []
-    print("\n\n".join(filter(None, parts)))
+    tables = report.as_text(by_rank=setup is None or args.ranks <= _MOST_LISTED)
+    print("\n\n".join(filter(None, [tables, backends_text(backends), *texts])))
     return 0
+
+
+def _of_step(setup: Any, gpu_bytes: int | None, is_fixed: bool) -> tuple[dict[str, Any], list[str]]:
+    """The fields of the JSON document, and the paragraphs of the text."""
+    from dtensor_cp._cli.fit.report import fit_document, fit_text
+
+    fit = fit_document(setup, gpu_bytes, is_fixed)
+    with bad_input():
+        prediction = step_report.prediction(setup, fit)
+    texts = [step_report.prediction_text(setup, prediction), fit_text(setup, fit) if fit else ""]
+    return {"prediction": prediction, "fit": fit}, texts

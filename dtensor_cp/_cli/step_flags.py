@@ -24,7 +24,7 @@ _SIZES = {
     "vocab": "tokens in the vocabulary (default: 128256)",
 }
 _SHORT_DTYPES = dict(zip(("bf16", "fp16", "fp32", "fp64"), config.DTYPES, strict=True))
-_OTHERS = "config batch dtype checkpointing strategy placement profile device ranks_per_node"
+_OTHERS = "model config batch dtype checkpointing strategy placement profile device ranks_per_node"
 
 
 def add_sequence(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,10 @@ def add_sequence(parser: argparse.ArgumentParser) -> None:
 def add_step(parser: argparse.ArgumentParser, description: str | None = None) -> None:
     group = parser.add_argument_group("the model and its step", description)
     add = group.add_argument
-    add(
+    either = group.add_mutually_exclusive_group().add_argument
+    names = f"{', '.join(config.BUILT_IN)}; flags overrule it"
+    either("--model", choices=config.BUILT_IN, metavar="NAME", help=names)
+    either(
         "--config",
         metavar="FILE",
         help="a Hugging Face config.json or its folder; flags overrule it",
@@ -93,6 +96,7 @@ def setup_of(args: argparse.Namespace) -> tuple["Setup", list[ParsedMask]]:
     from dtensor_cp.replay._tracing.setup import Setup
 
     given = config.Config({}, [None]) if args.config is None else config.read(args.config)
+    given = given if args.model is None else config.built_in(args.model)
     if given.warning:
         outputs.warn(given.warning)
     model = _model_of(args, given)
@@ -113,6 +117,7 @@ def setup_of(args: argparse.Namespace) -> tuple["Setup", list[ParsedMask]]:
         strategy=strategy,
         placement=args.placement or "auto",
         checkpointing=args.checkpointing,
+        config=given.document,
     )
     period = next(n for n in range(1, len(masks) + 1) if masks == masks[:n] * (len(masks) // n))
     return setup, masks[:period]

@@ -46,17 +46,21 @@ def described(setup: Setup) -> str:
     )
 
 
-def prediction(setup: Setup) -> dict[str, Any]:
-    from dtensor_cp.replay._tracing.setup import step_bytes, step_seconds
+def prediction(setup: Setup, fit: dict[str, Any] | None) -> dict[str, Any]:
+    """``fit`` has the memory under the chosen strategy. Others add their larger messages."""
+    from dtensor_cp.replay._tracing.setup import step_seconds
 
     plan, strategies = setup.plan, {}
     for name, attention in plan.estimates.items():
-        seconds, memory = step_seconds(setup, attention), step_bytes(setup, attention)
+        seconds, memory = step_seconds(setup, attention), fit and dict(fit["memory"])
+        if memory:
+            memory["messages"] += max(attention.memory - plan.estimates[setup.strategy].memory, 0)
         strategies[name] = {
             "step_seconds": sum(seconds.values()),
-            "memory_bytes": sum(memory.values()),
+            "memory_bytes": memory and sum(memory.values()),
             "seconds": seconds,
             "memory": memory,
+            "message_bytes": attention.memory,
             "most_bytes_received": max(attention.bytes_received),
         }
     choices = plan._forecast.choices()
@@ -75,25 +79,21 @@ def prediction_text(setup: Setup, document: dict[str, Any]) -> str:
             name,
             _time(one["seconds"]["attention"]),
             _time(one["step_seconds"]),
-            *map(in_units, (one["most_bytes_received"], one["memory"]["messages"])),
-            in_units(one["memory_bytes"]),
+            *map(in_units, (one["most_bytes_received"], one["message_bytes"])),
         ]
         for name, one in document["strategies"].items()
     ]
     headers = ["attention", "step", "most received\nin forward", "message\nbuffers"]
     asked, auto = document["strategies"][setup.strategy], document["auto"]
-    seconds, memory = (
-        ", ".join(f"{name.replace('_', ' ')} {show(n)}" for name, n in asked[key].items() if n)
-        for key, show in (("seconds", _time), ("memory", in_units))
-    )
+    parts = asked["seconds"].items()
+    seconds = ", ".join(f"{name.replace('_', ' ')} {_time(n)}" for name, n in parts if n)
     return "\n\n".join(
         [
             f"A prediction, not a measurement: forward and backward, placed {document['placement']}"
             f"\n{described(setup)}",
-            table(rows, ["strategy", *headers, "memory\nof a rank"]),
+            table(rows, ["strategy", *headers]),
             f'"auto" chooses {auto["chosen"]}. For one layer: {auto["reason"]}',
-            f"Predicted step under {setup.strategy}: {_time(asked['step_seconds'])} ({seconds})\n"
-            f"Predicted memory of a rank: {in_units(asked['memory_bytes'])} ({memory})",
+            f"Predicted step under {setup.strategy}: {_time(asked['step_seconds'])} ({seconds})",
         ]
     )
 

@@ -226,6 +226,12 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
+def simulated_device(tensor: Tensor) -> str | None:
+    """The type of device that a fake tensor stands for, if it belongs to a `Simulation`."""
+    is_fake = type(tensor) is FakeTensor
+    return getattr(tensor.fake_mode, "_dtensor_cp_stands_for", None) if is_fake else None  # type: ignore[attr-defined]
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is dense, and of no class with ops of its own, as a quantized weight is."""
     return type(tensor) in (Tensor, nn.Parameter, FakeTensor) and tensor.layout is _STRIDED

@@ -29,6 +29,11 @@ def ranks_per_node(ranks: Ranks, device: torch.device) -> int:
     return _known[ranks.group]
 
 
+def assume_ranks_per_node(group: dist.ProcessGroup, size: int) -> None:
+    """For a fake group, which has no hosts to ask."""
+    _known[group] = size
+
+
 def neighbours_per_host(hosts: Iterable[object]) -> int:
     """`ranks_per_node`, given the host of each rank."""
     return math.gcd(*(len(list(block)) for _, block in groupby(hosts)))

@@ -196,7 +196,11 @@ def run(
     tensors: list[Tensor], lists: list[Tensor], score: Mod, mask: Mod, scale: float
 ) -> Sequence[Tensor]:
     """``(out, lse)`` in base 2 for q, k and v; their gradients if the upstream comes too."""
-    device = tensors[0].device
+    q, device = tensors[0], tensors[0].device
+    if _compat.simulated_device(q):
+        lse = q.new_empty(len(q), q.size(2), q.size(1), dtype=torch.float32)
+        state = [q.new_empty(*q.shape[:3], tensors[2].size(3)), lse]
+        return state if len(tensors) == 3 else list(map(torch.empty_like, tensors[:3]))
     captured = [sent_to(device, t.detach()) for t in (*score.captured, *mask.captured)]
     for tensor in tensors:
         _compat.mark_size_dynamic(tensor, 1 if tensor.ndim == 4 else 2)

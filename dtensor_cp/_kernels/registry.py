@@ -17,7 +17,7 @@ from dtensor_cp._core.states import empty_state
 from dtensor_cp._kernels.interface import Backend, Pairs, Scores, State
 from dtensor_cp._kernels.merging import merge_stacks
 from dtensor_cp._kernels.native import operators
-from dtensor_cp._kernels.request import Hardware, Request, switched_on_for_dropout
+from dtensor_cp._kernels.request import HOPPER, Hardware, Request, switched_on_for_dropout
 from dtensor_cp._kernels.triton import launching
 
 _CLASSES = (
@@ -72,6 +72,8 @@ def hardware_for(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> Hardware:
     """Which kernels can run on these tensors, under torch's present settings."""
     if not launching.runs_on(q) or not type(q) is type(k) is type(v):
         return Hardware(native=operators.reads(q, k, v))
+    if _compat.simulated_device(q):
+        return HOPPER
     with switched_on_for_dropout(dropout_p):
         switches = settings.flash_sdp_enabled(), settings.cudnn_sdp_enabled()
         switches += torch.are_deterministic_algorithms_enabled(), current_flash_attention_impl()  # type: ignore[assignment]

@@ -48,42 +48,64 @@ class _Kept:
 
 
 class _Offloaded:
-    def __init__(self, x: Sharded, before: "_Offloaded | None") -> None:
+    def __init__(self, x: Sharded) -> None:
         self._split, self._strides, self._context = x._split, x._strides, x._context
-        self._before = None if before is None else weakref.ref(before)
-        self.copy = HostCopy(x._shard.detach().contiguous())
+        self.copy, self.nbytes = HostCopy(x._shard.detach().contiguous()), x._shard.nbytes
         self._counter, self.version = x._shard.detach(), _compat.version(x._shard)
         self._counter.data = x._shard.new_empty(0)  # it still counts changes, but holds no memory
 
-    def unpack(self) -> Tensor:
+    def restored(self) -> Tensor:
         _check_version(self._counter, self.version)
-        shard = self.copy.take()
-        if self._before is not None and (before := self._before()) is not None:
-            before.copy.prefetch()
-        shard = in_memory_order(shard, self._strides)
+        shard = in_memory_order(self.copy.take(), self._strides)
         return ShardedDTensor(shard, self._split, self._context, self._strides)
+
+
+class _CheckpointInput:
+    """One use of an offloaded tensor, in a list that leads back to the first layer."""
+
+    def __init__(self, tensor: _Offloaded, before: "_CheckpointInput | None") -> None:
+        self.tensor, self._is_unpacked = tensor, False
+        self._before: Any = (lambda: None) if before is None else weakref.ref(before)
+        self._largest: int = max(tensor.nbytes, 0 if before is None else before._largest)
+
+    def unpack(self) -> Tensor:
+        restored, self._is_unpacked = self.tensor.restored(), True
+        # What backward needs next is past this checkpoint's other inputs, and past small ones.
+        earlier, ahead = self._before(), 0
+        while earlier is not None and ahead < self._largest:
+            if not earlier._is_unpacked:
+                earlier.tensor.copy.prefetch()
+                ahead += earlier.tensor.nbytes
+            earlier = earlier._before()
+        return restored
 
 
 class _Packer:
     def __init__(self) -> None:
         self._latest: Any = lambda: None
+        self._leaving: Any = lambda: None
         self._seen: dict[int, tuple[weakref.ref[Tensor], weakref.ref[_Offloaded]]] = {}
 
     @_compat.never_compiled
-    def __call__(self, tensor: Tensor) -> _Kept | _Offloaded:
+    def __call__(self, tensor: Tensor) -> _Kept | _CheckpointInput:
         if not (isinstance(tensor, Sharded) and _can_leave(tensor)):
             return _Kept(tensor)
+        saved = _CheckpointInput(self._offloaded(tensor), self._latest())
+        self._latest = weakref.ref(saved)
+        return saved
+
+    def _offloaded(self, x: Sharded) -> _Offloaded:
         # What every layer is given, as cos and sin are, travels once.
-        source, known = self._seen.get(id(tensor), (lambda: None, lambda: None))
+        source, known = self._seen.get(id(x), (lambda: None, lambda: None))
         saved = known()
-        if source() is tensor and saved and saved.version == _compat.version(tensor._shard):
+        if source() is x and saved and saved.version == _compat.version(x._shard):
             return saved
-        if (before := self._latest()) is not None:
+        if (before := self._leaving()) is not None:
             before.copy.release()
         with _compat.outside_selective_checkpoint():
-            saved = _Offloaded(tensor, before)
-        self._latest = weakref.ref(saved)
-        self._seen[id(tensor)] = weakref.ref(tensor), self._latest
+            saved = _Offloaded(x)
+        self._leaving = weakref.ref(saved)
+        self._seen[id(x)] = weakref.ref(x), self._leaving
         return saved
 
 

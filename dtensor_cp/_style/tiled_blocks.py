@@ -57,8 +57,9 @@ class _TiledForward:
         elif any(map(_compat.has_forward_hooks, _compat.modules_within(self.module)[1:])):
             reason = "a hook on one of its layers would see only a tile"
         else:
+            others = args[1:]  # the checkpoints keep this function, so it must not hold x
             try:
-                return _in_tiles(lambda tile: self.__wrapped__(tile, *args[1:], **kwargs), x, size)
+                return _in_tiles(lambda tile: self.__wrapped__(tile, *others, **kwargs), x, size)
             except MixesTokens:
                 reason = "it does not give one tensor, with each token computed from itself alone"
         if self._warns:

@@ -140,37 +140,16 @@ def test_what_auto_chooses_and_why(run):
     assert "with 4,096 bytes of K/V" in text and "16/8 heads of 64" in text
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_predicted_activations_are_what_autograd_saves(run, family):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 128, "intermediate_size": 320, "vocab_size": 500, "head_dim": 32}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 3}
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.config.save_pretrained(".")
-    saved, ids = {}, torch.zeros(2, 64, dtype=torch.int64)
-
-    def note(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
-        model(input_ids=ids, labels=ids)
-    weights = {parameter.data_ptr() for parameter in model.parameters()}
-    measured = sum(storage.nbytes() for place, storage in saved.items() if place not in weights)
-    document = json.loads(
-        run("--config", ".", "--seq-len", 64, "--batch", 2, "--ranks", 1, "--json")
-    )
-    predicted = document["prediction"]["strategies"]["auto"]["memory"]["activations"]
-    assert predicted == pytest.approx(measured, rel=0.02)
-
-
 @pytest.mark.parametrize("ranks", [1, 12])
 def test_one_token(run, ranks):
     assert "The planner chooses zigzag." in run("--seq-len", 1, "--ranks", ranks)
     assert "Predicted step" in run("--seq-len", 1, "--ranks", ranks, "--strategy", "auto")
 
 
-@pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(one, marks=[pytest.mark.slow] * ("--checkpointing" in one)) for one in EXAMPLES],
+)
 def test_examples(run, example):
     if "--plot" in example:
         pytest.importorskip("matplotlib")
@@ -220,6 +199,11 @@ def test_only_the_plot_needs_matplotlib(run, monkeypatch):
         (["--ranks", 10**12, "--strategy", "hybrid:7"], "at most 2,048 ranks"),
         (["--seq-len", 10**12], "at most 134,217,728 tokens"),
         (["--mask", "documents:1000000000"], "at most 134,217,728"),
+        (["--model", "llama"], "choose from"),
+        (["--model", "qwen3-8b", "--config", "."], "not allowed with"),
+        (["--gpu-memory", "80GB"], "needs a number of GiB, such as 80"),
+        (["--gpu-memory", "nan"], "needs a number of GiB"),
+        (["--offload-checkpoints"], "does nothing without --checkpointing"),
         (["--plot", "a.txt"], "End the name with one of .png, .svg, .pdf"),
     ],
 )

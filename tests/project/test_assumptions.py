@@ -29,7 +29,7 @@ PRIVATE = {
         _dispatch_get_all_op_names _dispatch_has_kernel_for_dispatch_key _dispatch_keys
         _is_alias_of _is_any_autocast_enabled _is_fwd_grad_enabled _is_torch_function_enabled
         _is_torch_function_mode_enabled _len_torch_dispatch_stack _storage_Use_Count
-        _will_engine_execute_node""",
+        _will_engine_execute_node _get_dispatch_mode _TorchDispatchModeKey""",
     "torch._C._autograd": """_profiler_enabled _pop_saved_tensors_default_hooks
         _push_saved_tensors_default_hooks _top_saved_tensors_default_hooks""",
     "torch._C._distributed_c10d": "_set_thread_isolation_mode",
@@ -98,8 +98,9 @@ PRIVATE = {
     "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _modules _parameters",
     "torch.nn.parallel:DistributedDataParallel": "_get_active_ddp_module",
     "torch.distributed:Reducer": "_get_zeros_like_grad_buckets",
-    "torch:ops.aten": "_is_any_true _to_copy",
+    "torch:ops.aten": "_is_any_true _to_copy _unsafe_view",
     "torch:ops.c10d": "_allgather_base_ _reduce_scatter_base_",
+    "torch.testing._internal.distributed.fake_pg": "FakeStore",
     "torch.testing._internal.distributed.multi_threaded_pg": """_install_threaded_pg
         _uninstall_threaded_pg""",
     "torch.utils._python_dispatch": """TorchDispatchMode _disable_current_modes

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp import _compat
 from dtensor_cp._kernels.native import build
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -21,6 +22,8 @@ _OPERATORS = torch.library.Library("dtensor_cp", "FRAGMENT")
 
 def reads(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether the kernels can take these. The first such call may compile them."""
+    if _compat.simulated_device(q) == "cpu":
+        return q.dtype in _DTYPES
     is_plain = type(q) is type(k) is type(v) is Tensor and q.is_cpu
     return is_plain and q.dtype in _DTYPES and build.kernels() is not None
 

@@ -9,9 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtensor_cp import _compat
+from dtensor_cp._core.trees import tensors_in
+
 
 def runs_on(tensor: Tensor) -> bool:
-    return tensor.is_cuda and type(tensor) is Tensor and _supports(tensor.device)
+    if type(tensor) is not Tensor:
+        return _compat.simulated_device(tensor) == "cuda"
+    return tensor.is_cuda and _supports(tensor.device)
 
 
 @cache
@@ -32,6 +37,8 @@ def power_of_two(size: int) -> int:
 def launch(name: str, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Runs a kernel, named as in ``"glue.copy"``, on the device of its first argument."""
     first = args[0]
+    if not first.is_cuda and any(map(_compat.simulated_device, tensors_in(args))):
+        return
     is_elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
     with torch.cuda.device(first.device) if is_elsewhere else nullcontext():
         kernel(name)[grid](*args, enable_fp_fusion=True, **constants)

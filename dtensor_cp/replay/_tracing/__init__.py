@@ -1,1 +1,1 @@
-"""A model's step on any number of ranks, from shapes alone: its rows, its time and its memory."""
+"""A model's step on any number of ranks, from shapes alone: its rows and its time."""

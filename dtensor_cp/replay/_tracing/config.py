@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtensor_cp._core.files import shown
+from dtensor_cp.replay._tracing.model import Model
 
 EXACT = ("llama", "mistral", "mixtral", "qwen2", "qwen3")  # the families that `Model` describes
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -25,6 +26,17 @@ _SIZES = {
 _REQUIRED = ("layers", "hidden", "heads", "vocab")
 # Every so many layers, one has no window, in configs from before ``layer_types``.
 _PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2}
+# The family; the MLP's size, layers, hidden size, heads, KV heads, head size, vocabulary; if tied.
+BUILT_IN = {
+    "llama-3.2-1b": ("llama", 8192, 16, 2048, 32, 8, 64, 128256, True),
+    "llama-3.2-3b": ("llama", 8192, 28, 3072, 24, 8, 128, 128256, True),
+    "llama-3-8b": ("llama", 14336, 32, 4096, 32, 8, 128, 128256, False),
+    "llama-3-70b": ("llama", 28672, 80, 8192, 64, 8, 128, 128256, False),
+    "mistral-7b": ("mistral", 14336, 32, 4096, 32, 8, 128, 32768, False),
+    "qwen2.5-7b": ("qwen2", 18944, 28, 3584, 28, 4, 128, 152064, False),
+    "qwen3-8b": ("qwen3", 12288, 36, 4096, 32, 8, 128, 151936, False),
+    "qwen3-32b": ("qwen3", 25600, 64, 5120, 64, 8, 128, 151936, False),
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,7 @@ class Config:
     windows: list[int | None]  # for each layer
     dtype: str | None = None
     warning: str = ""
+    document: dict[str, Any] | None = None  # of the language model alone
 
 
 def read(path: str) -> Config:
@@ -48,11 +61,20 @@ def read(path: str) -> Config:
         ) from None
 
 
+def built_in(name: str) -> Config:
+    family, *sizes, tied = BUILT_IN[name]
+    keys = (keys[0] for name, keys in _SIZES.items() if name != "intermediate")
+    document = dict(zip(("intermediate_size", *keys), sizes, strict=False))
+    more = {"model_type": family, "tie_word_embeddings": tied, "sliding_window": None}
+    return _config(document | more)
+
+
 def _config(document: Any) -> Config:
     if not isinstance(document, dict):
         raise ValueError("it is not a JSON object")
+    own = document
     if isinstance(inner := document.get("text_config"), dict):
-        document = document | inner
+        document, own = document | inner, inner
     if document.get("kv_lora_rank") or document.get("is_encoder_decoder"):
         raise ValueError("latent attention and encoder-decoders cannot be described")
     found = {name: _size(document, *keys) for name, keys in _SIZES.items()}
@@ -74,12 +96,22 @@ def _config(document: Any) -> Config:
     dtype = document.get("dtype") or document.get("torch_dtype")
     warning = (
         f"a {family[:40]!r} model is taken to have layers like Llama's. Its attention traffic is "
-        "that of its heads, but gradient sizes, times and memory are approximate."
+        "that of its heads, but gradient sizes and times are approximate."
     )
     windows = _windows(document, family, fields["layers"])
-    return Config(
-        fields, windows, dtype if dtype in DTYPES else None, warning * (family not in EXACT)
-    )
+    dtype = dtype if dtype in DTYPES else None
+    return Config(fields, windows, dtype, warning * (family not in EXACT), own)
+
+
+def size_fields(model: Model, document: dict[str, Any]) -> dict[str, int]:
+    """The entries with which ``document`` describes ``model``, whose sizes flags may have set."""
+    given = _config(document).fields
+    return {
+        next((key for key in keys if document.get(key) is not None), keys[0]): size
+        for name, keys in _SIZES.items()
+        if (size := getattr(model, name)) != given.get(name, 0)
+        and (name in given or name in ("kv_heads", "head_dim") or "intermediate_size" in document)
+    }
 
 
 def _size(document: dict[str, Any], *keys: str) -> int | None:

@@ -1,4 +1,4 @@
-"""A model's step on some ranks: the choices that the style would make, its time and its memory."""
+"""A model's step on some ranks: the choices that the style would make, and its time."""
 
 import math
 from dataclasses import dataclass, replace
@@ -33,19 +33,30 @@ class Setup:
     strategy: str = "auto"
     placement: str = "auto"
     checkpointing: bool = False
+    # These bear only on memory.
+    config: dict[str, Any] | None = None  # for Transformers to build the model from
+    fsdp: bool = False
+    mixed_precision: bool = False
+    tile_tokens: int | None = None
+    offload_checkpoints: bool = False
+
+    @property
+    def ranks_per_node(self) -> int:
+        """As a job finds it."""
+        node = self.profile.ranks_per_node
+        return self.ranks if self.ranks <= node else math.gcd(node, self.ranks)
 
     @cached_property
     def plan(self) -> Plan:
         """The plan for all layers together."""
-        node, model = self.profile.ranks_per_node, self.model
-        node = self.ranks if self.ranks <= node else math.gcd(node, self.ranks)  # as a job finds it
+        model = self.model
         return plan(
             list(self.masks),
             self.seq_len,
             self.ranks,
             placement=self._placement(),
             strategy=self.strategy,
-            profile=replace(self.profile, ranks_per_node=node),
+            profile=replace(self.profile, ranks_per_node=self.ranks_per_node),
             batch=self.batch,
             heads=model.heads,
             kv_heads=model.kv_heads,
@@ -105,20 +116,3 @@ def _exposed_sums(setup: Setup, hiding: float) -> float:
         + max(on_wire - hiding, handled * profile.transport_time)
         + all_reduce_seconds(acc_itemsize * last, setup.ranks, profile)
     )
-
-
-def step_bytes(setup: Setup, attention: Estimate) -> dict[str, int]:
-    """The fullest rank's memory by use. The sum bounds the peak: not all is held at once."""
-    model, itemsize = setup.model, setup.dtype.itemsize
-    tokens, weights = setup.batch * max(setup.plan.tokens), model.parameters * itemsize
-    saved = [part.saved_bytes for part in setup.parts]
-    if setup.checkpointing:
-        saved = [model.layers * model.hidden * itemsize, *saved[-3:]]
-    return {
-        "weights": weights,
-        "gradients": weights,
-        "optimizer": 2 * weights,  # AdamW's two moments
-        "activations": tokens * sum(saved),
-        "logits": tokens * model.vocab * (itemsize + 8),  # and two gradients in fp32
-        "messages": attention.memory,
-    }

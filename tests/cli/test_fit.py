@@ -1,0 +1,226 @@
+"""``dtensor-cp plan``'s estimate of memory."""
+
+import json
+import shlex
+from dataclasses import replace
+from itertools import accumulate
+
+import pytest
+import torch
+import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.profiler import ProfilerActivity, profile
+
+from dtensor_cp import ContextParallel
+from dtensor_cp._cli import step_flags
+from dtensor_cp._cli.fit.estimate import peak_memory
+from dtensor_cp._cli.main import build_parser, main
+from dtensor_cp.testing import on_processes
+
+GIB, slow = 2**30, pytest.mark.slow
+SMALL = {"hidden_size": 64, "intermediate_size": 224, "vocab_size": 4096, "head_dim": 16}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 6}
+SMALL |= {"model_type": "llama", "dtype": "float32", "tie_word_embeddings": False}
+
+
+def setup_of(line, **options):
+    args = build_parser().parse_args(["plan", *shlex.split(line)])
+    return replace(step_flags.setup_of(args)[0], **options)
+
+
+def config_file(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(SMALL | fields))
+    return folder
+
+
+@pytest.fixture
+def planned(capsys):
+    def planned(line):
+        assert main(["plan", *shlex.split(line)]) == 0
+        out, err = capsys.readouterr()
+        assert not err
+        return json.loads(out) if "--json" in line else out
+
+    return planned
+
+
+def test_llama_3_8b_fits_a_million_tokens_on_eight_gpus_with_no_option():
+    memory = peak_memory(
+        setup_of("--model llama-3-8b --seq-len 1048576 --checkpointing", fsdp=True)
+    )
+    assert memory.total < 0.95 * 80 * GIB and not memory.host
+    assert memory.parts["weights"] == 2 * 8_030_261_248 / 8 == memory.parts["optimizer"] / 2
+    assert memory.parts["activations"] > 32 * GIB  # the checkpoints alone
+
+
+def test_llama_3_8b_fits_four_million_tokens_with_both_options():
+    options = {"fsdp": True, "mixed_precision": True, "offload_checkpoints": True}
+    line = "--model llama-3-8b --seq-len 4194304 --checkpointing"
+    memory = peak_memory(setup_of(line, tile_tokens=65536, **options))
+    assert memory.total < 0.95 * 80 * GIB
+    assert memory.host == 33 * 4 * GIB  # the input of each layer, and of the last norm
+
+
+def real_peak(mesh, length, checkpointing=False, fsdp=False, mixed_precision=False, **options):
+    """By the allocator's own events, over the model's life up to the end of its second step."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        parallelize_module(model, mesh, ContextParallel(**options))
+        policy = MixedPrecisionPolicy(*(torch.bfloat16, torch.float32) * mixed_precision)
+        for unit in (*model.model.layers, model.model.embed_tokens, model.lm_head, model) * fsdp:
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for tokens in (8, length):
+            ids = torch.arange(tokens)[None]
+            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    events = [one for one in recording.profiler.kineto_results.events() if one.name() == "[memory]"]
+    return max(accumulate(one.nbytes() for one in sorted(events, key=lambda one: one.start_ns())))
+
+
+CHECKPOINTED = {"checkpointing": True, "fsdp": True}
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        [CHECKPOINTED],
+        pytest.param(
+            [
+                {},
+                {"checkpointing": True},
+                {"fsdp": True, "strategy": "ulysses"},
+                CHECKPOINTED | {"tile_tokens": 512},
+                CHECKPOINTED | {"mixed_precision": True},
+            ],
+            marks=slow,
+        ),
+    ],
+)
+def test_the_estimate_is_within_a_tenth_of_a_real_run(tmp_path, cases):
+    length, line = 4096, f"--config {config_file(tmp_path)} --device cpu --ranks 2"
+    by_rank = on_processes(2, lambda mesh: [real_peak(mesh, length, **case) for case in cases])
+    for case, peaks in zip(cases, zip(*by_rank, strict=True), strict=True):
+        dtype = " --dtype bf16" * case.get("mixed_precision", False)
+        estimate = peak_memory(setup_of(f"{line} --seq-len {length}{dtype}", **case)).total
+        print(case, f"estimate / real: {estimate / max(peaks):.3f}")
+        assert estimate == pytest.approx(max(peaks), rel=0.1), case
+
+
+WINDOWS = {"model_type": "gemma2", "sliding_window": 512, "tie_word_embeddings": True}
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(
+    ("fields", "length", "options"),
+    [
+        ({}, 2**14, CHECKPOINTED | {"offload_checkpoints": True}),
+        pytest.param({}, 2**14, {}, marks=slow),
+        pytest.param({}, 16, {}, marks=slow),  # gradients make the peak
+        pytest.param({}, 64, {"fsdp": True, "mixed_precision": True}, marks=slow),
+        pytest.param({}, 2**14, CHECKPOINTED | {"tile_tokens": 2048}, marks=slow),
+        pytest.param(WINDOWS, 2**14, CHECKPOINTED, marks=slow),
+        pytest.param(EXPERTS, 2**14, CHECKPOINTED, marks=slow),
+    ],
+)
+def test_layers_that_are_skipped_count_as_if_they_ran(tmp_path, fields, length, options):
+    folder = config_file(tmp_path, num_hidden_layers=11, dtype="bfloat16", **fields)
+    setup = setup_of(f"--config {folder} --ranks 2 --seq-len {length}", **options)
+    short, whole = (peak_memory(setup, skips_layers=skips) for skips in (True, False))
+    assert short.total == pytest.approx(whole.total, rel=0.02) and short.host == whole.host
+
+
+def test_flags_overrule_a_config_and_give_the_same_without_one(tmp_path):
+    shape = "--layers 3 --hidden 128 --heads 4 --kv-heads 1 --head-dim 32 --intermediate 512"
+    line = f"{shape} --vocab 2048 --dtype bf16 --ranks 2 --mask documents:9000,7384"
+    ours, theirs = (
+        peak_memory(setup_of(line + more)) for more in ("", f" --config {config_file(tmp_path)}")
+    )
+    assert (ours.model, theirs.model) == ("LlamaLike", "LlamaForCausalLM")
+    assert ours.parts["optimizer"] == theirs.parts["optimizer"]
+    assert ours.total == pytest.approx(theirs.total, rel=0.02)
+
+
+def test_a_tied_weight_counts_once(tmp_path):
+    setup = setup_of(f"--config {config_file(tmp_path, tie_word_embeddings=True)} --seq-len 8")
+    assert peak_memory(setup).parts["optimizer"] == 2 * 4 * setup.model.parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    {
+        "llama-3.2-1b": 1_235_814_400,
+        "llama-3.2-3b": 3_212_749_824,
+        "llama-3-8b": 8_030_261_248,
+        "llama-3-70b": 70_553_706_496,
+        "mistral-7b": 7_248_023_552,
+        "qwen2.5-7b": 7_615_616_512,
+        "qwen3-8b": 8_190_735_360,
+        "qwen3-32b": 32_762_123_264,
+    }.items(),
+)
+def test_built_in_models_have_their_published_sizes(name, parameters):
+    setup = setup_of(f"--model {name}")
+    built = sum(parameter.numel() for parameter in blank_model(setup).module.parameters())
+    assert setup.model.parameters == built == parameters
+
+
+@pytest.mark.parametrize(
+    "peak",
+    [
+        lambda n: 1000 + 7 * n,
+        lambda n: max(50_000, 9 * n),
+        lambda n: 1000 + n * n // 50,
+        lambda n: 9,
+    ],
+)
+@pytest.mark.parametrize("start", [1, 3000, 10**6])
+def test_the_search_finds_the_longest_length(peak, start):
+    budget, most, runs = 100_000, 2**20, []
+    known = [(0, 5), (start, peak(start))]
+    found = longest_within(budget, lambda n: runs.append(n) or peak(n), known, most)
+    assert peak(found) <= budget and len(runs) < 25
+    assert found == most or peak(int(found * 1.04)) > budget
+    assert longest_within(0, peak, known, most) == 0
+
+
+@slow
+def test_the_options_needed_and_the_longest_sequence(planned):
+    shape = "--layers 8 --heads 2 --head-dim 64 --vocab 4096 --ranks 2"
+    fit = planned(f"{shape} --seq-len 65536 --gpu-memory 0.2 --json")["fit"]
+    assert not fit["fits"] and fit["needs"][:3] == ["--fsdp", "--checkpointing", "--tile-tokens"]
+    lengths = [one["longest"] for one in fit["options"]]
+    assert lengths == sorted(lengths) and len(lengths) == 5
+    for one in fit["options"][::4]:
+        line = f"{shape} {' '.join(one['flags'])} --json --seq-len"
+        fitting, longer = (
+            planned(f"{line} {int(one['longest'] * scale)}")["fit"]["memory_bytes"]
+            for scale in (1, 1.05)
+        )
+        assert fitting <= 0.95 * 0.2 * GIB < longer
+
+
+def test_the_verdict_for_documents_whose_length_is_fixed(planned):
+    shape = "--layers 2 --heads 2 --head-dim 8 --vocab 64 --ranks 2 --mask documents:600,424"
+    text = planned(f"{shape} --fsdp --checkpointing --tile-tokens 256 --gpu-memory 1")
+    assert "An estimate, from a step of LlamaLike" in text and "+ --offload-checkpoints" in text
+    assert text.endswith("1,024 tokens fit in 95% of 1 GiB as given.\n")
+
+
+def test_a_config_needs_no_transformers(planned, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "find_spec", lambda name: None)
+    document = planned(f"--config {config_file(tmp_path)} --seq-len 64 --ranks 2 --json")
+    assert document["fit"]["model"] == "LlamaLike"
+    assert document["prediction"]["strategies"]["auto"]["memory"] == document["fit"]["memory"]
+
+
+def test_a_model_that_cannot_be_built_still_gets_its_time(tmp_path, capsys):
+    folder = config_file(tmp_path, model_type="unheard_of", auto_map={"AutoConfig": "own.Config"})
+    assert main(["plan", "--config", str(folder), "--seq-len", "64", "--json"]) == 0
+    out, err = capsys.readouterr()
+    step = json.loads(out)["prediction"]["strategies"]["auto"]
+    assert "no estimate of memory" in err and step["step_seconds"] and step["memory_bytes"] is None
