@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from dtensor_cp._kernels.registry import decoded_state
 from dtensor_cp._ops.attention import autocasted
 from dtensor_cp._tensor.context import Context, ranks_of
 from dtensor_cp._tensor.placing import mixed_meshes
-from dtensor_cp._tensor.sharded import Sharded, adopt, shard_as, wrap
+from dtensor_cp._tensor.sharded import Sharded, adopt, shard_as, shard_of, wrap
 from dtensor_cp.placements import ZigZagShard
 
 SEQ = 2
@@ -141,19 +142,47 @@ class Layer:
 
     def as_sharded(self, start: int) -> tuple[Sharded, Sharded]:
         """Copies of the keys and values from ``start`` on. Nothing travels."""
+        return self.sharded_copy(start, True), self.sharded_copy(start, False)
+
+    def sharded_copy(self, start: int, of_keys: bool) -> Sharded:
+        """One of the two tensors of `as_sharded`."""
         self.require(start)
-        owners = torch.arange(self.length, device="cpu") % self.ranks.size
-        for first, layout in self._chunks:
-            for rank, runs in enumerate(layout.runs):
-                owners[as_index(runs) + first] = rank
-        held = ((owners[start:] == rank).nonzero().flatten() for rank in range(self.ranks.size))
-        split, context = Split(SEQ, Layout(map(runs_of, held))), self.context(self.length - start)
-        keys, values, _ = zip(*self.filled().parts(start), strict=True)
-        k, v = (wrap(torch.cat(parts, SEQ), split, context) for parts in (keys, values))
-        return k, v
+        layout = _layout_from(start, self.length, tuple(self._chunks), self.ranks.size)
+        parts = [k if of_keys else v for k, v, _ in self.filled().parts(start)]
+        return wrap(torch.cat(parts, SEQ), Split(SEQ, layout), self.context(layout.length))
 
     def context(self, length: int) -> Context:
         return Context(self.mesh, self.ranks, ZigZagShard(SEQ), length)
+
+
+def decode_over_shards(
+    q: Tensor,
+    k: Any,
+    v: Any,
+    mask_at: Callable[[Tensor], Tensor | None],
+    scores: Scores,
+    sinks: Tensor | None,
+) -> Tensor:
+    """As `Layer.decode`, over sharded keys and values, such as those expanded from latent ones."""
+    ranks, layout, keys, values = k._context.ranks, k._split.layout, shard_of(k), shard_of(v)
+    check_attention(q, keys, values)
+    mask = mask_at(as_index(layout.runs[ranks.rank], q.device))
+    options = {"the number of keys": layout.length}
+    agreement = Agreement.of_decoding(q, values, scores, options, {"sinks": sinks})
+    state = decoded_state(q, keys, values, mask, scores)
+    return finished(state, ranks, agreement, sinks).to(q.dtype)
+
+
+@lru_cache(maxsize=4)  # all layers of a step ask for the same
+def _layout_from(
+    start: int, length: int, chunks: tuple[tuple[int, Layout], ...], world_size: int
+) -> Layout:
+    owners = torch.arange(length, device="cpu") % world_size
+    for first, layout in chunks:
+        for rank, runs in enumerate(layout.runs):
+            owners[as_index(runs) + first] = rank
+    held = ((owners[start:] == rank).nonzero().flatten() for rank in range(world_size))
+    return Layout(map(runs_of, held))
 
 
 def window_start(position: int, window: int | None) -> int:

@@ -130,8 +130,7 @@ def test_a_patched_function_decodes_as_it_is(monkeypatch):
         model = parallelize_module(copy.deepcopy(reference), mesh, ContextParallel())
         return torch.stack(model.generate(prompt, **options).logits)
 
-    with pytest.warns(GatherWarning):
-        logits = on_threads(2, run)[0]
+    logits = on_threads(2, run)[0]
     assert_matches(logits, torch.stack(reference.generate(prompt, **options).logits))
 
 

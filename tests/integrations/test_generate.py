@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp import ContextParallel, GatherWarning, ShardedKVCache
+from dtensor_cp import ContextParallel, ShardedKVCache
 from dtensor_cp._decode.schedule import decoding_collectives
 from dtensor_cp._style.boundary import Boundary
 from tests.helpers.decode_cases import collectives_run
@@ -211,9 +211,7 @@ def test_a_model_that_works_on_its_cache_stays_exact(monkeypatch):
         return stock(module, q, 2 * k, *args, **kwargs)
 
     monkeypatch.setattr(modeling, "eager_attention_forward", sharper)
-    with pytest.warns(GatherWarning) as caught:
-        check(model_of("llama", "eager"), prompts(padded=True), 2)
-    assert any("gathers the whole cache" in str(warning.message) for warning in caught)
+    check(model_of("llama", "eager"), prompts(padded=True), 2)
 
 
 @pytest.mark.parametrize("kind", ["ours", "returned", "dynamic", "static"])

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dtensor_cp._core.runs import runs_of
-from dtensor_cp._decode.layer import SEQ
-from dtensor_cp._integrations.transformers.lazy import CachedTensor, LazyMask, materialize
+from dtensor_cp._decode.layer import SEQ, decode_over_shards
+from dtensor_cp._integrations.transformers.lazy import CachedTensor, LazyMask, as_sharded
 from dtensor_cp._integrations.transformers.recognition import as_plain_attention
 from dtensor_cp._integrations.transformers.tracing import PlainAttention
 from dtensor_cp._kernels.interface import Scores
@@ -28,7 +28,17 @@ def route_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     if len(args) == 4 and isinstance(kwargs.get("attention_mask"), LazyMask):
         lazy = kwargs.pop("attention_mask")
         return _attend(original, *args, lazy, **kwargs)
+    if len(args) == 5 - ("attention_mask" in kwargs) and _is_step_over_shards(*args[1:4]):
+        return _decode(original, *args, **kwargs)
     return original(*args, **kwargs)
+
+
+def _is_step_over_shards(q: Any, k: Any, v: Any) -> bool:
+    """Whether replicated queries meet keys that were computed from a sharded cache."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or type(q) is not Tensor:
+        return False
+    are_sharded = isinstance(k, Sharded) and isinstance(v, Sharded)
+    return are_sharded and k._split == v._split and k._split.dim == SEQ and k.dtype == v.dtype
 
 
 @torch.compiler.disable
@@ -44,7 +54,7 @@ def _attend(
     ours = any(isinstance(tensor, Sharded) for tensor in (q, k, v)) and lazy.dense is None
     plain = as_plain_attention(original, module, (q, k, v, lazy), options) if ours else None
     if plain is None:
-        return original(module, q, k, v, materialize(lazy), **options)
+        return original(module, q, k, v, lazy if lazy.dense is None else lazy.dense, **options)
     # Only an additive mask needs `_FullyMaskedRows`, and sinks take all the weight of those rows.
     is_eager = lazy.dtype != torch.bool and plain.sinks is None
     search = is_eager and lazy.fully_masked_rows is None
@@ -116,8 +126,11 @@ def _decode(
     **options: Any,
 ) -> Any:
     """Attention in a decoding step: every rank has all queries, and its own cached keys."""
-    mask = materialize(attention_mask)
-    is_ours = isinstance(k, CachedTensor) and isinstance(v, CachedTensor) and _are_pair(k, v)
+    mask = attention_mask.built() if isinstance(attention_mask, LazyMask) else attention_mask
+    is_cached = isinstance(k, CachedTensor) and isinstance(v, CachedTensor) and _are_pair(k, v)
+    if not is_cached:
+        k, v = as_sharded(k), as_sharded(v)
+    is_ours = is_cached or _is_step_over_shards(q, k, v)
     if mask is None:  # Transformers leaves out a mask that hides nothing from one query
         is_ours = is_ours and q.size(SEQ) == 1
     else:
@@ -125,10 +138,10 @@ def _decode(
     is_ours = is_ours and not options.get("output_attentions")
     plain = as_plain_attention(original, module, (q, k, v, mask), options) if is_ours else None
     if plain is None or plain.dropout_p:
-        return original(module, q, materialize(k), materialize(v), mask, **options)
+        return original(module, q, as_sharded(k), as_sharded(v), mask, **options)
 
-    assert isinstance(k, CachedTensor)
-    start, sinks, dtype = k.start, plain.sinks, autocasted(q).dtype
+    start = k.start if isinstance(k, CachedTensor) else 0
+    sinks, dtype = plain.sinks, autocasted(q).dtype
     q = replicate(q).to(k.dtype)
     if mask is not None and mask.dtype != torch.bool and sinks is None:
         q, mask = _unmask_empty_rows(q, mask)
@@ -138,13 +151,16 @@ def _decode(
 
     scores = Scores(plain.scale, plain.softcap)
     with plain.profiled():
-        out = k.layer.decode(q, start, mask_at, scores, sinks)
+        if isinstance(k, CachedTensor):
+            out = k.layer.decode(q, start, mask_at, scores, sinks)
+        else:
+            out = decode_over_shards(q, k, v, mask_at, scores, sinks)
     return out.to(dtype).transpose(1, 2).contiguous(), None
 
 
 def _are_pair(k: CachedTensor, v: CachedTensor) -> bool:
     is_current = k.layer is v.layer and k.start + k.size(SEQ) == k.layer.length
-    is_untouched = k.dense is None and v.dense is None
+    is_untouched = k.sharded is None and v.sharded is None
     return is_current and is_untouched and k.is_keys and not v.is_keys and k.dtype == v.dtype
 
 

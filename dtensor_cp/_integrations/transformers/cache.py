@@ -1,5 +1,6 @@
 """A `ShardedKVCache` behind the interface of Transformers' caches."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from transformers import cache_utils
 
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._decode.layer import Layer, window_start
+from dtensor_cp._integrations.transformers.indexer_cache import ShardedIndexerKeys
 from dtensor_cp._integrations.transformers.lazy import CachedTensor
 from dtensor_cp._tensor.sharded import Sharded
 
 _PLAIN_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
+_INDEXED_LAYER: Any = getattr(cache_utils, "DynamicCompressedLayer", None)
 
 
 class ShardedLayer(cache_utils.CacheLayerMixin):
@@ -107,6 +110,13 @@ class ShardedLayer(cache_utils.CacheLayerMixin):
         return torch.arange(0 if pages is None else len(pages.sample[0]), device="cpu")
 
 
+@functools.cache
+def _indexed_layer() -> type:
+    """The class for layers with top-k attention. Older releases lack its base."""
+    keys = type("ShardedDynamicLayer", (ShardedLayer, cache_utils.DynamicLayer), {})
+    return type("ShardedIndexedLayer", (ShardedIndexerKeys, _INDEXED_LAYER, keys), {})
+
+
 def is_sharded(cache: Any) -> bool:
     """Whether it holds tokens, and all its keys and values are in our layers."""
     if not isinstance(cache, cache_utils.DynamicCache):
@@ -122,11 +132,13 @@ def shard(cache: Any, store: ShardedKVCache) -> bool:
     if type(cache) is not cache_utils.DynamicCache or cache.offloading or not cache.layers:
         return False
     attending = [layer for layer in cache.layers if isinstance(layer, cache_utils.CacheLayerMixin)]
-    if not all(type(layer) in _PLAIN_LAYERS for layer in attending):
+    if not all(type(layer) in (*_PLAIN_LAYERS, _INDEXED_LAYER) for layer in attending):
         return False
     for number, stock in enumerate(cache.layers):
-        if type(stock) in _PLAIN_LAYERS:
-            own = ShardedLayer(store._layer(number), getattr(stock, "sliding_window", None))
+        if type(stock) in (*_PLAIN_LAYERS, _INDEXED_LAYER):
+            kind = _indexed_layer() if type(stock) is _INDEXED_LAYER else ShardedLayer
+            window = getattr(stock, "sliding_window", None)
+            own = kind(layer=store._layer(number), sliding_window=window)
             own.record_past = getattr(stock, "record_past", False)
             cache.layers[number] = own
     return True
@@ -137,7 +149,8 @@ def adapted(store: ShardedKVCache, config: Any) -> Any:
     cache = cache_utils.DynamicCache(config=config)
     # In older releases, a model with such layers has a cache class of its own.
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    has_state = any(hasattr(layer, "conv_states") for layer in cache.layers)
+    states = "conv_states", "compressed_states"
+    has_state = any(hasattr(layer, name) for layer in cache.layers for name in states)
     if has_state or kinds & {"conv", "mamba", "linear_attention"} or not shard(cache, store):
         raise NotImplementedError(
             f"A {config.model_type} model caches more than keys and values, which is all that a "

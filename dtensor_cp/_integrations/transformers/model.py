@@ -3,7 +3,7 @@
 The files beside this one need Transformers 5.4, so they are imported only for one of its models.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -31,8 +31,8 @@ class Transformers(Integration):
     def prepare(module: nn.Module) -> None:
         # A styled layer counts too: the model around it may generate.
         kinds = (kind for part in module.modules() for kind in type(part).__mro__)
-        if any(kind.__module__.startswith("transformers.") for kind in kinds):
-            _install_patches()
+        if sources := _sources_of(kinds):
+            _install_patches(sources)
         for part in module.modules():
             # A wrapper's `generate` calls the inner model directly, past the style's hooks.
             if isinstance(part, GenerationMixin) and part is not module:
@@ -75,7 +75,8 @@ class Transformers(Integration):
     def forward_context(self, call: ForwardCall) -> Iterator[None]:
         from dtensor_cp._integrations.transformers import masks
 
-        _install_patches()  # the model may have been unpickled, or added since `prepare`
+        # The model may have been unpickled, or added since `prepare`.
+        _install_patches(_sources_of(type(self.model).__mro__))
         token = masks.current.set((call, self._option(call.arguments, "output_attentions")))
         try:
             yield
@@ -87,14 +88,21 @@ class Transformers(Integration):
         return bool(getattr(self._config, name, False) if value is None else value)
 
 
-def _install_patches() -> None:
+def _sources_of(kinds: Iterable[type]) -> set[str]:
+    """The modules of Transformers that define these classes."""
+    return {kind.__module__ for kind in kinds if kind.__module__.startswith("transformers.")}
+
+
+def _install_patches(sources: Iterable[str] = ()) -> None:
     version = import_module("transformers").__version__
     if tuple(map(int, version.split(".")[:2])) < (5, 4):
         raise ImportError(
             f"ContextParallel needs Transformers 5.4 or later, not {version}. Run "
             "`pip install -U transformers`."
         )
-    from dtensor_cp._integrations.transformers import generation, hooks
+    from dtensor_cp._integrations.transformers import generation, hooks, sparse
 
     hooks.install()
     generation.install()
+    for name in sources:
+        sparse.install(import_module(name))
