@@ -1,4 +1,4 @@
-"""A replicated tensor that is computed on demand, so that a rank can compute just its own part."""
+"""Tensors that are computed on demand, so that a rank computes only its own part, or nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -88,6 +88,39 @@ class DeferredTensor(Tensor):
 
         args, kwargs = map_tensors(built, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+class DeferredShards(Tensor):
+    """Stands for a sharded tensor, which is made when an op first reads it."""
+
+    sharded: Any = None
+
+    def make(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    @_compat.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_question(func):
+            with _compat.without_subclass_overrides():
+                return func(*args, **(kwargs or {}))
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    @_compat.never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return func(*map_tensors(as_sharded, args), **map_tensors(as_sharded, kwargs or {}))
+
+
+def as_sharded(x: Tensor) -> Tensor:
+    """The sharded tensor that a `DeferredShards` stands for. Any other tensor stays as it is."""
+    if not isinstance(x, DeferredShards):
+        return x
+    if x.sharded is None:
+        x.sharded = x.make()
+    return x.sharded
 
 
 def _deferred_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

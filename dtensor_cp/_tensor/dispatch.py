@@ -14,6 +14,7 @@ from dtensor_cp._core.collectives import Split, all_reduce, gather_integers
 from dtensor_cp._core.seeds import draw_seed, seeded
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._tensor.context import MixesTokens
+from dtensor_cp._tensor.deferred import DeferredShards
 from dtensor_cp._tensor.gathering import run_gathered
 from dtensor_cp._tensor.grids import UNSETTLED, settled
 from dtensor_cp._tensor.local import LocalTensor, as_plain
@@ -73,7 +74,7 @@ def make_call(func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall:
             return make_call(func, *map_tensors(as_plain, (args, kwargs)))
         elif isinstance(tensor, UNSETTLED):
             return make_call(func, *map_tensors(settled, (args, kwargs)))
-        elif isinstance(tensor, DTensor):
+        elif isinstance(tensor, (DTensor, DeferredShards)):
             return make_call(func, *map_tensors(lambda t: adopt(t, context), (args, kwargs)))
     return OpCall(func, args, kwargs, tensors, sharded)
 

@@ -32,7 +32,7 @@ from dtensor_cp._memory.deferred import DeferredLogits, computed
 from dtensor_cp._memory.deferred_views import values_to_send
 from dtensor_cp._tensor.aliases import Aliases
 from dtensor_cp._tensor.context import Context, MixesTokens, inherited, note_use, ranks_of
-from dtensor_cp._tensor.deferred import DeferredTensor
+from dtensor_cp._tensor.deferred import DeferredTensor, as_sharded
 from dtensor_cp._tensor.local import leave
 from dtensor_cp._tensor.meta import CONTIGUOUS, ShardMeta
 from dtensor_cp._tensor.placing import check_shard_shape, mixed_meshes, placed
@@ -277,13 +277,16 @@ def replicate(tensor: Tensor) -> Tensor:
     """All of a tensor, as a plain one on every rank. Differentiable."""
     if isinstance(tensor, DeferredTensor):
         return tensor.built()
+    tensor = as_sharded(tensor)
     return shard_as(tensor, None, tensor._context) if isinstance(tensor, Sharded) else tensor
 
 
 def adopt(x: Tensor, context: Context | None = None) -> Tensor:
     """A stock DTensor as one of ours, or as a plain tensor if it is not split. Others pass."""
-    if isinstance(x, Sharded) or not isinstance(x, DTensor):
+    if isinstance(x, Sharded):
         return x
+    if not isinstance(x, DTensor):
+        return as_sharded(x)
     if context is not None and x.device_mesh != context.mesh:
         raise mixed_meshes(context.mesh, x.device_mesh)
     ranks_of(x.device_mesh)

@@ -119,8 +119,8 @@ def test_no_rank_holds_a_tensor_for_all_pairs(family, kind):
 DECODERS = [
     ("deepseek_v3", "sdpa"),
     ("deepseek_v32", "sdpa"),
-    ("bloom", "eager"),
-    *(slow(family, "eager") for family in ("deepseek_v3", "deepseek_v32", "mpt", "gpt_neo")),
+    ("gpt_neo", "eager"),
+    *(slow(family, "eager") for family in ("deepseek_v3", "deepseek_v32", "mpt", "bloom")),
     *(slow(family, "sdpa") for family in ("glm_moe_dsa", "roberta", "falcon")),
 ]
 
@@ -128,7 +128,8 @@ DECODERS = [
 @pytest.mark.parametrize(("family", "attention"), DECODERS)
 def test_generate_leaves_the_cache_sharded(family, attention):
     model = model_of(family, attention).eval()
-    outputs = check(model, prompts(padded=True), 2, min_new_tokens=4, max_new_tokens=4)
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "use_cache": True}
+    outputs = check(model, prompts(padded=True), 2, **options)
     layers = [cache_of(output).layers[0] for output in outputs]
     assert [layer.keys.to_local().size(2) for layer in layers] == [12, 14]
     if family in ("deepseek_v32", "glm_moe_dsa"):

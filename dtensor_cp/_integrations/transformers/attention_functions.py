@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from dtensor_cp._core.runs import runs_of
 from dtensor_cp._decode.layer import SEQ, decode_over_shards
-from dtensor_cp._integrations.transformers.lazy import CachedTensor, LazyMask, as_sharded
+from dtensor_cp._integrations.transformers.lazy import CachedTensor, LazyMask
 from dtensor_cp._integrations.transformers.recognition import as_plain_attention
 from dtensor_cp._integrations.transformers.tracing import PlainAttention
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._ops.attention import autocasted, sharded_attention
+from dtensor_cp._tensor.deferred import as_sharded
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._base import Kind, Mask, Tile, Tiles
 

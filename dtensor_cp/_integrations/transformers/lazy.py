@@ -12,12 +12,9 @@ import torch
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._core.calls import op_name
 from dtensor_cp._core.runs import Runs, count
-from dtensor_cp._core.trees import map_tensors
 from dtensor_cp._decode.layer import SEQ, Layer
-from dtensor_cp._tensor.deferred import DeferredTensor, is_question
-from dtensor_cp._tensor.sharded import Sharded, replicate
+from dtensor_cp._tensor.deferred import DeferredShards, DeferredTensor
 from dtensor_cp.masks._base import Mask
 
 
@@ -51,7 +48,7 @@ def _part_of_mask(mask: Mask, like: Tensor, shape: Any, dim: int, runs: Runs) ->
     return like.new_full(sizes, torch.finfo(like.dtype).min).masked_fill_(seen, 0)
 
 
-class CachedTensor(Tensor):
+class CachedTensor(DeferredShards):
     """All the keys, or all the values, in a layer of a sharded cache.
 
     To an op it is a sharded tensor. So latent attention expands only a rank's own tokens.
@@ -60,7 +57,6 @@ class CachedTensor(Tensor):
     layer: Layer
     start: int
     is_keys: bool
-    sharded: Tensor | None = None  # a copy, once an op has read it
 
     @classmethod
     def pair(cls, layer: Layer, start: int) -> tuple[Tensor, Tensor]:
@@ -73,31 +69,5 @@ class CachedTensor(Tensor):
             tensor.layer, tensor.start, tensor.is_keys = layer, start, tensor is k
         return k, v
 
-    @classmethod
-    @_compat.never_compiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_question(func):
-            with _compat.without_subclass_overrides():
-                return func(*args, **(kwargs or {}))
-        return func(*map_tensors(as_sharded, args), **map_tensors(as_sharded, kwargs or {}))
-
-    @classmethod
-    @_compat.never_compiled
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        def whole(tensor: Tensor) -> Tensor:
-            if isinstance(tensor := as_sharded(tensor), Sharded):
-                tensor._context.warn_of_gather(op_name(func))
-            return replicate(tensor)
-
-        return func(*map_tensors(whole, args), **map_tensors(whole, kwargs or {}))
-
-
-def as_sharded(x: Tensor) -> Tensor:
-    """The sharded tensor that a `CachedTensor` stands for. Any other stays as it is."""
-    if not isinstance(x, CachedTensor):
-        return x
-    if x.sharded is None:
-        x.sharded = x.layer.sharded_copy(x.start, x.is_keys)[:, :, : x.size(SEQ)]
-    return x.sharded
+    def make(self) -> Tensor:
+        return self.layer.sharded_copy(self.start, self.is_keys)[:, :, : self.size(SEQ)]
