@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from dtensor_cp import _compat
 from dtensor_cp._compat.tensor_parallel import AppliedStyle, applied_style, is_tensor_parallel
 from dtensor_cp._core.trees import tensors_in
+from dtensor_cp._tensor.deferred import as_sharded
 from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
 
 _SPLITS_TOKENS = "splits the batch or the sequence, as for SequenceParallel"
@@ -110,6 +111,7 @@ class _Bridge:
     @torch.compiler.disable
     def _unwrap(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self.reset()
+        args = tuple(map(as_sharded, args))  # a latent cache, on its way to be expanded
         if not any(isinstance(tensor, Sharded) for tensor in tensors_in((args, kwargs))):
             return None
         if not isinstance(module, (nn.Linear, nn.Embedding)) or len(args) != 1 or kwargs:

@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import parallelize_module
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ContextParallel, ShardedKVCache
@@ -179,6 +181,17 @@ def test_what_a_decoding_step_moves_for_each_cached_token(family, bytes_a_key, r
 
     batch, layers, remote_keys = 2, 2, (48 - 16) // 2
     assert on_threads(2, run) == [batch * layers * remote_keys * bytes_a_key] * 2
+
+
+@pytest.mark.slow
+def test_a_latent_cache_is_expanded_by_a_tensor_parallel_layer():
+    def prepare(reference, _):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("cp", "tp"))
+        plan = {"model.layers.*.self_attn.kv_b_proj": ColwiseParallel(output_layouts=Replicate())}
+        model = parallelize_module(copy.deepcopy(reference), mesh["tp"], plan)
+        return parallelize_module(model, mesh["cp"], ContextParallel(strict=True))
+
+    check(model_of("deepseek_v3").eval(), prompts(padded=True), 4, prepare, max_new_tokens=3)
 
 
 def test_a_sharded_kv_cache_has_no_room_for_an_indexers_keys():
