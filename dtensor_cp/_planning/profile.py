@@ -120,9 +120,11 @@ def _speeds_in(document: object) -> dict:
     if not isinstance(document, dict) or document.pop("format", None) != _FORMAT:
         raise ValueError(f'it lacks "format": "{_FORMAT}".')
     if (version := document.pop("format_version", None)) != _VERSION:
+        is_newer = type(version) is int and version > _VERSION
+        cure = "Upgrade dtensor-cp" if is_newer else f'Write "format_version": {_VERSION}'
         raise ValueError(
-            f"its format_version is {version!r}, and this release reads {_VERSION}. "
-            "Upgrade dtensor-cp."
+            f"its format_version is {version!r}, and this release reads the number {_VERSION}. "
+            f"{cure}."
         )
     known = {field.name: field.default for field in fields(Profile)}
     if unknown := document.keys() - known:

@@ -34,7 +34,7 @@ class Topology:
     def __post_init__(self) -> None:
         for name in ("world_size", "tp", "cp", "ep", "pp"):
             if not isinstance(size := getattr(self, name), int) or size < 1:
-                raise ValueError(f"{name} needs a group number from 1 up, not {size!r}.")
+                raise ValueError(f"{name} needs a whole number from 1 up, not {size!r}.")
         if self.world_size > MAX_RANKS:
             raise ValueError(f"the limit is {MAX_RANKS:,} ranks, not {self.world_size:,}.")
         if self.world_size % (least := self.tp * self.cp * self.ep * self.pp):

@@ -171,6 +171,7 @@ def test_a_profile_survives_its_file(tmp_path):
         (b"[" * 10**5, "not a usable profile"),
         (b"[]", 'lacks "format"'),
         ({"format_version": 2}, "Upgrade dtensor-cp"),
+        ({"format_version": "1"}, "is .1., and this release reads the number 1. Write"),
         ({"speed": 1}, "'speed' is not one of"),
         ({"latency": -1}, "latency must be a positive number"),
         ({"latency": float("nan")}, "latency must be a positive number"),
@@ -180,7 +181,7 @@ def test_a_profile_survives_its_file(tmp_path):
         ({"full_duplex": 1}, "full_duplex must be true or false"),
         (b'{"format": "dtensor-cp profile", "format_version": 1}', "it lacks attention_flops"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_profile_names_its_file_and_its_fault(tmp_path, text, message):
     path = tmp_path / "bad.json"
