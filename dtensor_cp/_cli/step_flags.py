@@ -35,7 +35,7 @@ def add_sequence(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(FORMS.values())}; join them with & and |; "
         "repeat the flag for layers with different masks (default: causal)",
     )
-    text = f"tokens in the sequence (default: the sum of the documents, or {SEQ_LEN})"
+    text = f"tokens in the sequence (default: those of the documents or grid, or {SEQ_LEN})"
     flags.add_count(parser, "--seq-len", text)
     text = f"ranks that share the sequence (default: {RANKS})"
     flags.add_count(parser, "--ranks", text, default=RANKS)

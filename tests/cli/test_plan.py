@@ -35,6 +35,10 @@ def run(capsys, tmp_path, monkeypatch):
         (" window : 1_024 ", masks.sliding_window(1024)),
         ("documents:3, 0,5", masks.documents([3, 0, 5])),
         ("bidirectional:3,5/8", masks.documents([[3, 5], [8]], causal=False)),
+        ("block_causal:4, window=2", masks.block_causal(4, window=2)),
+        ("neighborhood:8,3", masks.neighborhood([8], 3)),
+        ("neighborhood:2x4x4,1x3x3,prefix=5", masks.neighborhood((2, 4, 4), (1, 3, 3), prefix=5)),
+        ("sliding_tile:8x8,6,2,tile_order=1", masks.sliding_tile((8, 8), 6, 2, tile_order=True)),
         ("causal|prefix:2&window:3", masks.causal() | masks.prefix_lm(2) & masks.sliding_window(3)),
         (
             "(causal | (prefix:2)) & window:3",
@@ -44,6 +48,11 @@ def run(capsys, tmp_path, monkeypatch):
 )
 def test_syntax(text, mask):
     assert ParsedMask(text).mask == mask
+
+
+def test_a_grid_gives_the_length(run):
+    mask = "neighborhood:4x6x6,3,prefix=5,suffix=1"
+    assert run("--mask", mask, "--ranks", 2).startswith(f"{mask}: 150 tokens on 2 ranks")
 
 
 def test_table(run):
@@ -209,6 +218,12 @@ def test_only_the_plot_needs_matplotlib(run, monkeypatch):
         (["--mask", "window:1,2"], "write window as window:SIZE"),
         (["--mask", "window:0"], "must be at least 1, but is 0"),
         (["--mask", f"prefix:{10**30}"], "Use smaller numbers"),
+        (["--mask", "neighborhood:4x4"], "write neighborhood as neighborhood:TxHxW,WINDOW, and"),
+        (["--mask", "neighborhood:4x4,3,window=2"], "and then any of prefix=N, suffix=N"),
+        (["--mask", "neighborhood:4x4,3x3x3"], "a size for each dimension of the grid (4, 4)"),
+        (["--mask", "neighborhood:4x4,3", "--seq-len", 8], "for 16 tokens, but the sequence has 8"),
+        (["--mask", "block_causal:4x4"], "write block_causal as block_causal:SIZE"),
+        (["--mask", f"block_causal:{10**30}"], "Use smaller numbers"),
         (["--mask", "documents:3,x"], "write documents as documents:N,N,..."),
         (["--mask", "documents:3,-1"], "must be at least 0, but is -1"),
         (["--mask", "documents:3/4"], "sum to 3 in batch row 0, but to 4 in row 1"),

@@ -129,7 +129,8 @@ def test_half_a_million_tokens_move_under_a_quarter_of_all_gather(grid, window):
     assert made.work == tuple(tokens * math.prod(window) for tokens in made.tokens)
     assert max(made.work) < 1.03 * sum(made.work) / 8
     # Few large frames need a division by height: by frames, a rank would fetch half of the rest.
-    assert max(made.keys_received) < (n - n // 8) / 4
+    gathered = plan(mask, n, 8, strategy="all_gather").keys_received
+    assert max(made.keys_received) < min(gathered) / 4
 
 
 def test_repr_is_the_call_that_makes_it():
