@@ -11,10 +11,14 @@ from dtensor_cp._tensor.rule_table import OpCall
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp._tensor.views import copied_view, resplit
 
+_FEW_TOKENS = 16
+
 
 def run_gathered(call: OpCall) -> Any:
     anchor = call.sharded[0]
-    if any(x._split.layout.length > 1 for x in call.sharded):
+    # A layer may keep its last few inputs in a plain buffer, as a convolution does for decoding.
+    is_kept = call.name == "copy_" and not isinstance(call.target, Sharded)
+    if any(x._split.layout.length > (_FEW_TOKENS if is_kept else 1) for x in call.sharded):
         anchor._context.warn_of_gather(call.name)
     operands = {id(x): x for x in call.sharded}
     gathered = {key: _gathered(x) for key, x in operands.items()}
