@@ -1,10 +1,9 @@
 """Finds out whether the ranks are about to do the same thing, and if not, how they differ.
 
 While they agree it takes one collective of a fixed size, whatever each rank was given. Only when
-the digests differ do the facts themselves travel.
+the digests differ do the texts themselves travel.
 """
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -20,7 +19,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from dtensor_cp import _compat
 from dtensor_cp._checks import checksums
-from dtensor_cp._core.collectives import Ranks, gather_integers
+from dtensor_cp._core.collectives import Ranks, gather_integers, gather_json
 from dtensor_cp._core.failures import collective
 from dtensor_cp._core.seeds import derive_seed
 from dtensor_cp._core.trees import tensors_in
@@ -120,17 +119,17 @@ class RankCheck:
         ranks: Ranks,
         device: torch.device,
         cure: str,
-        riders: Sequence[int] = (),
+        extras: Sequence[int] = (),
         scopes: ExitStack | None = None,
     ) -> list[list[int]]:
-        """Raises on every rank if any differs. Returns each rank's ``riders``, which may.
+        """Raises on every rank if any differs. Returns each rank's ``extras``, which may differ.
 
         Given ``scopes``, values on a GPU may raise only when those close: Note [A late verdict].
         """
         if ranks.size == 1 or dist.get_backend(ranks.group) == "fake":
-            return [list(riders)]
+            return [list(extras)]
         digest = derive_seed(sorted(self._texts.items()))
-        everyone = gather_integers([digest, *riders], ranks, device)
+        everyone = gather_integers([digest, *extras], ranks, device)
         if any(other != digest for other, *_ in everyone):
             self._raise_difference(ranks, device, cure)
         if tensors := dict(sorted(self._on_device.items())):
@@ -153,7 +152,11 @@ class RankCheck:
 
     def _raise_difference(self, ranks: Ranks, device: torch.device, cure: str) -> None:
         """Raises an error that names the difference, unless it is rounding or a Python number."""
-        everyone = _gather_texts(self._texts, ranks, device)
+        short = {
+            subject: f"{text[:101]}{derive_seed(text)}" if len(text) > 100 else text
+            for subject, text in self._texts.items()
+        }
+        everyone = gather_json(short, ranks, device)
         subjects = dict.fromkeys(subject for texts in everyone for subject in texts)
         by_subject = {subject: [texts.get(subject) for texts in everyone] for subject in subjects}
         differing = [subject for subject, texts in by_subject.items() if len(set(texts)) > 1]
@@ -194,19 +197,6 @@ def _difference(
 
 def _shortened(text: str) -> str:
     return text if len(text) <= 100 else f"{text[:97]}..."
-
-
-def _gather_texts(
-    texts: dict[str, str], ranks: Ranks, device: torch.device
-) -> list[dict[str, str]]:
-    short = {
-        subject: f"{text[:101]}{derive_seed(text)}" if len(text) > 100 else text
-        for subject, text in texts.items()
-    }
-    own = json.dumps(short).encode()
-    longest = max(size for (size,) in gather_integers([len(own)], ranks, device))
-    everyone = gather_integers(list(own.ljust(longest)), ranks, device)
-    return [json.loads(bytes(text)) for text in everyone]
 
 
 def _beyond_rounding(tensor: Tensor, source: int, ranks: Ranks, device: torch.device) -> list[int]:

@@ -142,8 +142,8 @@ def _on_rank(plan: ReplayPlan, fits: bool, job: "Job") -> tuple[Result, "Profile
     job.phase = "replaying"
     try:
         with progress_bar(job, len(plan.schedule_of(job.rank).steps), unit="row") as bar:
-            show = None if bar.disable else lambda done, total: bar.update(done - bar.n)
-            result = _runner.run(plan, job.device, show, 100)
+            show = None if bar.disable else lambda done: bar.update(done - bar.n)
+            result = _runner.run(plan, job.device, show)
     except _runner.Refusal as error:
         raise UserError(str(error)) from None
     except _runner.DeliveryError as error:

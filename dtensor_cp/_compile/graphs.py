@@ -117,10 +117,10 @@ def _signature(value: Any, seen: dict[Layout | int, int]) -> Hashable:
         return tuple(_signature(item, seen) for item in value)
     if not isinstance(value, Tensor):
         return value if isinstance(value, (int, float)) else None
-    facts = seen.setdefault(id(value), len(seen)), value.shape, value.stride(), value.dtype
+    key = seen.setdefault(id(value), len(seen)), value.shape, value.stride(), value.dtype
     if not isinstance(value, Sharded):
-        return facts
-    return facts, value._split.dim, seen.setdefault(value._split.layout, len(seen))
+        return key
+    return key, value._split.dim, seen.setdefault(value._split.layout, len(seen))
 
 
 def on_local_tensors(compiled: Callable[..., Any], module: fx.GraphModule, are_local: Any) -> Any:

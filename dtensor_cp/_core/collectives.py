@@ -10,6 +10,7 @@ rank in whether it is recorded, and none saves a tensor, which could set off a c
 recomputation on some ranks only.
 """
 
+import json
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -89,6 +90,14 @@ def gather_integers(values: list[int], ranks: Ranks, device: torch.device) -> li
         received = sent.clone()
         dist.all_to_all_single(received, sent, group=ranks.group)
     return received.tolist()
+
+
+def gather_json(value: Any, ranks: Ranks, device: torch.device) -> list[Any]:
+    """Each rank's small ``value``, which JSON must be able to hold."""
+    own = json.dumps(value).encode()
+    longest = max(size for (size,) in gather_integers([len(own)], ranks, device))
+    everyone = gather_integers(list(own.ljust(longest)), ranks, device)
+    return [json.loads(bytes(text)) for text in everyone]
 
 
 class _Reshard(torch.autograd.Function):

@@ -26,19 +26,19 @@ class collective:
     class costs less than a generator.
 
     ``activity`` and ``size`` must be the same on each rank of ``group``. A tensor stands for its
-    number of elements and its dtype. ``facts`` are only shown in an error.
+    number of elements and its dtype. ``details`` are only shown in an error.
     """
 
-    __slots__ = ("_activity", "_facts", "_group", "_log", "_size")
+    __slots__ = ("_activity", "_details", "_group", "_log", "_size")
 
     def __init__(
         self,
         activity: str,
         group: dist.ProcessGroup | None = None,
         size: Tensor | str = "",
-        facts: Mapping[str, object] = {},
+        details: Mapping[str, object] = {},
     ) -> None:
-        self._activity, self._group, self._facts = activity, group, facts
+        self._activity, self._group, self._details = activity, group, details
         self._size = f"{size.numel()} of {size.dtype}" if isinstance(size, Tensor) else size
         self._log: CollectiveLog | None = None
 
@@ -68,7 +68,7 @@ class collective:
             watchdog, log.is_ordered = _watch(log), False
         watchdog.last = log.hosts.name
         kind = f"{self._activity} ({self._size})" if self._size else self._activity
-        if log.is_complete and not log.add(kind, self._facts, watchdog.owner.ident):
+        if log.is_complete and not log.add(kind, self._details, watchdog.owner.ident):
             log.fault = DIFFERENT_COLLECTIVES
 
     @_compat.never_compiled

@@ -252,12 +252,12 @@ def _check_ranks_agree(
     scopes: ExitStack,
 ) -> None:
     """Compares the ranks' calls, once, for tensors that no style has checked."""
-    facts = RankCheck({f"the {name}": value for name, value in settings.items()})
+    checked = RankCheck({f"the {name}": value for name, value in settings.items()})
     for name, tensor in zip("qkv", tensors, strict=True):
-        facts.add(name, tensor)
-    facts.add_mask("the mask", mask)
+        checked.add(name, tensor)
+    checked.add_mask("the mask", mask)
     cure = "Every rank must make the same attention call, with the mask of the whole sequence."
-    facts.check(context.ranks, torch.device(context.mesh.device_type), cure, (), scopes)
+    checked.check(context.ranks, torch.device(context.mesh.device_type), cure, (), scopes)
     context.unchecked = False
 
 

@@ -76,8 +76,10 @@ def distribute_tensor(
     if src_data_rank is not None and not data.is_meta:
         check_source_rank(src_data_rank, ranks)
         kind = {"shape": tuple(data.shape), "dtype": data.dtype, "placement": repr(placements[0])}
-        facts = RankCheck({f"the tensor's {name}": value for name, value in kind.items()})
-        facts.check(ranks, data.device, "Give each rank a tensor of the source's shape and dtype.")
+        checked = RankCheck({f"the tensor's {name}": value for name, value in kind.items()})
+        checked.check(
+            ranks, data.device, "Give each rank a tensor of the source's shape and dtype."
+        )
         sizes = [split.layout.length * (rank == src_data_rank) for rank in range(ranks.size)]
         source = Split(split.dim, consecutive(sizes))
         data = data.narrow(split.dim, 0, sizes[ranks.rank])
@@ -187,8 +189,8 @@ def gather_shapes(
     if any(tensor.ndim > width for tensor in tensors):
         raise ValueError(f"A shard can have at most {width} dimensions.")
     own = [size for t in tensors for size in (*t.shape, *[-1] * (width - t.ndim))]
-    riders = [*(generator.digest() for generator in generators), weights.digest]
-    table = gather_integers([*own, *riders], ranks, torch.device(mesh.device_type))
+    extras = [*(generator.digest() for generator in generators), weights.digest]
+    table = gather_integers([*own, *extras], ranks, torch.device(mesh.device_type))
     for i, generator in enumerate(generators, len(own)):
         if any(row[i] != table[0][i] for row in table):
             generator.seed(table[0][i])

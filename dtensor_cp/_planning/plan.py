@@ -298,6 +298,6 @@ def _work(layers: Layers, layout: Layout) -> tuple[int, ...]:
     return tuple(sum(above[stop] - above[start] for start, stop in own) for own in layout.runs)
 
 
-def _shortened(text: str, width: int = 80) -> str:
+def _shortened(text: str) -> str:
     text = " ".join(text.split())
-    return text if len(text) <= width else f"{text[: width - 30]} ... {text[-25:]}"
+    return text if len(text) <= 80 else f"{text[:50]} ... {text[-25:]}"

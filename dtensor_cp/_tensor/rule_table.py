@@ -51,9 +51,7 @@ class LocalOp:
     kwargs: dict[str, Any]
     anchor: Sharded  # the operands are cut by its layout
     split: Split | None  # of the results; None if they are the ranks' parts of a sum
-    meta_views: Sequence[
-        Tensor
-    ] = ()  # for views of the anchor: meta tensors with their global strides
+    meta_views: Sequence[Tensor] = ()  # for views of the anchor, with their global strides
     target: Sharded | None = None  # what the op changes in place
     random: bool = False
     strides: Sequence[int] = CONTIGUOUS  # of a new result; see Note [Strides]

@@ -20,7 +20,7 @@ _STRIPS_PER_WIDTH = 8
 _MIN_HEIGHT, _MAX_HEIGHT = 128, 1024
 BLOCK = 128  # for masks that bring no block size of their own
 _KINDS = {1: Kind.PARTIAL, 2: Kind.FULL}
-# The inside of a partial tile is materialised, so its size is _bounded.
+# The inside of a partial tile is materialised, so its size is bounded.
 _PARTIAL_ROWS, _PARTIAL_KEYS = 1024, 4096
 _ROWS_PER_BAND = 16  # with shorter bands on average, blocks are the larger tiles
 _CHECK_EVERY = 64  # partial tiles, since a check waits for the device

@@ -5,8 +5,8 @@ from itertools import zip_longest
 from statistics import median
 from typing import Any
 
-from dtensor_cp.replay._plan import ReplayPlan, in_units
-from dtensor_cp.replay._row import GATHERS, OPERATIONS, SCATTERS
+from dtensor_cp.replay._plan import PASSES, ReplayPlan, in_units
+from dtensor_cp.replay._row import OPERATIONS
 from dtensor_cp.replay._steps import ResolvedRow, StageSchedule
 from dtensor_cp.replay._timeline import Run
 
@@ -122,9 +122,7 @@ def _statistics(line: dict[str, Any], times: list[float]) -> dict[str, Any]:
 
 
 def _bus_factor(operation: str, n: int) -> float:
-    if operation in (*GATHERS, *SCATTERS, "all_to_all"):
-        return (n - 1) / n
-    return 2 * (n - 1) / n if operation == "all_reduce" else float(n > 1)
+    return PASSES[operation] * (n - 1) / n if operation in PASSES else float(n > 1)
 
 
 def group_label(line: dict[str, Any]) -> str:

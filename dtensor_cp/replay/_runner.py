@@ -19,6 +19,7 @@ from dtensor_cp.replay._world import clock_for
 
 # Of free memory. gloo makes copies of a message as it works.
 _USABLE = {"cpu": 0.5, "cuda": 0.9}
+_UPDATES = 100  # of a progress bar
 
 
 class Refusal(ValueError):
@@ -32,12 +33,11 @@ class DeliveryError(RuntimeError):
 def run(
     plan: ReplayPlan | ValueError,
     device: torch.device,
-    progress: Callable[[int, int], None] | None = None,
-    updates: int = 1,
+    progress: Callable[[int], Any] | None = None,
 ) -> Result:
     """Replays the plan on every rank. A rank without one passes its error, so that all raise.
 
-    ``progress(done, total)`` is called at most ``updates`` times, between steps.
+    ``progress`` is told now and then how many steps are done.
     """
     plan, hosts = _agree(plan, device)
     rank = dist.get_rank()
@@ -46,7 +46,7 @@ def run(
     with _world.process_groups(plan, device) as groups:
         calls = binder.calls(groups)
         _world.gather(None, device)  # starts the ranks together
-        marks = _walk(calls, plan.schedule_of(rank).waits, checker, device, progress, updates)
+        marks = _walk(calls, plan.schedule_of(rank).waits, checker, device, progress)
         everyone = _world.gather_bytes(marks.tobytes(), device)
     if checker is not None:
         _raise_if_wrong(plan, _world.gather([len(checker.wrong), checker.wrong[:1]], device))
@@ -63,17 +63,16 @@ def _walk(
     waits: dict[int, list[int]],
     checker: Checker | None,
     device: torch.device,
-    progress: Callable[[int, int], None] | None,
-    updates: int,
+    progress: Callable[[int], Any] | None,
 ) -> "array[float]":
     """Makes the calls. Returns the times around each start and wait, as `Timeline` reads them."""
     clock = clock_for(device)
-    mark, every = clock.mark, max(1, -(-len(calls) // updates))
+    mark, every = clock.mark, max(1, -(-len(calls) // _UPDATES))
     waited = {i for steps in waits.values() for i in steps}
     in_flight: dict[int, Any] = {}
     for i, call in enumerate(calls):
         if progress is not None and i % every == 0:
-            progress(i, len(calls))
+            progress(i)
         if checker is not None:
             checker.fill(i, call)
         mark()

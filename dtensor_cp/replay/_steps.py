@@ -185,12 +185,8 @@ class StageSchedule:
         self.iterations = [range(a, b) for a, b in pairwise(bounds)]
 
     @property
-    def message_bytes(self) -> int:
-        return ELEMENT_BYTES * sum(self.lane_sizes)
-
-    @property
     def buffer_bytes(self) -> int:
-        return self.message_bytes + 4 * sum(self.gemm_sizes)
+        return ELEMENT_BYTES * sum(self.lane_sizes) + 4 * sum(self.gemm_sizes)
 
     def _place_waits(self, rows: Sequence[Row], resolved: Sequence[ResolvedRow | None]) -> None:
         """Fills `waits`, backwards, so as to know where a batch, computation or iteration ends."""

@@ -48,14 +48,14 @@ class CollectiveLog:
             self.store.set(f"position/{self.hosts.rank}", json.dumps([self.position, {}]))
         self.board.unlink()
 
-    def add(self, kind: str, facts: Mapping[str, object], thread: int | None) -> bool:
+    def add(self, kind: str, details: Mapping[str, object], thread: int | None) -> bool:
         """Logs a collective, and says whether it may start. ``thread`` runs the user's code."""
         frame = _users_frame(sys._getframe())
         if frame is None and thread is not None:  # as in backward on a GPU
             frame = _users_frame(sys._current_frames().get(thread))
         file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         number, checksum = self.position[0] + 1, crc32(kind.encode(), self.position[1])
-        self.entries.append((number, kind, facts, file, line))
+        self.entries.append((number, kind, details, file, line))
         self.position = number, checksum
         return self.board.post(number, checksum)
 

@@ -4,7 +4,7 @@ import linecache
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-# A collective's number, what must be the same on each rank, further facts, and the user's line.
+# A collective's number, what must be the same on each rank, further details, and the user's line.
 Entry = tuple[int, str, Mapping[str, object], str, int]
 Step = dict[str, Any]  # an entry, as it travels
 
@@ -23,10 +23,10 @@ def portable(entries: Iterable[Entry]) -> list[Step]:
         {
             "number": number,
             "kind": kind,
-            "facts": {subject: str(fact) for subject, fact in facts.items()},
+            "details": {subject: str(detail) for subject, detail in details.items()},
             "line": f"{file}:{line}: {linecache.getline(file, line).strip()}".rstrip(": "),
         }
-        for number, kind, facts, file, line in entries
+        for number, kind, details, file, line in entries
     ]
 
 
@@ -43,7 +43,7 @@ def verdict(fault: str, histories: Mapping[int, list[Step]], absent: list[int]) 
     def differing(field: str) -> list[int]:
         return [n for n in sorted(rows) if _differ(rows[n].values(), lambda step: step[field])]
 
-    lines, places = [fault], differing("kind")[:1] or differing("facts")[-1:]
+    lines, places = [fault], differing("kind")[:1] or differing("details")[-1:]
     last = {rank: history[-1] for rank, history in histories.items() if history}
     lines += _listed(last | rows[places[0]] if places else last)
     # An extra collective may have met one of the same size, so that the error comes later.
@@ -63,16 +63,16 @@ def _differ(steps: Iterable[Step], key: Callable[[Step], object]) -> bool:
 
 
 def _listed(steps: Mapping[int, Step]) -> list[str]:
-    """One entry for each set of ranks that do the same, with only the facts that set it apart."""
+    """One entry for each set of ranks that do the same, with only the details that set it apart."""
     ranks_by_text: dict[str, list[int]] = {}
-    with_facts = [step["facts"] for step in steps.values() if step["facts"]]
+    with_details = [step["details"] for step in steps.values() if step["details"]]
     for rank, step in sorted(steps.items()):
-        facts = "".join(
-            f"; {subject} is {fact}"
-            for subject, fact in step["facts"].items()
-            if any(others.get(subject) != fact for others in with_facts)
+        details = "".join(
+            f"; {subject} is {detail}"
+            for subject, detail in step["details"].items()
+            if any(others.get(subject) != detail for others in with_details)
         )
-        ranks_by_text.setdefault(f"{step['kind']}{facts}\n    at {step['line']}", []).append(rank)
+        ranks_by_text.setdefault(f"{step['kind']}{details}\n    at {step['line']}", []).append(rank)
     return [f"  {_named(ranks)}: {text}" for text, ranks in ranks_by_text.items()]
 
 

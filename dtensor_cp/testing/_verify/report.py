@@ -1,11 +1,10 @@
 """What `verify` returns."""
 
-import json
 from dataclasses import asdict, dataclass
 
 import torch
 
-from dtensor_cp._core.collectives import Ranks, gather_integers
+from dtensor_cp._core.collectives import Ranks, gather_json
 
 _SHOWN = 8
 
@@ -60,10 +59,7 @@ class Verification:
 
 def agreed(own: Verification, ranks: Ranks, device: torch.device) -> Verification:
     """The worst of the ranks' findings."""
-    text = json.dumps(asdict(own)).encode()
-    longest = max(size for (size,) in gather_integers([len(text)], ranks, device))
-    texts = gather_integers(list(text.ljust(longest)), ranks, device)
-    reports = [Verification(**json.loads(bytes(text))) for text in texts]
+    reports = [Verification(**one) for one in gather_json(asdict(own), ranks, device)]
     errors: dict[str, float] = {}
     for report in reports:
         errors |= {name: max(e, errors.get(name, 0)) for name, e in report.errors.items()}
