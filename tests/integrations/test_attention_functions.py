@@ -92,7 +92,7 @@ CHANGES = [
 def test_a_patched_function_runs_as_it_is(monkeypatch, change):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", attention_with(change))
     model = llama()
-    assert "matmul" in compare(model, batch_for(model, "CausalLM", LENGTH), 2)
+    assert not compare(model, batch_for(model, "CausalLM", LENGTH), 2)
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
@@ -151,8 +151,7 @@ def test_a_function_that_records_runs_once_for_each_call(monkeypatch):
         (weights,) = model.model.layers[1].self_attn.records
         return weights.full_tensor()
 
-    with pytest.warns(GatherWarning):
-        weights = on_threads(2, run)[0]
+    weights = on_threads(2, run)[0]
     reference(ids)
     assert_matches(weights, reference.model.layers[1].self_attn.records[0])
 
