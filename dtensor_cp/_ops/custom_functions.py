@@ -29,6 +29,16 @@ from dtensor_cp._tensor.sharded import Sharded, adopt
 from dtensor_cp._tensor.views import note_dirty
 from dtensor_cp.placements import _is_split, _OrderedShard
 
+_ROUTES: dict[str, Callable[..., Any]] = {}
+
+
+def route_functions(package: str, route: Callable[..., Any]) -> None:
+    """Lets ``route(function, args, kwargs)`` run a package's custom functions on sharded arguments.
+
+    It answers ``NotImplemented`` to leave a call as it is.
+    """
+    _ROUTES[package] = route
+
 
 @patches.on_first_use
 def watch_custom_functions() -> None:
@@ -36,11 +46,13 @@ def watch_custom_functions() -> None:
 
 
 @_compat.skipped_by_dynamo
-def _around(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+def _around(function: type, apply: "partial[Any]", args: Sequence[Any]) -> Any:
     if function is functions.STOCK_FROM_LOCAL:
         return _stock_from_local(apply, *args)
     if function.__module__.startswith("dtensor_cp._"):
         return apply(*args)
+    if (routed := _routed(function, args, apply.keywords)) is not NotImplemented:
+        return routed
     operands = [arg for arg in args if isinstance(arg, Tensor)]
     before, trail.is_local = trail.is_local, any(isinstance(t, LocalTensor) for t in operands)
     try:
@@ -53,6 +65,14 @@ def _around(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> A
     if function is not CheckpointFunction:
         _sum_local_gradients(function, results, args)
     return result
+
+
+@_compat.never_compiled
+def _routed(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    route = _ROUTES.get(function.__module__.partition(".")[0])
+    if route is None or not any(isinstance(arg, Sharded) for arg in (*args, *kwargs.values())):
+        return NotImplemented
+    return route(function, args, kwargs)
 
 
 def _context_of(operands: Sequence[Any]) -> Context | None:
