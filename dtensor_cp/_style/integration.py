@@ -19,7 +19,7 @@ _REGISTRY: list[tuple[str, Any]] = [
     # PEFT builds on Transformers, and may itself be imported only after the style is applied.
     ("transformers", "dtensor_cp._integrations.peft:Peft"),
     ("liger_kernel", "dtensor_cp._integrations.liger:Liger"),
-    ("trl", "dtensor_cp._integrations.trl:Trl"),
+    ("trl", "dtensor_cp._integrations.trl.integration:Trl"),
 ]
 
 

@@ -34,6 +34,11 @@ def interpreted(package):
             return convert(arg)
         return tl.tensor(interpreter.TensorHandle(np.float32([arg]), tl.float32), tl.float32)
 
+    def both(builder, left, right):  # a compared scalar keeps the dtype of its operands
+        if "f" in (left.data.dtype.kind, right.data.dtype.kind):
+            return interpreter.TensorHandle(np.logical_and(left.data, right.data), tl.int1)
+        return builder.binary_op(left, right, np.bitwise_and)
+
     def on_values(function):
         return lambda x: tl.tensor(
             interpreter.TensorHandle(function(x.handle.data), x.handle.dtype), x.type
@@ -43,6 +48,7 @@ def interpreted(package):
     patches = [
         (interpreter.GridExecutor, "__call__", in_turn),
         (interpreter, "_implicit_cvt", converted),
+        (interpreter.InterpreterBuilder, "create_and", both),
     ]
     for name, module in list(sys.modules.items()):
         if name.startswith(package):

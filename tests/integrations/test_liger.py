@@ -101,7 +101,7 @@ def kernel_cases(ops, n):
         "poly": (given(ops.LigerPolyNormFunction), [x, learned(3), learned(1)[0].detach()], [1]),
         "swiglu": (ops.LigerSiLUMulFunction.apply, [x, y], [1, 1]),
         "swiglu of a plain gate": (ops.LigerSiLUMulFunction.apply, [x, y], [None, 1]),
-        "gate and up": (ops.LigerFusedGateUpSiLUMulFunction.apply, [x], [1]),
+        "gate and up": (ops.LigerFusedGateUpSiLUMulFunction.apply, [learned(n, 8)], [0]),
         "geglu": (ops.LigerGELUMulFunction.apply, [x, y], [1, 1]),
         "relu squared": (ops.LigerReLUSquaredFunction.apply, [x], [1]),
         "softmax": (ops.LigerSoftmaxFunction.apply, [x], [1]),

@@ -23,8 +23,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerCallback
 
+from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.failures import collective
-from dtensor_cp._tensor.sharded import replicate
+from dtensor_cp._core.layout import chunked
+from dtensor_cp._core.trees import map_tensors
+from dtensor_cp._tensor.sharded import Sharded, replicate
+from dtensor_cp._tensor.views import resplit
 
 _counted: ContextVar["DataDimension | None"] = ContextVar("dtensor_cp_groups", default=None)
 
@@ -182,11 +186,33 @@ class GroupAccelerator:
     def gather(self, tensors: Any) -> Any:
         return recursively_apply(self._data.gather, tensors, error_on_other_type=True)
 
+    def pad_across_processes(
+        self, tensor: Any, dim: int = 0, pad_index: Any = 0, pad_first: bool = False
+    ) -> Any:
+        """As Accelerate's, but a sharded tensor stays sharded."""
+
+        def padded(x: Tensor) -> Tensor:
+            if not (isinstance(x, Sharded) and -x.ndim <= dim < x.ndim):
+                return self._real.pad_across_processes(x, dim, pad_index, pad_first)
+            along = dim % x.ndim
+            empty = [size if i == along else 0 for i, size in enumerate(x.shape)]
+            longest = self._real.pad_across_processes(torch.empty(empty, device=x.device), dim)
+            if not (missing := longest.size(dim) - x.size(dim)):
+                return x
+            split = Split(along, chunked(missing, x._context.ranks.size))
+            filler = torch.full((), pad_index, dtype=x.dtype, device=x.device)
+            filler = filler.expand(split.resized(x.shape, missing))
+            if along == x._split.dim:
+                filler = resplit(filler, split, x._context)
+            return torch.cat([filler, x] if pad_first else [x, filler], dim)
+
+        return recursively_apply(padded, tensor, error_on_other_type=True)
+
     def gather_for_metrics(self, values: Any, use_gather_object: bool = False) -> Any:
         """Gathers from the groups, and drops the samples that pad the last batch."""
-        state = self._real.gradient_state
+        state, values = self._real.gradient_state, map_tensors(replicate, values)
         if getattr(state.active_dataloader, "is_read_by_each_group", False):
-            return recursively_apply(replicate, values)
+            return values
         kept = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
         if use_gather_object or not _holds_only_tensors(values):
             return self._data.gather_items(values)[:kept]

@@ -50,7 +50,7 @@ def parallelize_trainer(trainer: _Trainer, mesh: DeviceMesh) -> _Trainer:
     from dtensor_cp._integrations.transformers.accelerator import DataDimension, EvaluationSpeed
 
     changed: Any = trainer
-    _parallelize_model(changed.model, mesh)
+    parallelize_model(changed.model, mesh)
     data = DataDimension(mesh)
     changed._context_mesh, changed._groups, changed._speed = mesh, data, EvaluationSpeed()
     changed.callback_handler.callbacks.insert(0, changed._speed)
@@ -91,7 +91,8 @@ def _check_trainer(trainer: Any) -> None:
             )
 
 
-def _parallelize_model(model: nn.Module, mesh: DeviceMesh) -> None:
+def parallelize_model(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Applies the style, or checks that the one the model has suits a trainer."""
     boundaries = Boundary.within(model)
     if not boundaries:
         parallelize_module(model, mesh, ContextParallel())
@@ -135,6 +136,8 @@ class _GroupTrainer:
     _context_mesh: DeviceMesh
     _groups: Any
     _speed: Any
+    _keeps_logits_sharded = False
+    preprocess_logits_for_metrics: Any
 
     @property
     def _stock(self) -> Any:
@@ -162,7 +165,7 @@ class _GroupTrainer:
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = self._stock.call_model_init(*args, **kwargs)
-        _parallelize_model(model, self._context_mesh)
+        parallelize_model(model, self._context_mesh)
         return model
 
     def get_train_dataloader(self) -> Any:
@@ -197,10 +200,16 @@ class _GroupTrainer:
         inputs = first_ranks_value(inputs, self._context_mesh)
         with self._groups.counted():
             outputs = self._stock.prediction_step(model, inputs, *args, **kwargs)
-        return map_tensors(replicate, outputs)
+        if not self._keeps_logits_sharded:
+            return map_tensors(replicate, outputs)
+        loss, logits, labels = outputs
+        return map_tensors(replicate, loss), logits, map_tensors(replicate, labels)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        output = self._stock.evaluation_loop(*args, **kwargs)
+        # This function exists to save memory, so only its result is gathered.
+        is_reduced = self.preprocess_logits_for_metrics is not None
+        with _replaced(self, "_keeps_logits_sharded", is_reduced):
+            output = self._stock.evaluation_loop(*args, **kwargs)
         batch_size = self.args.eval_batch_size * self._groups.size
         self._speed.note(kwargs.get("metric_key_prefix", "eval"), output.num_samples, batch_size)
         return output

@@ -1,4 +1,4 @@
-"""Makes TRL's trainers count context groups, where their constructors have counted ranks."""
+"""The `Integration` for TRL. Its trainers count groups, where their constructors counted ranks."""
 
 import functools
 from collections import defaultdict, deque
@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from dtensor_cp._integrations.trl import heads, models
+from dtensor_cp._ops.custom_functions import route_functions
 from dtensor_cp._style.batches import first_ranks_value
 from dtensor_cp._style.integration import Integration
 
@@ -34,6 +37,12 @@ class Trl(Integration):
     model_class = ()
 
     @staticmethod
+    def prepare(module: nn.Module) -> None:
+        route_functions("trl", heads.route)
+        if any(hasattr(part, "generate") for part in module.modules()):
+            models.install_precomputation()
+
+    @staticmethod
     def check_trainer(trainer: Any, mesh: DeviceMesh) -> None:
         """Raises if a trainer of TRL's would not train as with one process for each group."""
         kinds = _kinds(trainer)
@@ -56,8 +65,10 @@ class Trl(Integration):
 
     @staticmethod
     def prepare_trainer(trainer: Any, mesh: DeviceMesh) -> None:
-        """Sizes and seeds the rollouts as the constructor would with one process for each group."""
-        if _ON_ROLLOUTS.isdisjoint(_kinds(trainer)):
+        """Styles its other models, and sizes and seeds the rollouts as for a process a group."""
+        if kinds := _kinds(trainer):
+            models.parallelize_other_models(trainer)
+        if _ON_ROLLOUTS.isdisjoint(kinds):
             return
         from transformers import set_seed
 

@@ -1,0 +1,1 @@
+"""TRL: its trainers on context groups, their other models, and its fused heads."""
