@@ -52,6 +52,12 @@ def lora(base=None, **options):
     return peft.get_peft_model(base or llama(), config)
 
 
+def save_tiny_model(folder):
+    """It stands in for a model on the Hub."""
+    llama().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+
+
 def text(start, length):
     return "".join(f" w{(start + i) % (VOCABULARY - 3)}" for i in range(length))
 

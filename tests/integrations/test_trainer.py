@@ -169,6 +169,35 @@ class TrainerChecks:
     def test_fsdp_with_sharded_checkpoints(self):
         self.check_fsdp_checkpoints(llama, "SHARDED_STATE_DICT")
 
+    def test_logits_stay_sharded_until_they_are_preprocessed(self):
+        seen = []
+
+        def preprocess(logits, labels):
+            seen.append((isinstance(logits, Sharded), logits.shape[:2] == labels.shape))
+            return logits.argmax(-1), logits.logsumexp(-1)
+
+        def predicted(mesh=None, **settings):
+            # Each row has another length, so groups pad their logits to that of the others.
+            items = [
+                {k: x[: LENGTH - 3 * i] for k, x in row.items()} for i, row in enumerate(rows(4))
+            ]
+            parts = {"preprocess_logits_for_metrics": preprocess, "eval_dataset": items}
+            trainer = self.trainer(llama(), 1, parts, **settings)
+            if mesh is not None:
+                parallelize_module(trainer.model, mesh, ContextParallel(strict=True))
+                parallelize_trainer(trainer, mesh)
+            found = trainer.predict(items)
+            is_real = [torch.arange(LENGTH) < len(item["labels"]) for item in items]
+            return [torch.tensor(x)[torch.stack(is_real)] for x in found.predictions]
+
+        with job(1):
+            expected = predicted()
+        seen.clear()
+        with job(self.world_size):
+            actual = predicted(context_mesh(self.world_size // 2))
+        assert set(seen) == {(True, True)}
+        torch.testing.assert_close(actual, expected)
+
     def test_evaluation_reports_the_steps_that_it_took(self):
         class Watcher(transformers.TrainerCallback):
             def on_predict(self, args, state, control, metrics, **_):
