@@ -13,10 +13,12 @@ from dtensor_cp import _compat
 from dtensor_cp._compat import functions, patches
 from dtensor_cp._compat.experimental_dtensor import local_map_inputs
 from dtensor_cp._core.collectives import Ranks, all_reduce
+from dtensor_cp._core.trees import tensors_in
 from dtensor_cp._gradients import local_outputs
 from dtensor_cp._gradients.local_work import GradKind, mark, trail
 from dtensor_cp._ops.factories import from_local
 from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.grids import UNSETTLED, pass_on, settled
 from dtensor_cp._tensor.local import (
     LocalTensor,
     as_plain,
@@ -42,7 +44,7 @@ def route_functions(package: str, route: Callable[..., Any]) -> None:
 
 @patches.on_first_use
 def watch_custom_functions() -> None:
-    functions.intercept_apply((Sharded, LocalTensor), _around)
+    functions.intercept_apply((Sharded, LocalTensor, *UNSETTLED), _around)
 
 
 @_compat.skipped_by_dynamo
@@ -53,6 +55,8 @@ def _around(function: type, apply: "partial[Any]", args: Sequence[Any]) -> Any:
         return apply(*args)
     if (routed := _routed(function, args, apply.keywords)) is not NotImplemented:
         return routed
+    if any(isinstance(arg, UNSETTLED) for arg in args):
+        return _on_settled(function, apply, args)
     operands = [arg for arg in args if isinstance(arg, Tensor)]
     before, trail.is_local = trail.is_local, any(isinstance(t, LocalTensor) for t in operands)
     try:
@@ -73,6 +77,16 @@ def _routed(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if route is None or not any(isinstance(arg, Sharded) for arg in (*args, *kwargs.values())):
         return NotImplemented
     return route(function, args, kwargs)
+
+
+@_compat.never_compiled
+def _on_settled(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Tokens cannot begin inside a custom function, whose backward expects what it was given."""
+    given = [settled(arg) for arg in args]
+    is_ours = any(isinstance(arg, (Sharded, LocalTensor)) for arg in given)
+    result = _around(function, apply, given) if is_ours else apply(*given)
+    pass_on(tensors_in(result), tensors_in(args))
+    return result
 
 
 def _context_of(operands: Sequence[Any]) -> Context | None:
