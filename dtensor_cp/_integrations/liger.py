@@ -36,7 +36,9 @@ def _route(function: type, args: Any, kwargs: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _kernel_name(function: type) -> str:
-    return re.sub(r"^_?Liger|(CuTeDSL|CuteDSL|CuTile)?Function$", "", function.__name__)
+    name = re.sub(r"^_?Liger|(CuTeDSL|CuteDSL|CuTile)?Function$", "", function.__name__)
+    # A chunked loss may have a kernel's name, and other arguments.
+    return f"Chunked{name}" if ".chunked_loss." in function.__module__ else name
 
 
 def _by_rows(call: FusedCall, rows: tuple[int, ...] = (0,), width: int = 1) -> Any:

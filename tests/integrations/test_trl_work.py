@@ -67,13 +67,7 @@ class Checks:
             actual = run(self.mesh)
         assert_same(actual, expected)
         shares = [own / whole for own, whole in zip(actual.work, expected.work, strict=True)]
-        print(
-            "SHARE",
-            name,
-            settings,
-            max(shares) * self.world_size,
-            file=open("/tmp/trl-shares", "a"),
-        )
+        print(f"{name}: {max(shares) * self.world_size:.3f} / W of the work, with {settings}")
         assert 0 < max(shares) <= 1.1 / self.world_size
 
 

@@ -29,6 +29,7 @@ from tests.helpers.preludes import BY_PAGE, Prelude, from_a_library
 # Blocks that are compiled but not run: the page and a part of the block, and the reason.
 ONLY_COMPILED = {
     ("fine-tuning.md", "from torchtitan"): "torchtitan is not among the test dependencies",
+    ("fine-tuning.md", "DPOTrainer("): "it needs a model's files; test_trl_work.py runs the same",
 }
 EXAMPLES = [block for page in PAGES for block in manual.blocks(page, "python", "py")]
 ALL_PAGES = sorted({*PAGES, *ROOT.glob("*.md"), *ROOT.glob("[et]*/README.md")})

@@ -19,7 +19,9 @@ LOCAL_PATH = r"(?<![\w<.:/])/(home|Users|root|tmp|var|opt|usr|mnt|work)\b|\b[A-Z
 SMALLER = {
     "1_one_line": ("SEQ_LEN = 4095", "SEQ_LEN = 255"),
     "6_cluster_sizing": ("sizes = [16, 32, 64]", "sizes = [16, 64]"),
+    "7_trl": ("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"),
 }
+SLOW = {"7_trl": pytest.mark.slow}
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -41,7 +43,9 @@ def has_a_picture(code_cells):
     return any(kind.startswith("image/") for kind in kinds)
 
 
-@each_notebook
+@pytest.mark.parametrize(
+    "path", [pytest.param(path, id=path.stem, marks=SLOW.get(path.stem, ())) for path in NOTEBOOKS]
+)
 def test_it_runs(path, tmp_path):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     pytest.importorskip("ipykernel")
@@ -51,6 +55,8 @@ def test_it_runs(path, tmp_path):
     text = path.read_text(encoding="utf-8")
     full, small = SMALLER.get(path.stem, ("", ""))
     assert full in text, "Update SMALLER."
+    if small == "tiny":
+        pytest.importorskip("tests.helpers.trl_trainers").save_tiny_model(tmp_path / small)
     notebook = nbformat.reads(text.replace(full, small), as_version=4)
     nbformat.validate(notebook)
     settings = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "IPYTHONDIR": str(tmp_path)}

@@ -29,6 +29,8 @@ def parallelize_other_models(trainer: Any) -> None:
         profile=options.profile,
         check_ranks=options.check_ranks,
         strict=options.strict,
+        tile_tokens=options.tile_tokens,
+        offload_checkpoints=options.offload_checkpoints,
     )
     for model in filter(_is_of_transformers, _other_models(trainer)):
         if not Boundary.within(model):
