@@ -1,7 +1,6 @@
 """Splits the sequence in all of a TRL trainer's models: references, teachers and rewards too."""
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -101,8 +100,7 @@ def install_precomputation() -> None:
     """``precompute_ref_log_probs`` runs in the constructor, before `parallelize_trainer` can."""
     for name in ("DPO", "KTO"):
         with suppress(ImportError, AttributeError):  # releases move them
-            module = importlib.import_module(f"trl.trainer.{name.lower()}_trainer")
-            kind = getattr(module, f"{name}Trainer")
+            kind = getattr(sys.modules["trl"], f"{name}Trainer")
             kind._precompute_ref_logps = _by_groups(kind._precompute_ref_logps)
 
 

@@ -1,0 +1,148 @@
+"""Transformers' hybrid models train and generate as in one process, and gather nothing."""
+
+import copy
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
+
+from dtensor_cp import ContextParallel
+from tests.helpers import fused_kernels
+from tests.helpers.harness import ProcessTest, assert_matches, assert_same_gradients, on_threads
+
+transformers = pytest.importorskip("transformers")
+
+from tests.helpers.families import batch_for, compare, tiny  # noqa: E402
+
+NAMES = """
+    qwen3_5_text qwen3_next qwen4_text kimi_linear olmo_hybrid nemotron_h granitemoehybrid falcon_h1
+    bamba zamba2 mamba2 mamba jamba lfm2 minimax recurrent_gemma
+"""
+FAMILIES = NAMES.split()
+USUAL = ["qwen3_5_text", "falcon_h1", "mamba", "minimax", "recurrent_gemma"]
+# So that each has an attention layer beside a recurrent one, and rows that the fused kernels take.
+_BOTH, _HEADS = ["linear_attention", "full_attention"], {"mamba_n_heads": 8, "mamba_d_head": 8}
+OPTIONS = {
+    "bamba": {"attn_layer_indices": [1], **_HEADS},
+    "falcon_h1": {"mamba_d_ssm": 64, **_HEADS},
+    "granitemoehybrid": {"layer_types": _BOTH, **_HEADS},
+    "kimi_linear": {"linear_num_heads": 4, "linear_head_dim": 8},
+    "mamba2": {"num_heads": 8, "head_dim": 8},
+    "nemotron_h": {"layers_block_type": [*_BOTH, "moe"], "mamba_num_heads": 8, "mamba_head_dim": 8},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+}
+LENGTH = 37
+
+
+def cases(usual):
+    return [pytest.param(f, marks=[] if f in usual else pytest.mark.slow) for f in FAMILIES]
+
+
+def hybrid(family, **options):
+    return tiny(family, **OPTIONS.get(family, {}), **options)
+
+
+def packed(model, with_offsets=False):
+    """One row of documents. Only fused kernels take the offsets, and restart their states."""
+    ids, lengths = batch_for(model, "CausalLM", LENGTH)["input_ids"][:1], [9, 1, 16, 11]
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    batch = {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}
+    if with_offsets:
+        offsets = torch.tensor([0, *lengths]).cumsum(0).int()
+        batch |= {"cu_seq_lens_q": offsets, "seq_idx": (positions == 0).cumsum(1).int() - 1}
+    return batch
+
+
+def style(recurrence="auto"):
+    return ContextParallel(strict=True, recurrence=recurrence)
+
+
+@pytest.mark.parametrize("family", cases(USUAL))
+@pytest.mark.parametrize("recurrence", ["heads", "state"])
+def test_padded_with_a_cache(family, recurrence):
+    model = hybrid(family)
+    batch = batch_for(model, "CausalLM", LENGTH, "left") | {"use_cache": True}
+    assert not compare(model, batch, 3, style(recurrence))
+
+
+@pytest.mark.parametrize("family", cases(["qwen3_5_text"]))
+def test_packed_under_checkpointing_with_fewer_heads_than_ranks(family):
+    model = hybrid(family)
+    model.gradient_checkpointing_enable()
+    assert not compare(model, packed(model), 5, style())
+
+
+@pytest.mark.parametrize("family", cases(["mamba2"]))
+def test_fewer_tokens_than_ranks(family):
+    model = hybrid(family)
+    assert not compare(model, batch_for(model, "CausalLM", 2, None), 3, style())
+
+
+@pytest.mark.parametrize("family", cases(["qwen3_5_text", "bamba"]))
+@pytest.mark.parametrize("recurrence", ["heads", "state"])
+def test_fused_kernels_restart_at_each_document(family, recurrence, monkeypatch):
+    model = hybrid(family)
+    fused_kernels.install(monkeypatch, model)
+    assert not compare(model, packed(model, with_offsets=True), 3, style(recurrence))
+
+
+def check_generation(family, recurrence="auto", length=LENGTH, **options):
+    reference = hybrid(family).eval()
+    with torch.no_grad():  # so that the next token depends on the whole prompt
+        for weight in reference.parameters():
+            weight.mul_(4 if weight.ndim == 2 and weight.std() < 0.05 else 1)
+    batch = batch_for(reference, "CausalLM", length, "left")
+    options |= {name: batch[name] for name in ("input_ids", "attention_mask")}
+    options |= {"max_new_tokens": 5, "min_new_tokens": 5}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    models = [copy.deepcopy(reference) for _ in range(3)]
+    expected = reference.generate(**options)
+
+    def run(mesh):
+        model = parallelize_module(models[mesh.get_local_rank()], mesh, style(recurrence))
+        out = model.generate(**options)
+        assert torch.equal(out.sequences, expected.sequences)
+        assert_matches(torch.stack(out.logits), torch.stack(expected.logits))
+
+    on_threads(3, run)
+
+
+@pytest.mark.parametrize("family", cases(USUAL))
+def test_generate(family):
+    check_generation(family, "state")
+
+
+@pytest.mark.parametrize("family", cases(["falcon_h1"]))
+def test_generate_from_a_short_prompt_with_beams(family):
+    check_generation(family, "heads", length=3, num_beams=1 if family in NO_BEAMS else 2)
+
+
+NO_BEAMS = ["minimax", "recurrent_gemma"]  # Transformers does not reorder their states
+
+
+class TestFsdp(ProcessTest):
+    world_size = 2
+
+    def check(self, families):
+        for family in families:
+            reference, mesh = hybrid(family), self.mesh
+            reference.gradient_checkpointing_enable()
+            batch = batch_for(reference, "CausalLM", LENGTH)
+            reference(**batch).loss.backward()
+            largest = max(p.grad.abs().max() for p in reference.parameters() if p.grad is not None)
+            for recurrence in ("heads", "state"):
+                model = copy.deepcopy(reference)
+                model.zero_grad()
+                parallelize_module(model, mesh, style(recurrence))
+                for layer in [*model.base_model.layers, model]:
+                    fully_shard(layer, mesh=mesh)
+                model(**batch).loss.backward()
+                assert_same_gradients(model, reference, 1e-5 * float(largest))
+
+    def test_with_checkpointing(self):
+        self.check(["qwen3_5_text"])
+
+    @pytest.mark.slow
+    def test_every_family(self):
+        self.check(FAMILIES[1:])
