@@ -99,7 +99,7 @@ def _with_styled_backbone(
 def install_precomputation() -> None:
     """``precompute_ref_log_probs`` runs in the constructor, before `parallelize_trainer` can."""
     for name in ("DPO", "KTO"):
-        with suppress(ImportError, AttributeError):  # releases move them
+        with suppress(AttributeError, RuntimeError):  # an old release, or one that cannot load it
             kind = getattr(sys.modules["trl"], f"{name}Trainer")
             kind._precompute_ref_logps = _by_groups(kind._precompute_ref_logps)
 
