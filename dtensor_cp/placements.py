@@ -166,7 +166,7 @@ class LoadBalancedShard(_OrderedShard):
 
 
 class _ListedShard(_OrderedShard):
-    """Any other layout, as left by a slice of the sequence or by merging it with the batch."""
+    """A placement that lists each rank's positions, as a slice or a flatten may leave them."""
 
     def __init__(self, dim: int, runs: tuple[Runs, ...]) -> None:
         super().__init__(dim)

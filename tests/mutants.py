@@ -130,12 +130,6 @@ MUTANTS = {
         "(left, corner), Kind.CAUSAL, batch=batch), lower]",
         "attention/test_attention.py",
     ),
-    "tile kind: causal and full documents join": (
-        "_kernels/tiled/backend.py",
-        "if tile.kind is not first.kind and tile.area > 1 and not is_any_kind:",
-        "if False:",
-        "attention/test_properties_attention.py -k joining",
-    ),
     "tile kind: the last visible key stays home": (
         "_planning/traffic.py",
         "min(stop, bottom + tile.diagonal)",

@@ -1,4 +1,4 @@
-"""The way into attention: a strategy's name gives a schedule, and that this rank's plan."""
+"""Chooses a schedule for an attention call, and binds the call to this rank's plan."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +32,7 @@ def prepare_across_ranks(
     strategy: str,
     profile: Profile | None,
 ) -> Prepared:
-    """Attention for tensors like these. Replicated keys have their length for a layout."""
+    """A function that attends on shards of these shapes. An int layout counts replicated keys."""
     (q, k, v), (rows, keys), schedule = tensors, layouts, SPARSE
     if isinstance(keys, Layout) and ranks.size > 1 and problem.tiles:
         node = ranks_per_node(ranks, q.device) if strategy in ("auto", "hybrid") else 1

@@ -1,4 +1,4 @@
-"""Tokens travel to their readers, and what the readers compute for them travels back.
+"""Sends K/V or queries to the ranks that read them, and returns their gradients or states.
 
 Each stage is one ``all_to_all_single``, which every backend has and which was gloo's fastest call.
 """

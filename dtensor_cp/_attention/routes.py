@@ -1,4 +1,4 @@
-"""How a stage's tokens get into a message, and how they and their results get out of one.
+"""Packs a stage's tokens into an all-to-all's buffer, and unpacks what arrives.
 
 A message holds several tensors side by side. It is ``[tokens, batch, heads, size]``, so that the
 parts for several ranks, or from them, form one tensor, unless it `goes_by_head`.

@@ -1,4 +1,4 @@
-"""The order of a rank's work and transfers. Either K/V travel, or the queries do."""
+"""A rank's forward and backward loops, which overlap each stage with the next one's transfer."""
 
 import math
 from collections.abc import Sequence

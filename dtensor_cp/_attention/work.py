@@ -34,7 +34,7 @@ _log = logging.getLogger("dtensor_cp")
 
 @dataclass(frozen=True)
 class Launches:
-    """The work between two transfers."""
+    """The kernel launches that run between two transfers."""
 
     launches: Sequence[Launch]
 
@@ -131,7 +131,7 @@ def pairs_of(plan: RankPlan, request: Request) -> list[Pairs]:
 
 
 def work_for(q: Tensor, k: Tensor, v: Tensor, problem: Problem, plan: RankPlan) -> RankWork:
-    """The cached work for a call on tensors like these."""
+    """The launches for a call, cached by its plan, shapes, dtype and options."""
     batch, heads, _, head_dim = q.shape
     hardware = hardware_for(q, k, v, problem.dropout_p)
     request = Request(

@@ -219,6 +219,7 @@ def _swap(
 
 
 def as_bytes(flat: Tensor) -> Tensor:
+    """A uint8 view of a 1-D tensor, which may be empty."""
     return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
 
 

@@ -78,6 +78,8 @@ class Pairs:
 
 
 class Operands(NamedTuple):
+    """The inputs of a launch: a stage's q, k and v, and the call's options."""
+
     problem: Problem
     saved: dict[Any, Any]  # the call's own: a launch keeps small things there for backward
     first_head: int  # the global number of q's first head
@@ -121,7 +123,7 @@ class Upstream(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """The gradients so far."""
+    """The running sums of the gradients."""
 
     q: Sum
     k: Sum

@@ -36,7 +36,7 @@ def head_shares(request: Request, halved: bool) -> list[Run]:
 
 
 class _Side:
-    """The selected rows, or the selected keys."""
+    """The queries or the keys that one launch reads, and their places in the kernel's input."""
 
     def __init__(self, tokens: Iterable[Tokens], heads: Run, batch: int, is_batched: bool) -> None:
         self._tokens: list[Tokens] = []

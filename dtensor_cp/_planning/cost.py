@@ -1,4 +1,4 @@
-"""The cost model: it follows the executor's order of work and transfers, with a clock per rank."""
+"""Predicts an attention call's time and memory, by simulating each rank's work and transfers."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -1,6 +1,6 @@
-"""An attention call on all ranks at once: each rank's work, what travels, and in what order.
+"""Counts each rank's work and messages in an attention call, without running it.
 
-The cost model puts a clock to it, and a trace writes it down.
+The cost model turns the counts into times, and ``dtensor-cp trace`` into a workload's rows.
 """
 
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Whatever a user calls a mask, as a `Mask`."""
+"""Converts a tensor, a ``BlockMask`` or a ``mask_mod`` to a `Mask`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""All that is settled and checked before any traffic. Every rank works out the same plan."""
+"""Checks a workload and resolves its rows before any traffic, alike on every rank."""
 
 import dataclasses
 import zlib

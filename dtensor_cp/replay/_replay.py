@@ -1,4 +1,4 @@
-"""The entry point from Python."""
+"""`replay`: runs a workload on the default process group."""
 
 import warnings
 

@@ -18,6 +18,7 @@ from itertools import takewhile
 import pytest
 import torch
 
+from dtensor_cp import Profile
 from dtensor_cp._cli.flags import UserError
 from dtensor_cp._cli.main import build_parser
 from dtensor_cp.testing._launch.local import LocalRanks
@@ -171,6 +172,11 @@ def test_a_broken_link_is_found():
     text += ' <img src="plan.svg"> <img src="none.svg">'
     broken = manual.broken_links(text, ROOT / "docs/api.md")
     assert broken == ["api.md#nothing", "none.md", "none.svg"]
+
+
+def test_the_manual_lists_each_field_of_a_profile():
+    page = (ROOT / "docs/formats.md").read_text(encoding="utf-8")
+    assert not [name for name in vars(Profile.typical("cpu")) if f"`{name}`" not in page]
 
 
 def messages():

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import dtensor_cp
+from tests.mutants import MUTANTS, ROOT
 
 MODULES = [
     found.name
@@ -27,6 +28,12 @@ def test_the_examples_in_docstrings_run():
 @pytest.mark.parametrize("name", dtensor_cp.__all__)
 def test_each_public_name_loads_and_is_documented(name):
     assert getattr(dtensor_cp, name).__doc__
+
+
+def test_each_mutant_still_has_its_place_and_its_tests():
+    for name, (file, right, _, tests) in MUTANTS.items():
+        assert (ROOT / "dtensor_cp" / file).read_text(encoding="utf-8").count(right) == 1, name
+        assert (ROOT / "tests" / tests.split()[0].partition("::")[0]).exists(), name
 
 
 def test_no_two_classes_share_a_name():
