@@ -18,6 +18,7 @@ _REGISTRY: list[tuple[str, Any]] = [
     ("transformers.modeling_utils", "dtensor_cp._integrations.transformers.model:Transformers"),
     # PEFT builds on Transformers, and may itself be imported only after the style is applied.
     ("transformers", "dtensor_cp._integrations.peft:Peft"),
+    ("diffusers.models.modeling_utils", "dtensor_cp._integrations.diffusers:Diffusers"),
     ("trl", "dtensor_cp._integrations.trl:Trl"),
 ]
 
