@@ -181,7 +181,7 @@ def configure(context: Context, options: StyleOptions, hints: Hints) -> None:
     planned = options.strategy == "auto" and hints.plan
     context.strategy = planned.strategy if planned else options.strategy
     context.profile = options.profile or (hints.plan.profile if hints.plan else None)
-    context.strict = options.strict
+    context.strict, context.tile_tokens = options.strict, options.tile_tokens
 
 
 def _is_on(tensor: Tensor, mesh: DeviceMesh) -> bool:
