@@ -24,6 +24,7 @@ class StyleOptions:
     profile: Profile | None = None
     check_ranks: bool = True
     strict: bool = False
+    recurrence: str = "auto"
     tile_tokens: int | None = None
     offload_checkpoints: bool = False
 
