@@ -3,15 +3,19 @@
 import copy
 import inspect
 import warnings
+from unittest import mock
 
 import diffusers.models.transformers
 import torch
+import torch.nn.functional as F
+from diffusers.models.embeddings import LabelEmbedding
+from torch.nn.attention import flex_attention
 from diffusers.models.modeling_utils import ModelMixin
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel, GatherWarning
 from dtensor_cp._core.trees import tensors_in
-from tests.helpers.denoiser_cases import CASES, PATCHES, SMALL, inputs_by_name
+from tests.helpers.denoiser_cases import BATCH, CASES, PATCHES, SMALL, inputs_by_name
 from tests.helpers.harness import assert_matches, assert_same_gradients, on_threads, randn, whole
 from tests.helpers.work import LinearWork
 
@@ -38,6 +42,9 @@ def tiny(name, **options):
     config |= {**CASES[name].config, **options}
     torch.manual_seed(0)
     model = CLASSES[name](**config).float().train()
+    for part in model.modules():
+        if isinstance(part, LabelEmbedding):  # threaded ranks share a generator
+            part.dropout_prob = 0
     with torch.no_grad():
         for parameter in model.parameters():
             if not parameter.any():
@@ -61,14 +68,25 @@ def step(model, inputs):
     return outputs, work
 
 
+def _flex_by_sdpa(query, key, value, block_mask, scale, **_):
+    """flex_attention has no backward on a CPU."""
+    (rows, keys), lengths = block_mask.BLOCK_SIZE, (query.size(2), key.size(2))
+    blocks = block_mask.to_dense().bool().repeat_interleave(rows, 2).repeat_interleave(keys, 3)
+    seen = flex_attention.create_mask(block_mask.mask_mod, *query.shape[:2], *lengths, "cpu")
+    seen = seen & blocks[..., : lengths[0], : lengths[1]]
+    return F.scaled_dot_product_attention(query, key, value, seen, scale=scale)
+
+
 def compare(reference, inputs, world_size=4, strict=False):
     """Asserts that outputs and gradients are those of one device.
 
     Returns the ops that gather, and the busiest rank's share of the work on long sequences.
     """
     models = [copy.deepcopy(reference) for _ in range(world_size)]
-    expected, whole_work = step(reference, inputs)
-    largest = max(float(p.grad.abs().max()) for p in reference.parameters() if p.grad is not None)
+    with mock.patch.object(flex_attention, "flex_attention", _flex_by_sdpa):
+        expected, whole_work = step(reference, inputs)
+    gradients = [p.grad.flatten() for p in reference.parameters() if p.grad is not None]
+    largest = float(torch.cat(gradients).abs().max())
     assert 0 < largest < float("inf")
 
     def run(mesh):
@@ -77,7 +95,7 @@ def compare(reference, inputs, world_size=4, strict=False):
         for output, wanted in zip([whole(x) for x in outputs], expected, strict=True):
             assert_matches(output, wanted)
         assert_same_gradients(models[mesh.get_local_rank()], reference, 1e-5 * largest)
-        return work.share_of(whole_work, PATCHES)
+        return work.share_of(whole_work, BATCH * PATCHES)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GatherWarning)
