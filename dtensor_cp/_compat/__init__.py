@@ -27,6 +27,7 @@ cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward.def
 efficient_attention = aten._scaled_dot_product_efficient_attention.default
 efficient_attention_backward = aten._scaled_dot_product_efficient_attention_backward.default
 is_any_true = aten._is_any_true.default
+pad_sequence = torch._C._nn.pad_sequence
 to_copy = aten._to_copy.default
 
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass

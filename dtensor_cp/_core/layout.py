@@ -68,6 +68,12 @@ def consecutive(sizes: Sequence[int]) -> Layout:
     return Layout([run] for run in pairwise(accumulate(sizes, initial=0)))
 
 
+def even_layout(length: int, world_size: int) -> Layout:
+    """Equal consecutive runs. The longer ones come last, since a class token joins the first."""
+    size, longer = divmod(length, world_size)
+    return consecutive([size + (rank >= world_size - longer) for rank in range(world_size)])
+
+
 @lru_cache(maxsize=256)
 def chunked(length: int, world_size: int) -> Layout:
     """The layout of torch's ``Shard``."""

@@ -24,7 +24,8 @@ from dtensor_cp.masks._window import Window
 
 _PIPELINES = "diffusers.pipelines.", "diffusers.modular_pipelines."
 # These call SDPA or flex_attention, which sharded tensors reach by themselves.
-_TORCH_BACKENDS = "native flex _native_cudnn _native_efficient _native_flash _native_math".split()
+_TORCH_KERNELS = "cudnn", "efficient", "flash", "math"
+_TORCH_BACKENDS = "native", "flex", *(f"_native_{kernel}" for kernel in _TORCH_KERNELS)
 _routing = threading.Lock()
 
 
@@ -53,7 +54,7 @@ class Diffusers(Integration):
         return True if has_convolution and channels == tensor.size(1) != tensor.size(2) else None
 
     def per_token_inputs(self) -> Sequence[str]:
-        return ("timestep",)
+        return "timestep", "vision_timesteps", "prior_token_id", "encoder_hidden_states"
 
     def layer_masks(self) -> list[None]:
         return [None]
@@ -123,7 +124,7 @@ def _attend(
     return_lse: bool = False,
     _parallel_config: Any = None,
 ) -> Any:
-    """Exact attention on ``[batch, tokens, heads, head_dim]``, for any of the dispatcher's kernels."""
+    """Exact attention on ``[batch, tokens, heads, head_dim]``, in place of any backend."""
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     has_window = tuple(window_size) != (-1, -1)
     if (is_causal or has_window) and (attn_mask is not None or q.size(2) != k.size(2)):

@@ -114,7 +114,7 @@ def _embed_patches(
         x = x.unfold(dim, size, step)
     batch, grid = x.size(0), x.shape[2 : weight.ndim]
     rows = x.movedim(1, len(grid) + 1).reshape(batch, math.prod(grid), -1)
-    if start.batch is None and math.prod(grid) == 1:  # the caller has cut the patches out
+    if batch != start.batch and math.prod(grid) == 1:  # the caller has cut the patches out
         embedded = F.linear(start.shard(rows[:, 0], 0), weight.flatten(1), bias)
         return embedded[(..., *[None] * len(grid))]
     return _patches(F.linear(start.shard(rows, 1), weight.flatten(1), bias).transpose(1, 2), grid)

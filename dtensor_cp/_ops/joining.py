@@ -9,15 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dtensor_cp import _compat
 from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.collectives import Split
-from dtensor_cp._core.layout import concatenated, zigzag
+from dtensor_cp._core.layout import concatenated, even_layout, zigzag
 from dtensor_cp._ops.shifts import pad_with_tokens
 from dtensor_cp._ops.tokens import one_token, slice_tokens, take_tokens
 from dtensor_cp._ops.views import on_meta
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
 from dtensor_cp._tensor.sharded import Sharded, shard_as, wrap
+from dtensor_cp._tensor.views import resplit
 
 
 @rule(ops("cat concat concatenate"))
@@ -74,6 +76,32 @@ def stack(call: OpCall, tensors: Sequence[Tensor], dim: int = 0) -> Route:
     if new is None or any(tensor.shape != anchor.shape for tensor in tensors):
         return None
     return call.local(anchor, own + (new <= own), lambda _: own)
+
+
+@rule([_compat.pad_sequence])
+def pad_sequence(
+    call: OpCall,
+    sequences: Sequence[Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> Route:
+    anchor, longest = call.sharded[0], max(sequences, key=len)
+    if any(x._split.dim for x in call.sharded) or padding_side not in ("left", "right"):
+        return None
+    if any((t.shape[1:], t.dtype) != (anchor.shape[1:], anchor.dtype) for t in sequences):
+        return None
+    split, context = anchor._split, anchor._context
+    # Sequences that were cut from one packed row lie on a few ranks each.
+    if any(getattr(t, "_split", None) != split for t in sequences):
+        split = Split(0, even_layout(len(longest), context.ranks.size))
+
+    def padded(x: Tensor) -> Tensor:
+        missing = len(longest) - len(x)
+        ends = (missing, 0) if padding_side == "left" else (0, missing)
+        return resplit(F.pad(x, (0, 0) * (x.ndim - 1) + ends, value=padding_value), split, context)
+
+    return lambda: torch.stack([padded(x) for x in sequences], int(not batch_first))
 
 
 @rule(ops("split split_with_sizes chunk tensor_split"))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dtensor_cp._core.calls import ops
 from dtensor_cp._core.collectives import Split, all_reduce
-from dtensor_cp._core.layout import taken
+from dtensor_cp._core.layout import even_layout, taken
 from dtensor_cp._core.uploads import sent_to
 from dtensor_cp._ops.indexing import INDEX_DTYPES
 from dtensor_cp._ops.tokens import in_range, take_tokens
@@ -23,7 +23,7 @@ from dtensor_cp._tensor.rule_table import (
     rule,
 )
 from dtensor_cp._tensor.sharded import Sharded, shard_as, shard_of
-from dtensor_cp._tensor.views import check_writable, note_write
+from dtensor_cp._tensor.views import check_writable, note_write, resplit
 
 
 @rule(ops("index_select"))
@@ -43,6 +43,10 @@ def index_write(
     call: OpCall, input: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any
 ) -> Route:
     along = axis(dim, input.ndim)
+    is_packing = call.name == "index_copy" and call.target is None and type(input) is Tensor
+    if is_packing and isinstance(source, Sharded) and source._split.dim == along:
+        split = Split(along, even_layout(input.size(along), source._context.ranks.size))
+        return lambda: resplit(input, split, source._context).index_copy(dim, index, source)
     if along is None or not isinstance(input, Sharded) or index.dtype not in INDEX_DTYPES:
         return None
     expected = (*input.shape[:along], index.numel(), *input.shape[along + 1 :])
@@ -173,11 +177,13 @@ def bincount(call: OpCall, input: Tensor, weights: Any = None, minlength: int = 
 
 def _moves_whole_tokens(call: OpCall, x: Tensor, dim: int, index: Tensor, src: Tensor) -> bool:
     """Whether a scatter sends all features of a token to one place, as in dropping padding."""
-    if not isinstance(src, Sharded) or any(t._split.dim != dim for t in call.sharded):
+    if not (isinstance(src, Sharded) or isinstance(x, Sharded)) or x.ndim != src.ndim:
         return False
-    if index.shape != src.shape or src.shape != src._split.resized(x.shape, src.size(dim)):
+    if any(t._split.dim != dim for t in call.sharded) or index.shape != src.shape:
         return False
-    if index.dtype not in INDEX_DTYPES or src.dtype != x.dtype or x.ndim != src.ndim:
+    if src.shape != call.sharded[0]._split.resized(x.shape, src.size(dim)):
+        return False
+    if index.dtype not in INDEX_DTYPES or src.dtype != x.dtype:
         return False
     features = range(dim + 1, index.ndim)
     return src.numel() > 0 and all(index.size(d) == 1 or not index.stride(d) for d in features)

@@ -16,11 +16,14 @@ from dtensor_cp._compat import patches
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._ops.attention import attention, report_gather, sharded_attention
 from dtensor_cp._tensor import dispatch
+from dtensor_cp._tensor.meta import CONTIGUOUS, dense_strides, keep
 from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, rule
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._causal import Causal
+from dtensor_cp.masks._padding import Padding
 
 _CAUSAL = Causal()  # one object, which caches find without comparing fields
+_MOST_PADDINGS = 16
 
 
 @rule([F.scaled_dot_product_attention])
@@ -48,6 +51,10 @@ def _sdpa(
         raise ValueError("query, key and value need at least the dimensions [seq, head_dim].")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must lie between 0 and 1, but is {dropout_p}.")
+    options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
+    is_usual = _is_usual(query.shape, key.shape, value.shape, enable_gqa)
+    if is_usual and not is_causal and _has_all_keys(query, key, value, attn_mask):
+        return _cross_attention(query, key, value, attn_mask, options)  # type: ignore[arg-type]
     if not is_causal and (rows := _rows_of(attn_mask, query, key)) is not None:
         args = (
             AlongTokens(query, query.ndim - 2),
@@ -55,14 +62,15 @@ def _sdpa(
             value,
             AlongTokens(attn_mask, attn_mask.ndim - 2),
         )
-        options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
         split = Split(max(query.ndim, key.ndim, value.ndim) - 2, rows._split.layout)
         route = LocalOp(
             _own_rows, args, options, rows, split, random=dropout_p > 0, pairs_tokens=True
         )
         return dispatch.run_local("scaled_dot_product_attention", route)
     mask = _mask(attn_mask, is_causal, query.size(-2), key.size(-2))
-    if _is_usual(query.shape, key.shape, value.shape, enable_gqa):
+    if is_usual:
+        if isinstance(query, Sharded) and type(mask) is Tensor:
+            mask = _as_padding(mask, query, key.size(-2))
         return sharded_attention(query, key, value, mask, scale=scale, dropout_p=dropout_p)[0]
     ndim = max(query.ndim, key.ndim, value.ndim)
     q, k, v = (_with_dims(tensor, max(ndim, 4)) for tensor in (query, key, value))
@@ -90,6 +98,23 @@ def _sdpa(
     return out if ndim == 4 else out[(0,) * (4 - ndim)]
 
 
+def _has_all_keys(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
+    """Whether the keys are replicated, and the mask is the same for every query."""
+    if not (isinstance(q, Sharded) and q._split.dim == 2 and type(k) is type(v) is Tensor):
+        return False
+    fits = mask is None or (type(mask) is Tensor and mask.shape[-2:-1] == (1,))
+    return fits and min(q.numel(), k.numel(), v.numel()) > 0
+
+
+def _cross_attention(q: Sharded, k: Tensor, v: Tensor, mask: Any, options: Any) -> Tensor:
+    """torch's own call on this rank's queries. It needs no plan, so the host reads no mask."""
+    shape = (*q.shape[:3], v.size(3))
+    strides = dense_strides(shape, q.stride(), q.shape) if all(q.stride()) else CONTIGUOUS
+    args, is_random = (AlongTokens(q, 2), k, v, mask), options["dropout_p"] > 0
+    route = LocalOp(_own_rows, args, options, q, q._split, random=is_random, strides=strides)
+    return dispatch.run_local("scaled_dot_product_attention", route)
+
+
 def _rows_of(mask: Any, q: Tensor, k: Tensor) -> Sharded | None:
     """For a sharded mask of all pairs, as top-k attention makes: what says where its rows go.
 
@@ -103,11 +128,12 @@ def _rows_of(mask: Any, q: Tensor, k: Tensor) -> Sharded | None:
     )
 
 
-def _own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
+def _own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
     # Without queries torch skips the keys, and backward must pass through them on every rank.
     rows = q.size(-2)
     if not rows:
-        q, mask = F.pad(q, (0, 0, 0, 1)), F.pad(mask, (0, 0, 0, 1))
+        q = F.pad(q, (0, 0, 0, 1))
+        mask = mask if mask is None or mask.size(-2) else F.pad(mask, (0, 0, 0, 1))
     out = F.scaled_dot_product_attention(q, k, v, mask, **options)
     return out if rows else out[..., :0, :]
 
@@ -132,6 +158,24 @@ def _mask(attn_mask: Any, is_causal: bool, q_len: int, k_len: int) -> Any:
         return mask
     seen = torch.ones(q_len, k_len, dtype=torch.bool, device=mask.device).tril_()
     return mask.where(seen, False if mask.dtype == torch.bool else -math.inf)
+
+
+def _as_padding(mask: Tensor, q: Sharded, k_len: int) -> Any:
+    """A bool mask that only hides keys as a built-in one, which fused kernels take.
+
+    The host reads it once for all layers of a call. Any other mask is returned as it is.
+    """
+    call, shapes = q._context.call, [(q.size(0), 1, 1, k_len), (1, 1, 1, k_len)]
+    if call is None or mask.dtype != torch.bool or mask.shape not in shapes:
+        return mask
+    if mask.is_meta or not mask.numel():
+        return mask
+    key = mask.data_ptr(), mask.stride(), shapes[0], len(mask), _compat.version(mask)
+    if key not in call.paddings or mask.is_inference():  # which hides changes in place
+        seen = mask[:, 0, 0].cpu().expand(q.size(0), -1)
+        # While the mask is held, no other gets its address.
+        keep(call.paddings, key, (None if seen.all() else Padding.of(seen), mask), _MOST_PADDINGS)
+    return call.paddings[key][0]
 
 
 def _with_dims(tensor: Tensor, ndim: int) -> Tensor:

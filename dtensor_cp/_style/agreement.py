@@ -22,6 +22,7 @@ _SAME_CALL = (
     "style. If a sampler gives each rank its own batch, wrap the loader in "
     "dtensor_cp.share_batches; if each rank holds a part of the sequence, say so in input_layouts."
 )
+_SAME_NOISE = " Draw noise and timesteps from a generator that is seeded alike in the group."
 _SAME_REPLICATED_INPUTS = (
     "input_layouts does not split it, so it must describe the whole batch and sequence. Pass the "
     "same on every rank. Or make it a tensor with one entry for each of the rank's own rows or "
@@ -51,17 +52,20 @@ def check_call(
     for name, value in leaves("", arguments):
         if "mask" in name and isinstance(value, FunctionType | partial):
             checked.add_mask(name, value)
-    share_randomness(mesh, scopes, checked)
+    is_denoiser = any(name.startswith("timestep") for name in arguments)
+    share_randomness(mesh, scopes, checked, _SAME_CALL + _SAME_NOISE * is_denoiser)
     return checked.unlike_numbers
 
 
-def share_randomness(mesh: DeviceMesh, scopes: ExitStack, checked: RankCheck | None = None) -> None:
+def share_randomness(
+    mesh: DeviceMesh, scopes: ExitStack, checked: RankCheck | None = None, cure: str = _SAME_CALL
+) -> None:
     """Gives the ranks the same random numbers until ``scopes`` close, and compares ``checked``."""
     checked = checked or RankCheck({_CALLED: "the model around the styled modules"})
     device = torch.device(mesh.device_type)
     generators = global_generators(device)
     states = [generator.digest() if generator else 0 for generator in generators]
-    everyone = checked.check(ranks_of(mesh), device, _SAME_CALL, states, scopes)
+    everyone = checked.check(ranks_of(mesh), device, cure, states, scopes)
     for generator, digests in zip(generators, zip(*everyone, strict=True), strict=True):
         if generator and len(set(digests)) > 1:  # see Note [Common randomness]
             scopes.enter_context(generator.seeded(digests[0]))

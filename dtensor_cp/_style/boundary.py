@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from dtensor_cp import _compat
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.failures import refuse_jit_trace
+from dtensor_cp._core.layout import even_layout
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._gradients.local_outputs import InputScale
@@ -23,7 +24,6 @@ from dtensor_cp._style.agreement import check_call
 from dtensor_cp._style.calls import RunningCall, RunningCalls
 from dtensor_cp._style.grids import (
     GridOutputs,
-    even_layout,
     mark_grids,
     mark_per_token_inputs,
     start_tokens,
@@ -214,7 +214,7 @@ class Boundary:
             return None
         if self._is_generating:
             return map_tensors(once_each(lambda x: replicate(settled(x))), output)
-        return layout.apply(output)
+        return layout.apply(map_tensors(once_each(settled), output))
 
 
 def _scaled(tensor: Tensor, scale: InputScale) -> Tensor:

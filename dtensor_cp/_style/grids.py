@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from dtensor_cp._core.collectives import Split
-from dtensor_cp._core.layout import Layout, consecutive
+from dtensor_cp._core.layout import Layout, even_layout
 from dtensor_cp._core.trees import map_tensors
 from dtensor_cp._planning.plan import check_plan
 from dtensor_cp._style.hints import Hints
@@ -54,12 +54,6 @@ def takes_grid(module: nn.Module, inputs: Inputs, options: StyleOptions) -> bool
         width = first.in_features
         return width not in (x.size(-1), x.shape[2:].numel()) and not width % max(x.size(1), 1)
     return isinstance(first, _CONVOLUTIONS[1:]) and first.in_channels in channels
-
-
-def even_layout(length: int, world_size: int) -> Layout:
-    """Equal consecutive runs. The longer ones come last, since a class token joins the first."""
-    size, longer = divmod(length, world_size)
-    return consecutive([size + (rank >= world_size - longer) for rank in range(world_size)])
 
 
 def start_tokens(
@@ -119,8 +113,13 @@ def mark_per_token_inputs(inputs: Inputs, start: TokenStart) -> None:
     """Lets ``[batch, tokens]`` inputs, such as timesteps, be embedded only for a rank's tokens."""
     names = {name for one in inputs.integrations for name in one.per_token_inputs()}
     for key, x in inputs.values.items() if names else ():
-        if inputs.name(key) in names and type(x) is Tensor and x.ndim == 2 and x.size(1) > 1:
-            inputs.values[key] = as_grid(x, Origin(start, entries=x.size(1)))
+        if inputs.name(key) not in names or type(x) is not Tensor:
+            continue
+        entries = x.size(min(x.ndim - 1, 1)) if x.ndim else 0
+        # A row may have an entry for each sample, and features may be those of a short text.
+        fits = {1: entries > (start.batch or entries), 2: entries > 1, 3: entries in start.layouts}
+        if fits.get(x.ndim):
+            inputs.values[key] = as_grid(x, Origin(start, entries=entries))
 
 
 @dataclass

@@ -107,7 +107,7 @@ class Integration:
         return None
 
     def per_token_inputs(self) -> Sequence[str]:
-        """The arguments that may hold one number for each token, which the model then embeds."""
+        """The arguments that may hold an entry for each token, which the model then embeds."""
         return ()
 
     def convert_input(self, argument: Any) -> Any:

@@ -51,6 +51,7 @@ class ModuleCall:
     is_running: Callable[[], bool]
     buckets: GradientBuckets | None  # while it runs
     names: dict[int, str] = field(default_factory=dict)
+    paddings: dict[Any, Any] = field(default_factory=dict)  # see _ops/sdpa.py
 
     def end(self) -> None:
         self.is_running, self.buckets = lambda: False, None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dtensor_cp import _compat
 from dtensor_cp._core.trees import map_tensors, tensors_in
+from dtensor_cp._tensor.grids import restart_tokens
 from dtensor_cp._tensor.rule_table import OpCall
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp._tensor.views import copied_view, resplit
@@ -38,6 +39,8 @@ def run_gathered(call: OpCall) -> Any:
     for key, x in operands.items():
         if key in changed:
             _write_back(call.name, x, gathered[key])
+    if call.func is Tensor.__setitem__ and _fills_buffer(call.args[0], call.args[2]):
+        restart_tokens(call.args[0], anchor._context)
 
     def placed(tensor: Tensor) -> Tensor:
         for key, whole in gathered.items():
@@ -50,6 +53,15 @@ def run_gathered(call: OpCall) -> Any:
         return _resharded(tensor, anchor)
 
     return map_tensors(placed, result)
+
+
+def _fills_buffer(target: Tensor, value: Any) -> bool:
+    """Whether ``[..., tokens, features]`` go into a plain tensor of that form, all of them."""
+    if type(target) is not Tensor or not isinstance(value, Sharded) or target.ndim not in (2, 3):
+        return False
+    dim, layout = value._split
+    is_long = dim == value.ndim - 2 and 1 < layout.length <= target.size(-2)
+    return is_long and target.is_floating_point() and target.size(-1) == value.size(-1)
 
 
 def _gathered(x: Sharded) -> Tensor:

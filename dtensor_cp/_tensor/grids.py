@@ -22,7 +22,7 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._core.calls import op_name, ops
 from dtensor_cp._core.collectives import Split
-from dtensor_cp._core.layout import Layout
+from dtensor_cp._core.layout import Layout, even_layout
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._tensor.context import Context
 from dtensor_cp._tensor.sharded import Sharded
@@ -132,6 +132,23 @@ def pass_on(results: Sequence[Any], operands: Sequence[Tensor], embeds: bool = F
     for result in results:
         if type(result) is Tensor and result.ndim and not any(result is t for t in operands):
             result.__class__, result._origin = GridTensor, origin  # type: ignore[attr-defined]
+
+
+def restart_tokens(buffer: Tensor, context: Context) -> None:
+    """Lets sharding start again at a replicated ``buffer`` that a sequence was gathered into.
+
+    Models join text and image so, and would otherwise run all their layers whole.
+    """
+    if (call := context.call) is None:
+        return
+
+    def choose_layout(length: int) -> Layout:
+        is_main = length == call.layout.length
+        return call.layout if is_main else even_layout(length, context.ranks.size)
+
+    start = TokenStart(context, choose_layout, lambda: call.is_running())
+    if start.is_active:
+        buffer.__class__, buffer._origin = GridTensor, Origin(start, True)  # type: ignore[attr-defined]
 
 
 class PatchTensor(Tensor):

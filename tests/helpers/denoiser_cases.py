@@ -107,17 +107,28 @@ CASES = {
     ),
     "AllegroTransformer3DModel": Case(VIDEO),
     "AnyFlowFARTransformer3DModel": Case(
-        VIDEO.transpose(1, 2), {}, {"timestep": _BY_FRAME, "r_timestep": _BY_FRAME / 2, "chunk_partition": [1, 2]}
+        VIDEO.transpose(1, 2),
+        {},
+        {"timestep": _BY_FRAME, "r_timestep": _BY_FRAME / 2, "chunk_partition": [1, 2]},
     ),
     "AnyFlowTransformer3DModel": Case(
         VIDEO.transpose(1, 2), {}, {"timestep": _BY_FRAME, "r_timestep": _BY_FRAME / 2}
     ),
     "AuraFlowTransformer2DModel": Case(IMAGE, {"pos_embed_max_size": 144}),
     "BriaFibo2Transformer2DModel": Case(
-        IMAGE, {"injection_layer_ids": (1,), "cap_feat_dim": WIDTH, "min_num_gist_tokens": 4, "max_num_gist_tokens": 8, "gist_step": 2},
-        {"encoder_hidden_states": noise(BATCH, 2, TEXT, WIDTH)}
+        IMAGE,
+        {
+            "injection_layer_ids": (1,),
+            "cap_feat_dim": WIDTH,
+            "min_num_gist_tokens": 4,
+            "max_num_gist_tokens": 8,
+            "gist_step": 2,
+        },
+        {"encoder_hidden_states": noise(BATCH, 2, TEXT, WIDTH)},
     ),
-    "BriaFiboTransformer2DModel": Case(TOKENS, {}, {"text_encoder_layers": [PROMPT] * 3, "joint_attention_kwargs": {}}),
+    "BriaFiboTransformer2DModel": Case(
+        TOKENS, {}, {"text_encoder_layers": [PROMPT] * 3, "joint_attention_kwargs": {}}
+    ),
     "BriaTransformer2DModel": Case(TOKENS),
     "ChromaTransformer2DModel": Case(TOKENS),
     "ChronoEditTransformer3DModel": Case(VIDEO),
@@ -127,7 +138,13 @@ CASES = {
     "ConsisIDTransformer3DModel": Case(VIDEO.transpose(1, 2), _COG),
     "Cosmos3OmniTransformer": Case(
         None,
-        {"latent_channel": CHANNELS, "patch_latent_dim": 4 * CHANNELS, "vocab_size": 8, "rope_axes_dim": [4, 2, 2], "dtype": "float32"},
+        {
+            "latent_channel": CHANNELS,
+            "patch_latent_dim": 4 * CHANNELS,
+            "vocab_size": 8,
+            "rope_axes_dim": [4, 2, 2],
+            "dtype": "float32",
+        },
         {
             "input_ids": randint(8, TEXT),
             "text_indexes": torch.arange(TEXT),
@@ -145,7 +162,9 @@ CASES = {
     "CosmosTransformer3DModel": Case(
         VIDEO, {"max_size": (4, 32, 32), "concat_padding_mask": False}, {"fps": 24}
     ),
-    "DiTTransformer2DModel": Case(SQUARE, {"sample_size": 22}, {"class_labels": torch.tensor([1, 2])}),
+    "DiTTransformer2DModel": Case(
+        SQUARE, {"sample_size": 22}, {"class_labels": torch.tensor([1, 2])}
+    ),
     "DreamLiteTransformer2DModel": Case(IMAGE, _CROSS),
     "EasyAnimateTransformer3DModel": Case(VIDEO, _PATCHED),
     "ErnieImageTransformer2DModel": Case(IMAGE, {}, {"text_bth": PROMPT, "text_lens": REAL.sum(1)}),
@@ -155,12 +174,21 @@ CASES = {
     "GlmImageTransformer2DModel": Case(
         IMAGE,
         {"prior_vq_quantizer_codebook_size": 8},
-        {"prior_token_id": randint(8, BATCH, PATCHES), "prior_token_drop": torch.tensor([False, True])},
+        {
+            "prior_token_id": randint(8, BATCH, PATCHES),
+            "prior_token_drop": torch.tensor([False, True]),
+        },
     ),
     "HeliosTransformer3DModel": Case(VIDEO),
     "HiDreamImageTransformer2DModel": Case(
         SQUARE,
-        {"patch_size": 2, "caption_channels": [WIDTH] * 2, "llama_layers": [0, 1, 1], "max_resolution": (22, 22), "axes_dims_rope": (8, 4, 4)},
+        {
+            "patch_size": 2,
+            "caption_channels": [WIDTH] * 2,
+            "llama_layers": [0, 1, 1],
+            "max_resolution": (22, 22),
+            "axes_dims_rope": (8, 4, 4),
+        },
         {
             "timesteps": TIME,
             "encoder_hidden_states_t5": PROMPT,
@@ -215,10 +243,20 @@ CASES = {
     ),
     "JoyImageEditTransformer3DModel": Case(VIDEO),
     "Kandinsky5Transformer3DModel": Case(
-        VIDEO.movedim(1, -1), {}, {"visual_rope_pos": _POSITIONS, "text_rope_pos": torch.arange(TEXT)}
+        VIDEO.movedim(1, -1),
+        {},
+        {"visual_rope_pos": _POSITIONS, "text_rope_pos": torch.arange(TEXT)},
     ),
-    "Kandinsky6SRTransformer3DModel": Case(noise(1, FRAMES, 24, 8, 2 * CHANNELS + 1), {"nabla_window": (1, 1, 1)}, {"timestep": TIME[:1]}),
-    "Kandinsky6Transformer3DModel": Case(VIDEO.movedim(1, -1), {"visual_cond": False}, {"audio_hidden_states": noise(BATCH, 9, CHANNELS)}),
+    "Kandinsky6SRTransformer3DModel": Case(
+        noise(1, FRAMES, 24, 8, 2 * CHANNELS + 1),
+        {"nabla_window": (1, 1, 1)},
+        {"timestep": TIME[:1]},
+    ),
+    "Kandinsky6Transformer3DModel": Case(
+        VIDEO.movedim(1, -1),
+        {"visual_cond": False},
+        {"audio_hidden_states": noise(BATCH, 9, CHANNELS)},
+    ),
     "KandinskyS2VTransformer3DModel": Case(
         _LAST,
         {"enable_framepack": False, "audio_inject_layers": (0,)},
@@ -239,14 +277,25 @@ CASES = {
     "Krea2Transformer2DModel": Case(
         TOKENS,
         {"num_text_layers": 2},
-        {"encoder_hidden_states": noise(BATCH, TEXT, 2, WIDTH), "position_ids": ids(TEXT + PATCHES)},
+        {
+            "encoder_hidden_states": noise(BATCH, TEXT, 2, WIDTH),
+            "position_ids": ids(TEXT + PATCHES),
+        },
     ),
     "LatteTransformer3DModel": Case(
         VIDEO,
-        {**_PATCHED, **_CROSS, "caption_channels": WIDTH, "video_length": FRAMES, "norm_type": "ada_norm_single"},
+        {
+            **_PATCHED,
+            **_CROSS,
+            "caption_channels": WIDTH,
+            "video_length": FRAMES,
+            "norm_type": "ada_norm_single",
+        },
         {"encoder_attention_mask": None},
     ),
-    "LongCatAudioDiTTransformer": Case(SOUND.mT, {}, {"attention_mask": torch.ones(BATCH, STEPS, dtype=torch.bool)}),
+    "LongCatAudioDiTTransformer": Case(
+        SOUND.mT, {}, {"attention_mask": torch.ones(BATCH, STEPS, dtype=torch.bool)}
+    ),
     "LongCatImageTransformer2DModel": Case(TOKENS),
     "LTX2VideoTransformer3DModel": Case(
         VIDEO_TOKENS,
@@ -261,7 +310,13 @@ CASES = {
     "LTXVideoTransformer3DModel": Case(VIDEO_TOKENS, {}, _LTX),
     "Lumina2Transformer2DModel": Case(IMAGE),
     "LuminaNextDiT2DModel": Case(
-        IMAGE, {"num_kv_heads": 2}, {"encoder_mask": REAL, "image_rotary_emb": torch.polar(torch.ones(16, 16, 8), noise(16, 16, 8)), "cross_attention_kwargs": {}}
+        IMAGE,
+        {"num_kv_heads": 2},
+        {
+            "encoder_mask": REAL,
+            "image_rotary_emb": torch.polar(torch.ones(16, 16, 8), noise(16, 16, 8)),
+            "cross_attention_kwargs": {},
+        },
     ),
     "MiniMaxH3ImageTransformer2DModel": Case(
         noise(BATCH, PATCHES, 4 * CHANNELS),
@@ -278,14 +333,24 @@ CASES = {
             "video_indices": torch.arange(TEXT + 3, _JOINT),
         },
     ),
-    "MiniMaxMusic3RVQDepthDecoder": Case(None, {"max_position_embeddings": 128}, {"inputs_embeds": noise(BATCH, STEPS, WIDTH)}),
-    "MiniMaxMusic3Transformer1DModel": Case(SOUND, {"rotary_dim": 8}, {"encoder_hidden_states": noise(BATCH, STEPS, 16)}),
+    "MiniMaxMusic3RVQDepthDecoder": Case(
+        None, {"max_position_embeddings": 128}, {"inputs_embeds": noise(BATCH, STEPS, WIDTH)}
+    ),
+    "MiniMaxMusic3Transformer1DModel": Case(
+        SOUND, {"rotary_dim": 8}, {"encoder_hidden_states": noise(BATCH, STEPS, 16)}
+    ),
     "MochiTransformer3DModel": Case(VIDEO),
     "MotifVideoTransformer3DModel": Case(VIDEO),
-    "NucleusMoEImageTransformer2DModel": Case(TOKENS, {"num_layers": 5, "mlp_ratio": 8.0, "capacity_factors": 2.0}, _SHAPES),
+    "NucleusMoEImageTransformer2DModel": Case(
+        TOKENS, {"num_layers": 5, "mlp_ratio": 8.0, "capacity_factors": 2.0}, _SHAPES
+    ),
     "OmniGenTransformer2DModel": Case(
         IMAGE,
-        {"vocab_size": 8, "pad_token_id": 0, "rope_scaling": dict.fromkeys(["short_factor", "long_factor"], [1.0] * 8)},
+        {
+            "vocab_size": 8,
+            "pad_token_id": 0,
+            "rope_scaling": dict.fromkeys(["short_factor", "long_factor"], [1.0] * 8),
+        },
         {
             "input_ids": randint(8, BATCH, TEXT),
             "input_img_latents": [],
@@ -298,19 +363,26 @@ CASES = {
     "PAN2Transformer3DModel": Case(VIDEO),
     "PixArtTransformer2DModel": Case(IMAGE),
     "PriorTransformer": Case(
-        PROMPT[:, 0], {}, {"proj_embedding": PROMPT[:, 1], "encoder_hidden_states": noise(BATCH, 77, WIDTH)}
+        PROMPT[:, 0],
+        {},
+        {"proj_embedding": PROMPT[:, 1], "encoder_hidden_states": noise(BATCH, 77, WIDTH)},
     ),
     "PRXTransformer2DModel": Case(IMAGE, {"axes_dim": [8, 8]}),
     "QwenImage21Transformer2DModel": Case(
         noise(BATCH, 92, CHANNELS),
         {},
-        {"img_shapes": [[(1, 46, 2)]] * BATCH, "img_mask": (torch.arange(TEXT + 23) >= TEXT).expand(BATCH, -1)},
+        {
+            "img_shapes": [[(1, 46, 2)]] * BATCH,
+            "img_mask": (torch.arange(TEXT + 23) >= TEXT).expand(BATCH, -1),
+        },
     ),
     "QwenImageTransformer2DModel": Case(TOKENS, {}, _SHAPES),
     "RFD4ProteinaTransformer": Case(
         None,
         {
-            **dict.fromkeys(["token_dim", "dim_cond", "pair_repr_dim", "t_emb_dim", "tri_mult_c"], 8),
+            **dict.fromkeys(
+                ["token_dim", "dim_cond", "pair_repr_dim", "t_emb_dim", "tri_mult_c"], 8
+            ),
             "nlayers": 2,
             "nheads": 2,
             "feats_seq": ("xt_bb_ca", "xt_local_latents"),
@@ -342,18 +414,32 @@ CASES = {
         {"timestep": 1000 * _BY_FRAME[:, None], "encoder_hidden_states": PROMPT[:, None]},
     ),
     "SD3Transformer2DModel": Case(IMAGE),
-    "SkyReelsV2Transformer3DModel": Case(VIDEO, {}, {"timestep": _BY_FRAME, "enable_diffusion_forcing": True}),
-    "StableAudio3DiTModel": Case(SOUND, {"num_memory_tokens": 4}, {"global_hidden_states": PROMPT[:, 0]}),
+    "SkyReelsV2Transformer3DModel": Case(
+        VIDEO, {}, {"timestep": _BY_FRAME, "enable_diffusion_forcing": True}
+    ),
+    "StableAudio3DiTModel": Case(
+        SOUND, {"num_memory_tokens": 4}, {"global_hidden_states": PROMPT[:, 0]}
+    ),
     "StableAudioDiTModel": Case(
-        SOUND, {"time_proj_dim": 8}, {"global_hidden_states": PROMPT[:, :1], "encoder_attention_mask": None}
+        SOUND,
+        {"time_proj_dim": 8},
+        {"global_hidden_states": PROMPT[:, :1], "encoder_attention_mask": None},
     ),
     "T5FilmDecoder": Case(
         None,
         {"input_dims": CHANNELS},
-        {"encodings_and_masks": [(PROMPT, REAL)], "decoder_input_tokens": SOUND.mT, "decoder_noise_time": TIME},
+        {
+            "encodings_and_masks": [(PROMPT, REAL)],
+            "decoder_input_tokens": SOUND.mT,
+            "decoder_noise_time": TIME,
+        },
     ),
     "Transformer2DModel": Case(IMAGE, _CROSS),
-    "TransformerTemporalModel": Case(noise(STEPS, CHANNELS, 2, 3), {"in_channels": CHANNELS}, {"num_frames": STEPS, "encoder_hidden_states": None}),
+    "TransformerTemporalModel": Case(
+        noise(STEPS, CHANNELS, 2, 3),
+        {"in_channels": CHANNELS},
+        {"num_frames": STEPS, "encoder_hidden_states": None},
+    ),
     "WanAnimate2Transformer3DModel": Case(
         list(VIDEO),
         {"in_dim": 2 * CHANNELS, "text_len": TEXT, "use_img_emb": False},
@@ -372,14 +458,24 @@ CASES = {
             "in_channels": 2 * CHANNELS + 4,
             "image_dim": None,
             "motion_encoder_channel_sizes": {"4": 8, "8": 8},
-            **dict.fromkeys(["motion_encoder_size", "motion_style_dim", "motion_encoder_dim", "face_encoder_hidden_dim"], 8),
+            **dict.fromkeys(
+                [
+                    "motion_encoder_size",
+                    "motion_style_dim",
+                    "motion_encoder_dim",
+                    "face_encoder_hidden_dim",
+                ],
+                8,
+            ),
             "motion_dim": 4,
             "inject_face_latents_blocks": 2,
         },
         {"pose_hidden_states": VIDEO[:, :, 1:], "face_pixel_values": noise(BATCH, 3, 8, 8, 8)},
     ),
     "WanTransformer3DModel": Case(VIDEO),
-    "WanVACETransformer3DModel": Case(VIDEO, {"vace_layers": [0]}, {"control_hidden_states": VIDEO / 2}),
+    "WanVACETransformer3DModel": Case(
+        VIDEO, {"vace_layers": [0]}, {"control_hidden_states": VIDEO / 2}
+    ),
     "ZImageTransformer2DModel": Case(
         None, {}, {"x": list(IMAGE[:, :, None]), "t": TIME, "cap_feats": list(PROMPT)}
     ),

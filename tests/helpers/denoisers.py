@@ -9,9 +9,9 @@ import diffusers.models.transformers
 import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import LabelEmbedding
-from torch.nn.attention import flex_attention
 from diffusers.models.modeling_utils import ModelMixin
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.attention import flex_attention
 
 from dtensor_cp import ContextParallel, GatherWarning
 from dtensor_cp._core.trees import tensors_in
@@ -41,7 +41,8 @@ def tiny(name, **options):
     config = {p.name: _shrunk(p.name, p.default) for p in parameters if p.default is not p.empty}
     config |= {**CASES[name].config, **options}
     torch.manual_seed(0)
-    model = CLASSES[name](**config).float().train()
+    with mock.patch.object(torch, "empty", torch.zeros):  # some leave weights to a checkpoint
+        model = CLASSES[name](**config).float().train()
     for part in model.modules():
         if isinstance(part, LabelEmbedding):  # threaded ranks share a generator
             part.dropout_prob = 0
@@ -95,7 +96,7 @@ def compare(reference, inputs, world_size=4, strict=False):
         for output, wanted in zip([whole(x) for x in outputs], expected, strict=True):
             assert_matches(output, wanted)
         assert_same_gradients(models[mesh.get_local_rank()], reference, 1e-5 * largest)
-        return work.share_of(whole_work, BATCH * PATCHES)
+        return work.share_of(whole_work, min(BATCH * PATCHES, max(whole_work.rows.values())))
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GatherWarning)

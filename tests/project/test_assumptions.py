@@ -35,6 +35,7 @@ PRIVATE = {
     "torch._C._distributed_c10d": "_set_thread_isolation_mode",
     "torch._C._distributed_c10d:Logger": "_get_ddp_logging_data",
     "torch._C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy",
+    "torch._C._nn": "pad_sequence",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
     "torch.autograd:Variable": "_execution_engine",
     "torch.autograd.function": "_SingleLevelFunction",
