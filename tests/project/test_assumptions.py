@@ -114,6 +114,9 @@ PRIVATE = {
         _save_optimizer_and_scheduler""",
     "transformers.models.recurrent_gemma.modeling_recurrent_gemma:RecurrentGemmaRglru": "_rnn_scan",
     "accelerate.utils.operations": "_gpu_gather(tensor) _gpu_gather_object(object)",
+    "diffusers.models.attention_dispatch": "_AttentionBackendRegistry",
+    "diffusers.models.attention_dispatch:_AttentionBackendRegistry": "_backends",
+    "diffusers:ModelMixin": "_parallel_config",
     "trl:GRPOTrainer": "_logs",
     "transformers:PreTrainedConfig": "_attn_implementation",
     "transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS": "get_interface",
@@ -176,7 +179,7 @@ OF_PYTHON = {
     "_operator",
     "_replace",
 }
-WORD_PARTS = {"_Base", "_runtime", "_steps_per_second"}  # strings that only look like names
+WORD_PARTS = {"_Base", "_native_", "_runtime", "_steps_per_second"}  # strings that only look like names
 OUR_MARKS = {"_enclosing_boundary", "_inside_context_parallel", "_real"}
 
 
