@@ -19,7 +19,8 @@ _REGISTRY: list[tuple[str, Any]] = [
     # PEFT builds on Transformers, and may itself be imported only after the style is applied.
     ("transformers", "dtensor_cp._integrations.peft:Peft"),
     ("diffusers.models.modeling_utils", "dtensor_cp._integrations.diffusers:Diffusers"),
-    ("trl", "dtensor_cp._integrations.trl:Trl"),
+    ("liger_kernel", "dtensor_cp._integrations.liger:Liger"),
+    ("trl", "dtensor_cp._integrations.trl.integration:Trl"),
 ]
 
 
