@@ -76,7 +76,7 @@ def test_emulated_ranks_get_the_true_messages(mask, strategy):
 
 def test_a_large_emulation_samples_ranks_and_says_so(monkeypatch):
     monkeypatch.setattr(attention, "_LONGEST_STEP_S", 1e-4)
-    settings = Settings("attention", [], ["auto"], 1, False, 16, None, None, None)
+    settings = Settings("attention", [], ["auto"], ["auto"], 1, False, 16, None, None, None)
     table = attention.emulate(case_of("causal", 512), settings, CPU)
     assert table.title.endswith("emulated") and len(table.rows) == 2
     assert "3 of the ranks ran" in table.notes[0] and "from its rate at" in table.notes[1]
@@ -94,7 +94,7 @@ def test_the_interval_of_a_ratio(repeats, places):
 
 @pytest.mark.parametrize("repeats", [5, 6])
 def test_a_share_comes_with_its_interval_if_the_repeats_allow(repeats):
-    settings = Settings("attention", [], ["auto"], repeats, False, 2, None, None, None)
+    settings = Settings("attention", [], ["auto"], ["auto"], repeats, False, 2, None, None, None)
     table = attention.emulate(case_of("causal", 32), settings, CPU)
     made, row = BenchReport("attention", 2, True, "cpu", 1, "", [table]), table.rows[0]
     interval = json.loads(made.as_json())["tables"][0]["rows"][0]["share_interval"]

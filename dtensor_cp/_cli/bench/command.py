@@ -1,6 +1,7 @@
 """`dtensor-cp bench`: turns its flags into cases, and measures each on the ranks."""
 
 import argparse
+import os
 from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING
@@ -25,6 +26,7 @@ EXAMPLES = [
     "dtensor-cp bench --heads 32/8 --head-dim 128 --strategy auto ring ulysses --json",
     "dtensor-cp bench --emulate 64 --mask packed --plot packed.png",
     "dtensor-cp bench step --model HuggingFaceTB/SmolLM2-135M --seq-len 4096",
+    "dtensor-cp bench step --model hybrid --recurrence heads state --nproc 4",
     "dtensor-cp bench decode --seq-len 65536 --heads 16 32/8",
 ]
 _DEFAULTS: dict[str, dict[str, list]] = {
@@ -43,9 +45,9 @@ _DEFAULTS: dict[str, dict[str, list]] = {
     },
 }
 _UNUSED = {
-    "attention": ("model",),
+    "attention": ("model", "recurrence"),
     "step": ("mask", "batch", "heads", "head_dim", "emulate", "peers"),
-    "decode": ("mask", "strategy", "emulate", "peers", "model", "profile"),
+    "decode": ("mask", "strategy", "emulate", "peers", "model", "profile", "recurrence"),
 }
 _TOKENS_A_RANK = 2048
 
@@ -72,7 +74,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="W",
         help=f"run W ranks in turn on one device (default length: {_TOKENS_A_RANK} for each)",
     )
-    parser.add_argument("--model", metavar="NAME", help="for step, as for `demo`")
+    text = f"for step: as for `demo`, or a small random one: {', '.join(filter(None, BUILT_IN))}"
+    parser.add_argument("--model", metavar="NAME", help=text)
+    text = "for step, as for ContextParallel (default: auto)"
+    many("--recurrence", "NAME", text, choices=("auto", "heads", "state"))
     parser.add_argument("--profile", metavar="FILE", help="speeds for the cost model")
     flags.add_count(parser, "--repeats", "(default: 5)", default=5)
     parser.add_argument("--plot", metavar="FILE", help="draw the times, as .png, .svg or .pdf")
@@ -99,6 +104,7 @@ def run(args: argparse.Namespace) -> int:
         target=args.target,
         cases=_cases(args),
         strategies=list(dict.fromkeys(args.strategy or ["auto"])),
+        recurrences=list(dict.fromkeys(args.recurrence or ["auto"])),
         repeats=args.repeats,
         peers=args.peers,
         emulate=args.emulate,
@@ -127,7 +133,7 @@ def _cases(args: argparse.Namespace) -> list[CaseText]:
 
 
 def _folder_of(model: str | None) -> str | None:
-    if model is None or model in BUILT_IN:
+    if model is None or (model in BUILT_IN and not os.path.isdir(model)):
         return None
     with stdout_to_stderr():
         return huggingface.fetch_weights(model, huggingface.read_config(model))

@@ -26,6 +26,7 @@ class Settings:
     target: str  # attention, step or decode
     cases: list[CaseText]  # a dtype of "" is the device's usual one
     strategies: list[str]
+    recurrences: list[str]
     repeats: int
     peers: bool
     emulate: int | None

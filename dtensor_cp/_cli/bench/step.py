@@ -1,5 +1,7 @@
 """Measures a model's whole training step, on the job's ranks and in one process."""
 
+from itertools import product
+
 import torch
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -7,7 +9,7 @@ from dtensor_cp import ContextParallel
 from dtensor_cp._cli.bench.case import require_right
 from dtensor_cp._cli.bench.report import BenchRow, BenchTable
 from dtensor_cp._cli.bench.settings import CaseText, Settings
-from dtensor_cp._cli.bench.timing import bytes_received, ratio, ratio_interval
+from dtensor_cp._cli.bench.timing import bytes_received, peak_memory, ratio, ratio_interval
 from dtensor_cp._cli.models import load_trainer
 from dtensor_cp._cli.models.trainer import Trainer, gradient_error
 from dtensor_cp._planning.profile import Profile
@@ -20,14 +22,17 @@ def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> B
     tokens = torch.randint(256, (1, text.seq_len), generator=torch.Generator().manual_seed(0))
     single = load_trainer(settings.model, settings.folder, tokens.to(job.device))
     single.model.to(getattr(torch, text.dtype))
-    trainers = [single.copy() for _ in settings.strategies]
+    variants = list(product(settings.strategies, settings.recurrences))
+    trainers = [single.copy() for _ in variants]
     single_bytes = job.alone(single.warm_up)
 
     rows = []
-    for strategy, trainer in zip(settings.strategies, trainers, strict=True):
-        style = ContextParallel(strategy=strategy, profile=profile)
+    for (strategy, recurrence), trainer in zip(variants, trainers, strict=True):
+        style = ContextParallel(strategy=strategy, recurrence=recurrence, profile=profile)
         parallelize_module(trainer.model, job.mesh, style)
-        row = BenchRow(f"dtensor_cp, {strategy}", [])
+        row = BenchRow(
+            f"dtensor_cp, {strategy}" + f", by {recurrence}" * (recurrence != "auto"), []
+        )
 
         def warm_up(row: BenchRow = row, trainer: Trainer = trainer) -> None:
             row.activation_bytes = trainer.warm_up()
@@ -37,6 +42,10 @@ def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> B
         error = gradient_error(trainer.model, single.model, job)
         require_right(error / _TOLERANCES.get(text.dtype, 1e-4))
         rows.append(row)
+
+    single_peak = job.alone(lambda: _peak(single, job))
+    for row, trainer in zip(rows, trainers, strict=True):
+        row.peak_bytes = int(job.largest(_peak(trainer, job)))
 
     alone: list[float] = []
     together: list[list[float]] = [[] for _ in trainers]
@@ -48,9 +57,17 @@ def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> B
     for row, own in zip(rows, together, strict=True):
         row.seconds = own
         row.share_of_ideal, row.share_interval = ratio(ideal, own), ratio_interval(ideal, own)
-    rows.append(BenchRow("one process", alone, activation_bytes=single_bytes))
+    rows.append(
+        BenchRow("one process", alone, peak_bytes=single_peak, activation_bytes=single_bytes)
+    )
     for row in rows if job.rank == 0 else ():
         row.slowdown = ratio(row.seconds or [], together[0])
     title = f"{settings.model or 'built-in model'}, {text.seq_len:,} tokens, {text.dtype}"
     case = {"model": settings.model, "seq_len": text.seq_len, "dtype": text.dtype}
-    return BenchTable(title, case, rows, [f"Ideal is one process ÷ {job.size}."])
+    note = f"Ideal is one process ÷ {job.size}. Peak memory is beyond weights and gradients."
+    return BenchTable(title, case, rows, [note])
+
+
+def _peak(trainer: Trainer, job: Job) -> int:
+    """After the warm-up, so that the gradients are there already."""
+    return peak_memory(lambda: trainer.loss(trainer.model).backward(), job.device)

@@ -7,7 +7,11 @@ a ``[1, seq]`` tensor of bytes, and list it in `BUILT_IN`.
 from importlib import import_module
 from typing import Any
 
-BUILT_IN: dict[str | None, str] = {None: "transformer"}  # the module for each value of --model
+# The module for each value of --model.
+BUILT_IN: dict[str | None, str] = {
+    None: "transformer",
+    "hybrid": "hybrid",
+}
 
 
 def load_trainer(name: str | None, folder: str | None, tokens: Any) -> Any:

@@ -13,7 +13,7 @@ from dtensor_cp._cli.flags import UserError, first_line
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def _transformers() -> Any:
+def require_transformers() -> Any:
     try:
         import transformers
     except ImportError:
@@ -34,7 +34,7 @@ def _loading(what: str, cure: str) -> Iterator[None]:
 
 
 def read_config(name: str) -> Any:
-    transformers = _transformers()
+    transformers = require_transformers()
     if os.path.isdir(name):
         if not Path(name, "config.json").is_file():
             raise UserError(f"{name!r} has no config.json. Give a folder from save_pretrained().")
@@ -62,7 +62,7 @@ def position_limit(config: Any) -> int | None:
 
 def tokenize(name: str, config: Any, text: str, length: int) -> list[int]:
     """The text's first ``length`` tokens, or all if it has fewer."""
-    transformers, cure = _transformers(), "Save the model's own tokenizer beside it."
+    transformers, cure = require_transformers(), "Save the model's own tokenizer beside it."
     with _loading(f"the tokenizer of {name!r}", cure):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         tokens: list[int] = tokenizer(text)["input_ids"][:length]
@@ -75,7 +75,7 @@ def tokenize(name: str, config: Any, text: str, length: int) -> list[int]:
 
 
 def text_of(name: str, tokens: list[int]) -> str:
-    tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = require_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     return tokenizer.decode(tokens)
 
 
@@ -101,10 +101,8 @@ def fetch_weights(name: str, config: Any) -> str:
 
 
 def trainer(folder: str, tokens: Any) -> Any:
-    """A `Trainer` of the model in fp32, on the loss that the model computes."""
-    from dtensor_cp._cli.models.trainer import Trainer
-
-    transformers = _transformers()
+    """A `Trainer` of the model in fp32."""
+    transformers = require_transformers()
     transformers.logging.disable_progress_bar()
     load = partial(
         transformers.AutoModelForCausalLM.from_pretrained,
@@ -117,6 +115,12 @@ def trainer(folder: str, tokens: Any) -> Any:
             model = load(folder, attn_implementation="sdpa")
         except ValueError:  # some architectures have no SDPA path
             model = load(folder, attn_implementation="eager")
+    return language_trainer(model, tokens)
+
+
+def language_trainer(model: Any, tokens: Any) -> Any:
+    """A `Trainer` on the loss that a causal language model computes."""
+    from dtensor_cp._cli.models.trainer import Trainer
 
     def loss(model: Any, **inputs: Any) -> Any:
         return model(input_ids=tokens, labels=tokens, use_cache=False, **inputs).loss
