@@ -8,6 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel
+from dtensor_cp._compat.experimental import TensorMemory
 from tests.helpers import fused_kernels
 from tests.helpers.harness import ProcessTest, assert_matches, assert_same_gradients, on_threads
 
@@ -85,6 +86,30 @@ def test_fused_kernels_restart_at_each_document(family, recurrence, monkeypatch)
     model = hybrid(family)
     fused_kernels.install(monkeypatch, model)
     assert not compare(model, packed(model, with_offsets=True), 3, style(recurrence))
+
+
+def peak_bytes(model, batch):
+    """Beyond the parameters and their gradients."""
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight)
+    with TensorMemory() as meter:
+        model(**batch).loss.backward()
+    return meter.peak
+
+
+@pytest.mark.parametrize("family", cases(["qwen3_5_text"]))
+def test_a_rank_holds_its_share_of_the_memory(family):
+    reference = hybrid(family)
+    ids = batch_for(reference, "CausalLM", 1024)["input_ids"][:1]
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+    models = [copy.deepcopy(reference) for _ in range(4)]
+
+    def run(mesh):
+        return peak_bytes(parallelize_module(models[mesh.get_local_rank()], mesh, style()), batch)
+
+    share = max(on_threads(4, run)) / peak_bytes(reference, batch)
+    print("SHARE", family, round(4 * share, 3))
+    assert share <= 1.25 / 4
 
 
 def check_generation(family, recurrence="auto", length=LENGTH, **options):
