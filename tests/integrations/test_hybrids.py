@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel
@@ -33,6 +34,7 @@ OPTIONS = {
     "nemotron_h": {"layers_block_type": [*_BOTH, "moe"], "mamba_num_heads": 8, "mamba_head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
 }
+TOKEN_BY_TOKEN = ["mamba", "jamba", "recurrent_gemma"]  # so their torch code is slow
 LENGTH = 37
 
 
@@ -100,7 +102,9 @@ def peak_bytes(model, batch):
 @pytest.mark.parametrize("family", cases(["qwen3_5_text"]))
 def test_a_rank_holds_its_share_of_the_memory(family):
     reference = hybrid(family)
-    ids = batch_for(reference, "CausalLM", 1024)["input_ids"][:1]
+    ids = batch_for(reference, "CausalLM", 256 if family in TOKEN_BY_TOKEN else 1024)["input_ids"][
+        :1
+    ]
     batch = {"input_ids": ids, "labels": ids, "use_cache": False}
     models = [copy.deepcopy(reference) for _ in range(4)]
 
@@ -108,17 +112,16 @@ def test_a_rank_holds_its_share_of_the_memory(family):
         return peak_bytes(parallelize_module(models[mesh.get_local_rank()], mesh, style()), batch)
 
     share = max(on_threads(4, run)) / peak_bytes(reference, batch)
-    print("SHARE", family, round(4 * share, 3))
     assert share <= 1.25 / 4
 
 
-def check_generation(family, recurrence="auto", length=LENGTH, **options):
+def check_generation(family, recurrence="auto", length=LENGTH, rows=2, **options):
     reference = hybrid(family).eval()
     with torch.no_grad():  # so that the next token depends on the whole prompt
         for weight in reference.parameters():
             weight.mul_(4 if weight.ndim == 2 and weight.std() < 0.05 else 1)
     batch = batch_for(reference, "CausalLM", length, "left")
-    options |= {name: batch[name] for name in ("input_ids", "attention_mask")}
+    options |= {name: batch[name][-rows:] for name in ("input_ids", "attention_mask")}
     options |= {"max_new_tokens": 5, "min_new_tokens": 5}
     options |= {"return_dict_in_generate": True, "output_logits": True}
     models = [copy.deepcopy(reference) for _ in range(3)]
@@ -129,6 +132,9 @@ def check_generation(family, recurrence="auto", length=LENGTH, **options):
         out = model.generate(**options)
         assert torch.equal(out.sequences, expected.sequences)
         assert_matches(torch.stack(out.logits), torch.stack(expected.logits))
+        for layer in getattr(out.get("past_key_values"), "layers", ()):
+            keys = getattr(layer, "keys", None)
+            assert keys is None or not keys.numel() or isinstance(keys, DTensor)
 
     on_threads(3, run)
 
@@ -141,6 +147,18 @@ def test_generate(family):
 @pytest.mark.parametrize("family", cases(["falcon_h1"]))
 def test_generate_from_a_short_prompt_with_beams(family):
     check_generation(family, "heads", length=3, num_beams=1 if family in NO_BEAMS else 2)
+
+
+@pytest.mark.parametrize("family", cases(["qwen3_5_text"]))
+def test_generate_with_the_prompt_in_chunks(family):
+    check_generation(family, prefill_chunk_size=16)
+
+
+@pytest.mark.parametrize("family", cases(["falcon_h1"]))
+def test_generate_with_guesses_that_are_taken_back(family):
+    if family in NO_BEAMS:
+        pytest.skip("Transformers cannot take its states back")
+    check_generation(family, rows=1, prompt_lookup_num_tokens=3)
 
 
 NO_BEAMS = ["minimax", "recurrent_gemma"]  # Transformers does not reorder their states

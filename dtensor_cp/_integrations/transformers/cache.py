@@ -13,9 +13,6 @@ from dtensor_cp._integrations.transformers.indexer_cache import ShardedIndexerKe
 from dtensor_cp._integrations.transformers.lazy import CachedTensor
 from dtensor_cp._tensor.sharded import Sharded
 
-_PLAIN_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
-_INDEXED_LAYER: Any = getattr(cache_utils, "DynamicCompressedLayer", None)
-
 
 class ShardedLayer(cache_utils.CacheLayerMixin):
     """A layer of a Transformers cache whose tokens are spread over the ranks."""
@@ -110,11 +107,48 @@ class ShardedLayer(cache_utils.CacheLayerMixin):
         return torch.arange(0 if pages is None else len(pages.sample[0]), device="cpu")
 
 
+class _WithRecurrentState(ShardedLayer):
+    """For a layer that has a recurrence beside its attention. Every rank holds that state whole."""
+
+    is_compileable = False
+    _stock: Any  # the class of Transformers that keeps it
+
+    def lazy_initialization(self, *keys_and_values: Tensor, **states: Any) -> None:
+        if states:
+            self._stock.lazy_initialization(self, **states)
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self._stock.activate_past_recording(self, **kwargs)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self._stock.crop(self, tokens_to_remove)
+        super().crop(tokens_to_remove)
+
+    def reset(self) -> None:
+        self._stock.reset(self)
+        super().reset()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._stock.reorder_cache(self, beam_idx)
+        super().reorder_cache(beam_idx)
+
+
 @functools.cache
-def _indexed_layer() -> type:
-    """The class for layers with top-k attention. Older releases lack its base."""
-    keys = type("ShardedDynamicLayer", (ShardedLayer, cache_utils.DynamicLayer), {})
-    return type("ShardedIndexedLayer", (ShardedIndexerKeys, _INDEXED_LAYER, keys), {})
+def _replacements() -> dict[type, Any]:
+    """Our layer for each stock one that this release of Transformers has."""
+    kinds: dict[type, Any] = {
+        cache_utils.DynamicLayer: ShardedLayer,
+        cache_utils.DynamicSlidingWindowLayer: ShardedLayer,
+    }
+    if indexed := getattr(cache_utils, "DynamicCompressedLayer", None):  # for top-k attention
+        keys = type("ShardedDynamicLayer", (ShardedLayer, cache_utils.DynamicLayer), {})
+        kinds[indexed] = type("ShardedIndexedLayer", (ShardedIndexerKeys, indexed, keys), {})
+    for attention in ("Full", "SlidingWindow"):
+        if hybrid := getattr(cache_utils, f"LinearAttentionAnd{attention}AttentionLayer", None):
+            state = cache_utils.LinearAttentionLayer
+            bases = _WithRecurrentState, state
+            kinds[hybrid] = type("ShardedHybridLayer", bases, {"_stock": state})
+    return kinds
 
 
 def is_sharded(cache: Any) -> bool:
@@ -132,14 +166,16 @@ def shard(cache: Any, store: ShardedKVCache) -> bool:
     if type(cache) is not cache_utils.DynamicCache or cache.offloading or not cache.layers:
         return False
     attending = [layer for layer in cache.layers if isinstance(layer, cache_utils.CacheLayerMixin)]
-    if not all(type(layer) in (*_PLAIN_LAYERS, _INDEXED_LAYER) for layer in attending):
+    if not all(type(layer) in _replacements() for layer in attending):
         return False
     for number, stock in enumerate(cache.layers):
-        if type(stock) in (*_PLAIN_LAYERS, _INDEXED_LAYER):
-            kind = _indexed_layer() if type(stock) is _INDEXED_LAYER else ShardedLayer
+        if kind := _replacements().get(type(stock)):
             window = getattr(stock, "sliding_window", None)
             own = kind(layer=store._layer(number), sliding_window=window)
             own.record_past = getattr(stock, "record_past", False)
+            if isinstance(own, _WithRecurrentState):
+                unused = "keys", "values", "is_initialized"
+                vars(own).update((k, v) for k, v in vars(stock).items() if k not in unused)
             cache.layers[number] = own
     return True
 
