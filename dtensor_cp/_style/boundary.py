@@ -210,11 +210,9 @@ class Boundary:
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         layout = self._calls.end()
-        if layout is None or output is None:
-            return None
         if self._is_generating:
             return map_tensors(once_each(lambda x: replicate(settled(x))), output)
-        return layout.apply(output)
+        return None if layout is None or output is None else layout.apply(output)
 
 
 def _scaled(tensor: Tensor, scale: InputScale) -> Tensor:

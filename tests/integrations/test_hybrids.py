@@ -151,6 +151,8 @@ def test_generate_from_a_short_prompt_with_beams(family):
 
 @pytest.mark.parametrize("family", cases(["qwen3_5_text"]))
 def test_generate_with_the_prompt_in_chunks(family):
+    if family in ("mamba", *NO_BEAMS):
+        pytest.skip("Transformers cannot do it in one process")
     check_generation(family, prefill_chunk_size=16)
 
 
@@ -161,10 +163,22 @@ def test_generate_with_guesses_that_are_taken_back(family):
     check_generation(family, rows=1, prompt_lookup_num_tokens=3)
 
 
+def test_a_model_without_attention_splits_only_the_prompt():
+    models = [hybrid("mamba2").eval() for _ in range(2)]
+
+    def run(mesh):
+        model, kinds = parallelize_module(models[mesh.get_local_rank()], mesh, style()), []
+        model.backbone.layers[0].register_forward_pre_hook(lambda _, args: kinds.append(args[0]))
+        model.generate(torch.arange(3, 12)[None], max_new_tokens=3, min_new_tokens=3)
+        assert [isinstance(x, DTensor) for x in kinds] == [True, False, False]
+
+    on_threads(2, run)
+
+
 NO_BEAMS = ["minimax", "recurrent_gemma"]  # Transformers does not reorder their states
 
 
-class TestFsdp(ProcessTest):
+class TestOnProcesses(ProcessTest):
     world_size = 2
 
     def check(self, families):
@@ -183,9 +197,22 @@ class TestFsdp(ProcessTest):
                 model(**batch).loss.backward()
                 assert_same_gradients(model, reference, 1e-5 * float(largest))
 
-    def test_with_checkpointing(self):
+    def test_fsdp_with_checkpointing(self):
         self.check(["qwen3_5_text"])
 
     @pytest.mark.slow
-    def test_every_family(self):
+    def test_compiled_layers(self):
+        for family in ("qwen3_5_text", "falcon_h1"):
+            reference = hybrid(family)
+            model, batch = copy.deepcopy(reference), batch_for(reference, "CausalLM", LENGTH, None)
+            reference(**batch).loss.backward()
+            parallelize_module(model, self.mesh, style())
+            for layer in model.base_model.layers:
+                layer.compile(backend="aot_eager")
+            model(**batch).loss.backward()
+            largest = max(p.grad.abs().max() for p in reference.parameters())
+            assert_same_gradients(model, reference, 1e-5 * float(largest))
+
+    @pytest.mark.slow
+    def test_fsdp_for_every_family(self):
         self.check(FAMILIES[1:])

@@ -11,7 +11,7 @@ from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._decode.layer import Layer, window_start
 from dtensor_cp._integrations.transformers.indexer_cache import ShardedIndexerKeys
 from dtensor_cp._integrations.transformers.lazy import CachedTensor
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.sharded import Sharded, replicate
 
 
 class ShardedLayer(cache_utils.CacheLayerMixin):
@@ -156,9 +156,20 @@ def is_sharded(cache: Any) -> bool:
     if not isinstance(cache, cache_utils.DynamicCache):
         return False
     layers = [layer for layer in cache.layers if isinstance(layer, cache_utils.CacheLayerMixin)]
+    if not layers and any(hasattr(layer, "conv_states") for layer in cache.layers):
+        return cache.has_previous_state()
     return all(isinstance(layer, ShardedLayer) for layer in layers) and any(
         layer.get_seq_length() for layer in layers
     )
+
+
+def replicate_conv_states(cache: Any) -> None:
+    """To take guesses back, a cache keeps a convolution's whole input, and then crops it."""
+    for layer in cache.layers if isinstance(cache, cache_utils.DynamicCache) else ():
+        states = getattr(layer, "conv_states", None)
+        for index, state in states.items() if isinstance(states, dict) else ():
+            if isinstance(state, Sharded) and state.size(-1) <= layer.conv_kernel_size[index]:
+                states[index] = replicate(state)
 
 
 def shard(cache: Any, store: ShardedKVCache) -> bool:

@@ -41,11 +41,12 @@ class Transformers(Integration):
                 part._enclosing_boundary = Boundary.on(module)[0]
 
     def convert_input(self, argument: Any) -> Any:
-        if not isinstance(argument, ShardedKVCache):
-            return argument
         from dtensor_cp._integrations.transformers import cache
 
-        return cache.adapted(argument, self.model.config)
+        if isinstance(argument, ShardedKVCache):
+            return cache.adapted(argument, self.model.config)
+        cache.replicate_conv_states(argument)
+        return argument
 
     def continues_cache(self, arguments: Mapping[str, Any]) -> bool:
         from dtensor_cp._integrations.transformers import cache
