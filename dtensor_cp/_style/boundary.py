@@ -210,10 +210,10 @@ class Boundary:
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         layout = self._calls.end()
-        if layout is None or output is None:
-            return None
         if self._is_generating:
             return map_tensors(once_each(lambda x: replicate(settled(x))), output)
+        if layout is None or output is None:
+            return None
         return layout.apply(map_tensors(once_each(settled), output))
 
 
