@@ -35,6 +35,7 @@ PRIVATE = {
     "torch._C._distributed_c10d": "_set_thread_isolation_mode",
     "torch._C._distributed_c10d:Logger": "_get_ddp_logging_data",
     "torch._C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy set_code_exec_strategy",
+    "torch._C._nn": "pad_sequence",
     "torch._C:_FunctionBase": "_sequence_nr _set_sequence_nr",
     "torch.autograd:Variable": "_execution_engine",
     "torch.autograd.function": "_SingleLevelFunction",
@@ -113,6 +114,9 @@ PRIVATE = {
         _save_optimizer_and_scheduler""",
     "transformers.models.recurrent_gemma.modeling_recurrent_gemma:RecurrentGemmaRglru": "_rnn_scan",
     "accelerate.utils.operations": "_gpu_gather(tensor) _gpu_gather_object(object)",
+    "diffusers.models.attention_dispatch": "_AttentionBackendRegistry",
+    "diffusers.models.attention_dispatch:_AttentionBackendRegistry": "_backends",
+    "diffusers:ModelMixin": "_parallel_config",
     "trl:GRPOTrainer": "_logs",
     "trl:DistillationTrainer": "_forward_redirection _get_last_hidden_state",
     "trl:DPOTrainer": "_precompute_ref_logps",
@@ -179,7 +183,7 @@ OF_PYTHON = {
     "_operator",
     "_replace",
 }
-WORD_PARTS = {"_Base", "_runtime", "_steps_per_second"}  # strings that only look like names
+WORD_PARTS = {"_Base", "_native_", "_runtime", "_steps_per_second"}  # strings that only look like names
 OUR_MARKS = {"_enclosing_boundary", "_inside_context_parallel", "_real"}
 
 
