@@ -10,12 +10,13 @@ from functools import wraps
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from diffusers.models.modeling_utils import ModelMixin
 from torch import Tensor, nn
 
 from dtensor_cp._compat.dynamo import sees_shards
 from dtensor_cp._core.trees import map_tensors
-from dtensor_cp._ops.attention import attention, sharded_attention
+from dtensor_cp._ops.attention import sharded_attention
 from dtensor_cp._style.integration import ForwardCall, Integration
 from dtensor_cp._style.outputs import once_each
 from dtensor_cp._tensor.sharded import Sharded, replicate
@@ -132,18 +133,17 @@ def _attend(
             "Attention backends disagree on is_causal and window_size beside a mask, or with "
             'unequal lengths. Call model.set_attention_backend("native").'
         )
+    if attn_mask is not None and attn_mask.ndim in (2, 3):  # the batch comes first
+        attn_mask = attn_mask[:, None, None] if attn_mask.ndim == 2 else attn_mask[:, None]
+    if not (has_window or return_lse):
+        options = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **options)  # type: ignore[arg-type]
+        return out.transpose(1, 2)
     mask: Any = Causal() if is_causal else attn_mask
     if has_window:
         before, after = (k.size(2) if side < 0 else side for side in window_size)
         mask = Window(before, 0 if is_causal else after)
-    elif attn_mask is not None and attn_mask.ndim in (2, 3):  # the batch comes first
-        mask = attn_mask[:, None, None] if attn_mask.ndim == 2 else attn_mask[:, None]
-    if dropout_p:
-        out, lse = torch.compiler.disable(sharded_attention)(
-            q, k, v, mask, scale=scale, dropout_p=dropout_p, return_lse=return_lse
-        )
-    elif return_lse:
-        out, lse = attention(q, k, v, mask, scale=scale, return_lse=True)
-    else:
-        out, lse = attention(q, k, v, mask, scale=scale), None
+    out, lse = torch.compiler.disable(sharded_attention)(
+        q, k, v, mask, scale=scale, dropout_p=dropout_p, return_lse=return_lse
+    )
     return out.transpose(1, 2) if lse is None else (out.transpose(1, 2), lse.transpose(1, 2))

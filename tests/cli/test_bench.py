@@ -55,6 +55,18 @@ def test_attention_on_two_ranks(report, tmp_path):
     assert ideal.OURS_ALONE in window and "of ideal" in plot.read_text()
 
 
+@pytest.mark.slow
+def test_a_video_model_beside_diffusers_own_context_parallelism(report):
+    pytest.importorskip("diffusers")
+    even, odd = report("step --model video --seq-len 256 45 --peers")["tables"]
+    ours, peer, single = even["rows"]
+    assert peer["name"] == "diffusers, ulysses"
+    assert ours["activation_bytes"] < min(
+        peer["activation_bytes"], 0.65 * single["activation_bytes"]
+    )
+    assert len(odd["rows"]) == 2 and "must be divisible" in odd["notes"][-1]
+
+
 def test_a_step_and_decoding(report):
     ours, single = report("step --seq-len 64")["tables"][0]["rows"]
     assert 0.45 < ours["activation_bytes"] / single["activation_bytes"] < 0.6

@@ -15,7 +15,7 @@ from torch.nn.attention import flex_attention
 
 from dtensor_cp import ContextParallel, GatherWarning
 from dtensor_cp._core.trees import tensors_in
-from tests.helpers.denoiser_cases import BATCH, CASES, PATCHES, SMALL, inputs_by_name
+from tests.helpers.denoiser_cases import BATCH, CASES, PATCHES, PROMPT, SMALL, inputs_by_name
 from tests.helpers.harness import assert_matches, assert_same_gradients, on_threads, randn, whole
 from tests.helpers.work import LinearWork
 
@@ -103,3 +103,26 @@ def compare(reference, inputs, world_size=4, strict=False):
         share = max(on_threads(world_size, run))
     gathers = {str(w.message).split()[0] for w in caught if w.category is GatherWarning}
     return sorted(gathers), share
+
+
+def wan_pipeline():
+    transformer = tiny("WanTransformer3DModel").eval()
+    statistics = {"latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
+    vae = diffusers.AutoencoderKLWan(
+        base_dim=3, z_dim=4, dim_mult=[1] * 4, num_res_blocks=1, **statistics
+    )
+    scheduler = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True
+    )
+    pipeline = diffusers.WanPipeline(None, None, vae, scheduler, transformer)
+    return pipeline, {"height": 16, "width": 80, "num_frames": 5, "guidance_scale": 3.0}
+
+
+def flux_pipeline():
+    transformer = tiny("FluxTransformer2DModel").eval()
+    sizes = {"block_out_channels": (4,), "latent_channels": 1, "norm_num_groups": 1}
+    vae = diffusers.AutoencoderKL(**sizes, shift_factor=0.1)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline = diffusers.FluxPipeline(scheduler, vae, None, None, None, None, transformer)
+    pooled = {"pooled_prompt_embeds": PROMPT[:1, 0], "negative_pooled_prompt_embeds": PROMPT[1:, 0]}
+    return pipeline, {"height": 10, "width": 14, "true_cfg_scale": 2.0, **pooled}

@@ -170,6 +170,33 @@ class Hybrids(Prelude):
         return "hybrid"
 
 
+class Vision(Prelude):
+    step = 0
+    latents, prompt_embeds = randn(2, 4, 3, 2, 6).float(), randn(2, 5, 32).float()
+
+    @cached_property
+    def WanTransformer3DModel(self):
+        return type(self.pipeline.transformer)
+
+    @cached_property
+    def pipeline(self):
+        from tests.helpers.denoisers import wan_pipeline
+
+        return wan_pipeline()[0]
+
+    @cached_property
+    def name(self):
+        if self.rank == 0:
+            self.pipeline.transformer.save_pretrained("wan")
+        torch.distributed.barrier()
+        return "wan"
+
+    @property
+    def prompt(self):
+        sizes = {"height": 16, "width": 48, "num_frames": 1, "num_inference_steps": 1}
+        return {"prompt_embeds": self.prompt_embeds, "guidance_scale": 1, **sizes}
+
+
 class Testing(Prelude):
     def new_model(self):
         return MyModel()
@@ -212,4 +239,5 @@ BY_PAGE = {
     "masks.md": Masks,
     "testing.md": Testing,
     "training.md": Training,
+    "vision.md": Vision,
 }

@@ -1,6 +1,7 @@
 """diffusers' denoisers with the one line: training, sampling, and what is stacked on them."""
 
 import copy
+import inspect
 import warnings
 from functools import partial
 from unittest import mock
@@ -12,10 +13,24 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp import ContextParallel, LoadBalancedShard, attention, masks
+from dtensor_cp import (
+    ContextParallel,
+    LoadBalancedShard,
+    ZigZagShard,
+    attention,
+    distribute_tensor,
+    masks,
+)
 from dtensor_cp.masks._dense import DenseMask
 from dtensor_cp.masks._padding import Padding
-from tests.helpers.harness import ProcessTest, assert_matches, assert_same_gradients, on_threads
+from tests.helpers.harness import (
+    ProcessTest,
+    assert_matches,
+    assert_same_gradients,
+    on_threads,
+    randn,
+)
+from tests.helpers.models import dense_attention
 from tests.helpers.traffic import received  # noqa: F401
 
 diffusers = pytest.importorskip("diffusers")
@@ -26,7 +41,7 @@ from diffusers.models.transformers import transformer_wan  # noqa: E402
 
 from tests.helpers import denoiser_cases as cases  # noqa: E402
 from tests.helpers.denoiser_cases import BATCH, PATCHES, PROMPT, TEXT, WIDTH, noise  # noqa: E402
-from tests.helpers.denoisers import batch_for, compare, step, tiny  # noqa: E402
+from tests.helpers.denoisers import batch_for, compare, flux_pipeline, step, tiny, wan_pipeline  # noqa: E402
 
 WAN, FLUX = "WanTransformer3DModel", "FluxTransformer2DModel"
 HUNYUAN, LTX = "HunyuanVideoTransformer3DModel", "LTXVideoTransformer3DModel"
@@ -145,6 +160,34 @@ def test_a_backend_that_takes_only_plain_tensors(backend):
     on_threads(2, lambda mesh: assert_matches(styled(reference, mesh)(**inputs).sample, expected))
 
 
+def test_every_argument_of_every_backend_is_understood():
+    from dtensor_cp._integrations.diffusers import _attend
+
+    names = attention_dispatch._AttentionBackendRegistry._supported_arg_names
+    assert set().union(*names.values()) <= set(inspect.signature(_attend).parameters)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_backends_window_and_lse(is_causal):
+    tensors, distance = randn(3, 2, 11, 2, 4), torch.arange(11)[:, None] - torch.arange(11)
+    seen = (distance <= 3) & (distance >= (0 if is_causal else -1))
+    expected = dense_attention(*tensors.transpose(2, 3), seen)
+
+    def run(mesh):
+        styled(tiny_wan, mesh)  # which routes the backends
+        results = attention_dispatch.dispatch_attention_fn(
+            *(distribute_tensor(x, mesh, [ZigZagShard(1)]) for x in tensors),
+            is_causal=is_causal,
+            attention_kwargs={"window_size": (3, 1), "return_lse": True},
+            backend="flash",
+        )
+        for result, wanted in zip(results, expected, strict=True):
+            assert_matches(result.transpose(1, 2), wanted)
+
+    tiny_wan = tiny(WAN)
+    on_threads(2, run)
+
+
 def test_a_processor_with_a_neighbourhood_mask():
     mask, tokens = masks.neighborhood(cases.GRID, (3, 3, 3)), cases.FRAMES * PATCHES
     seen = mask(0, 0, torch.arange(tokens)[:, None], torch.arange(tokens))
@@ -179,29 +222,6 @@ def test_ranks_that_draw_their_own_noise_are_told(name):
     on_threads(2, run)
 
 
-def wan_pipeline():
-    transformer = tiny(WAN).eval()
-    statistics = {"latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
-    vae = diffusers.AutoencoderKLWan(
-        base_dim=3, z_dim=4, dim_mult=[1] * 4, num_res_blocks=1, **statistics
-    )
-    scheduler = diffusers.UniPCMultistepScheduler(
-        prediction_type="flow_prediction", use_flow_sigmas=True
-    )
-    pipeline = diffusers.WanPipeline(None, None, vae, scheduler, transformer)
-    return pipeline, {"height": 16, "width": 80, "num_frames": 5, "guidance_scale": 3.0}
-
-
-def flux_pipeline():
-    transformer = tiny(FLUX).eval()
-    sizes = {"block_out_channels": (4,), "latent_channels": 1, "norm_num_groups": 1}
-    vae = diffusers.AutoencoderKL(**sizes, shift_factor=0.1)
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    pipeline = diffusers.FluxPipeline(scheduler, vae, None, None, None, None, transformer)
-    pooled = {"pooled_prompt_embeds": PROMPT[:1, 0], "negative_pooled_prompt_embeds": PROMPT[1:, 0]}
-    return pipeline, {"height": 10, "width": 14, "true_cfg_scale": 2.0, **pooled}
-
-
 def sample(pipeline, options, steps=2):
     pipeline.set_progress_bar_config(disable=True)
     prompts = {"prompt_embeds": PROMPT[:1], "negative_prompt_embeds": PROMPT[1:]}
@@ -231,7 +251,9 @@ def test_a_pipeline_gives_the_frames_of_one_device(build):
         assert_matches(frames, expected)
 
 
-@pytest.mark.parametrize("build", [wan_pipeline, flux_pipeline])
+@pytest.mark.parametrize(
+    "build", [pytest.param(wan_pipeline, marks=pytest.mark.slow), flux_pipeline]
+)
 def test_a_cache_that_skips_blocks(build):
     reference, options = build()
     pipelines = [copy.deepcopy(reference) for _ in range(2)]

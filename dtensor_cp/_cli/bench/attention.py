@@ -144,7 +144,7 @@ def _checked(method: Method, case: AttentionCase, probe: Probe, job: Job) -> Tim
 
 
 @contextmanager
-def _optional(name: str, notes: list[str]) -> Iterator[None]:
+def optional(name: str, notes: list[str]) -> Iterator[None]:
     """Turns another library's failure into a note, so that it costs only its row."""
     try:
         with warnings.catch_warnings():
@@ -165,7 +165,7 @@ def _others(
     ]:
         label = f"{name} ({setting})" if setting else name
         job.phase = f"checking {label}"
-        with _optional(label, notes):
+        with optional(label, notes):
             method = setup()
             (results,) = TimedStep([method], probe.tensors).results()
             require_right(job.largest(probe.error(results[:1], method.positions)))
@@ -183,7 +183,7 @@ def _one_device(case: AttentionCase, probe: Probe, notes: list[str]) -> dict[str
     """The candidates for the ideal. Ours is last, to run next to our first row."""
     steps: dict[str, TimedStep] = {}
     for name, pieces in ideal.candidates(case):
-        with nullcontext() if name == ideal.OURS_ALONE else _optional(name, notes):
+        with nullcontext() if name == ideal.OURS_ALONE else optional(name, notes):
             steps[name] = ideal.checked_step(pieces(), case, probe)
     return steps
 

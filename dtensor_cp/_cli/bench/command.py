@@ -27,6 +27,7 @@ EXAMPLES = [
     "dtensor-cp bench --emulate 64 --mask packed --plot packed.png",
     "dtensor-cp bench step --model HuggingFaceTB/SmolLM2-135M --seq-len 4096",
     "dtensor-cp bench step --model hybrid --recurrence heads state --nproc 4",
+    "dtensor-cp bench step --model video --seq-len 4096 --peers",
     "dtensor-cp bench decode --seq-len 65536 --heads 16 32/8",
 ]
 _DEFAULTS: dict[str, dict[str, list]] = {
@@ -46,7 +47,7 @@ _DEFAULTS: dict[str, dict[str, list]] = {
 }
 _UNUSED = {
     "attention": ("model", "recurrence"),
-    "step": ("mask", "batch", "heads", "head_dim", "emulate", "peers"),
+    "step": ("mask", "batch", "heads", "head_dim", "emulate"),
     "decode": ("mask", "strategy", "emulate", "peers", "model", "profile", "recurrence"),
 }
 _TOKENS_A_RANK = 2048

@@ -6,6 +6,7 @@ import torch
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel
+from dtensor_cp._cli.bench.attention import optional
 from dtensor_cp._cli.bench.case import require_right
 from dtensor_cp._cli.bench.report import BenchRow, BenchTable
 from dtensor_cp._cli.bench.settings import CaseText, Settings
@@ -30,18 +31,14 @@ def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> B
     for (strategy, recurrence), trainer in zip(variants, trainers, strict=True):
         style = ContextParallel(strategy=strategy, recurrence=recurrence, profile=profile)
         parallelize_module(trainer.model, job.mesh, style)
-        row = BenchRow(
-            f"dtensor_cp, {strategy}" + f", by {recurrence}" * (recurrence != "auto"), []
-        )
-
-        def warm_up(row: BenchRow = row, trainer: Trainer = trainer) -> None:
-            row.activation_bytes = trainer.warm_up()
-
-        row.bytes_received = bytes_received(warm_up, job)
-        row.activation_bytes = int(job.largest(row.activation_bytes or 0))
-        error = gradient_error(trainer.model, single.model, job)
-        require_right(error / _TOLERANCES.get(text.dtype, 1e-4))
-        rows.append(row)
+        name = f"dtensor_cp, {strategy}" + f", by {recurrence}" * (recurrence != "auto")
+        rows.append(_warmed_up(name, trainer, single, text.dtype, job))
+    notes = ["No other library splits this model."] * (settings.peers and not single.peers)
+    for name, split in single.peers.items() if settings.peers else ():
+        with optional(name, notes):
+            trainer = split(single, job.mesh)
+            rows.append(_warmed_up(name, trainer, single, text.dtype, job))
+            trainers.append(trainer)
 
     single_peak = job.alone(lambda: _peak(single, job))
     for row, trainer in zip(rows, trainers, strict=True):
@@ -65,7 +62,16 @@ def measure(text: CaseText, settings: Settings, profile: Profile, job: Job) -> B
     title = f"{settings.model or 'built-in model'}, {text.seq_len:,} tokens, {text.dtype}"
     case = {"model": settings.model, "seq_len": text.seq_len, "dtype": text.dtype}
     note = f"Ideal is one process ÷ {job.size}. Peak memory is beyond weights and gradients."
-    return BenchTable(title, case, rows, [note])
+    return BenchTable(title, case, rows, [note, *notes])
+
+
+def _warmed_up(name: str, trainer: Trainer, single: Trainer, dtype: str, job: Job) -> BenchRow:
+    """A row with the counts of a first step, whose gradients must be those of ``single``."""
+    saved: list[int] = []
+    received = bytes_received(lambda: saved.append(trainer.warm_up()), job)
+    row = BenchRow(name, [], bytes_received=received, activation_bytes=int(job.largest(saved[0])))
+    require_right(gradient_error(trainer.model, single.model, job) / _TOLERANCES.get(dtype, 1e-4))
+    return row
 
 
 def _peak(trainer: Trainer, job: Job) -> int:

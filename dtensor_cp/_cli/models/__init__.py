@@ -11,6 +11,7 @@ from typing import Any
 BUILT_IN: dict[str | None, str] = {
     None: "transformer",
     "hybrid": "hybrid",
+    "video": "video",
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import torch
@@ -19,6 +19,8 @@ class Trainer:
     model: nn.Module
     loss: Callable[..., Tensor]  # of the model
     learning_rate: float
+    # By name, how other libraries split the model: from this trainer and a mesh to a new trainer.
+    peers: dict[str, Callable[..., "Trainer"]] = field(default_factory=dict)
 
     def copy(self) -> "Trainer":
         return replace(self, model=deepcopy(self.model))
