@@ -16,11 +16,12 @@ def received(monkeypatch):
     def counted(output, *args, **kwargs):
         if hasattr(thread, "count"):
             thread.count.bytes += output.nbytes
+            thread.count.calls += 1
         return exchange(output, *args, **kwargs)
 
     @contextmanager
     def counting():
-        thread.count = SimpleNamespace(bytes=0)
+        thread.count = SimpleNamespace(bytes=0, calls=0)
         yield thread.count
         del thread.count
 

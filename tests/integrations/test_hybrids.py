@@ -12,6 +12,7 @@ from dtensor_cp import ContextParallel
 from dtensor_cp._compat.experimental import TensorMemory
 from tests.helpers import fused_kernels
 from tests.helpers.harness import ProcessTest, assert_matches, assert_same_gradients, on_threads
+from tests.helpers.traffic import received  # noqa: F401
 
 transformers = pytest.importorskip("transformers")
 
@@ -30,6 +31,7 @@ OPTIONS = {
     "falcon_h1": {"mamba_d_ssm": 64, **_HEADS},
     "granitemoehybrid": {"layer_types": _BOTH, **_HEADS},
     "kimi_linear": {"linear_num_heads": 4, "linear_head_dim": 8},
+    "xlstm": {"num_blocks": 2, "hidden_size": 128, "embedding_dim": 128},
     "mamba2": {"num_heads": 8, "head_dim": 8},
     "nemotron_h": {"layers_block_type": [*_BOTH, "moe"], "mamba_num_heads": 8, "mamba_head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -115,6 +117,23 @@ def test_a_rank_holds_its_share_of_the_memory(family):
     assert share <= 1.25 / 4
 
 
+@pytest.mark.parametrize("family", [*cases(["mamba"]), "rwkv"])
+@pytest.mark.parametrize("recurrence", ["heads", "state"])
+def test_the_collectives_do_not_grow_in_number_with_the_length(family, recurrence, received):  # noqa: F811
+    models = [hybrid(family) for _ in range(2)]
+
+    def run(mesh):
+        model = parallelize_module(models[mesh.get_local_rank()], mesh, style(recurrence))
+        counts = []
+        for length in (16, 40):
+            with received() as count:
+                model(**batch_for(model, "CausalLM", length, None)).loss.backward()
+            counts.append(count.calls)
+        assert 0 < counts[0] == counts[1]
+
+    on_threads(2, run)
+
+
 def check_generation(family, recurrence="auto", length=LENGTH, rows=2, **options):
     reference = hybrid(family).eval()
     with torch.no_grad():  # so that the next token depends on the whole prompt
@@ -161,6 +180,13 @@ def test_generate_with_guesses_that_are_taken_back(family):
     if family in NO_BEAMS:
         pytest.skip("Transformers cannot take its states back")
     check_generation(family, rows=1, prompt_lookup_num_tokens=3)
+
+
+@pytest.mark.parametrize("family", ["rwkv", pytest.param("xlstm", marks=pytest.mark.slow)])
+def test_a_recurrence_that_is_not_linear_is_split_by_heads(family):
+    model = hybrid(family)
+    assert not compare(model, batch_for(model, "CausalLM", LENGTH, None), 3, style("state"))
+    check_generation(family)
 
 
 def test_a_model_without_attention_splits_only_the_prompt():

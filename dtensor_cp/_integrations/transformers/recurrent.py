@@ -22,6 +22,7 @@ from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._ops import recurrent_kernels as kernels
 from dtensor_cp._ops.recurrence import Summary, prefers_state
 from dtensor_cp._tensor.sharded import Sharded, replicate
+from dtensor_cp.extension import head_wise
 
 _lock = threading.Lock()
 
@@ -36,17 +37,17 @@ def install(module: nn.Module) -> None:
             owner = getattr(file, kind, None) if kind else file
             original = getattr(owner, name, None)
             if original is not None and not hasattr(original, "_dtensor_cp_route"):
-                setattr(owner, name, _routed(original, route, is_method=bool(kind)))
+                setattr(owner, name, _routed(original, route))
 
 
-def _routed(original: Callable[..., Any], route: Callable[..., Any], is_method: bool) -> Any:
-    """``original``, except that a call whose first tensor is sharded goes to ``route``."""
+def _routed(original: Callable[..., Any], route: Callable[..., Any]) -> Any:
+    """``original``, except that a call on a sharded sequence goes to ``route``."""
     on_shards = torch.compiler.disable(route)
 
     # With the `kernels` package the original is a module, whose attributes must not be copied.
     @functools.wraps(original, updated=())
     def routed(*args: Any, **kwargs: Any) -> Any:
-        x = (*args, *kwargs.values())[is_method]
+        x = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1)
         if torch.compiler.is_dynamo_compiling() and sees_shards(x):
             return _uncompiled(routed, *args, **kwargs)
         if isinstance(x, Sharded) and x._split.layout.length:
@@ -162,6 +163,12 @@ def _recurrent_block(forward: Callable[..., Any], block: Any, *args: Any, **kwar
     return result
 
 
+def _by_heads(head_dim: int, in_dims: dict[str, int], scan: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a recurrence that rescales its state as it goes, and so is not linear."""
+    split = head_wise(scan, head_dim=head_dim, in_dims=in_dims, out_dims=head_dim)
+    return split(*args, **kwargs)
+
+
 _ROUTES: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": kernels.causal_conv1d,
     "torch_chunk_gated_delta_rule": kernels.delta_rule,
@@ -173,4 +180,10 @@ _ROUTES: dict[str, Callable[..., Any]] = {
     "MiniMaxLightningAttention.forward": _lightning,
     "RecurrentGemmaRglru._rnn_scan": _rg_lru,
     "RecurrentGemmaRecurrentBlock.forward": _recurrent_block,
+    "rwkv_linear_attention": functools.partial(
+        _by_heads, -1, dict.fromkeys(("time_decay", "time_first", "state"), -1)
+    ),
+    "xLSTMBackend.forward": functools.partial(
+        _by_heads, 1, dict.fromkeys(("c_initial", "n_initial", "m_initial"), 1)
+    ),
 }
