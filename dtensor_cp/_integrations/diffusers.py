@@ -122,10 +122,18 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
     window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = False,
     return_lse: bool = False,
+    return_attn_probs: bool = False,
     _parallel_config: Any = None,
 ) -> Any:
     """Exact attention on ``[batch, tokens, heads, head_dim]``, in place of any backend."""
+    if return_lse or return_attn_probs:
+        raise NotImplementedError(
+            "Attention backends disagree on the layout of the lse. For sharded tensors, call "
+            "dtensor_cp.attention with return_lse=True."
+        )
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     has_window = tuple(window_size) != (-1, -1)
     if (is_causal or has_window) and (attn_mask is not None or q.size(2) != k.size(2)):
@@ -135,7 +143,7 @@ def _attend(
         )
     if attn_mask is not None and attn_mask.ndim in (2, 3):  # the batch comes first
         attn_mask = attn_mask[:, None, None] if attn_mask.ndim == 2 else attn_mask[:, None]
-    if not (has_window or return_lse):
+    if not (has_window or softcap):
         options = {"scale": scale, "enable_gqa": q.size(1) != k.size(1)}
         out = F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, **options)  # type: ignore[arg-type]
         return out.transpose(1, 2)
@@ -143,7 +151,6 @@ def _attend(
     if has_window:
         before, after = (k.size(2) if side < 0 else side for side in window_size)
         mask = Window(before, 0 if is_causal else after)
-    out, lse = torch.compiler.disable(sharded_attention)(
-        q, k, v, mask, scale=scale, dropout_p=dropout_p, return_lse=return_lse
-    )
-    return out.transpose(1, 2) if lse is None else (out.transpose(1, 2), lse.transpose(1, 2))
+    capped = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None
+    attend = torch.compiler.disable(sharded_attention)
+    return attend(q, k, v, mask, capped, scale, dropout_p=dropout_p)[0].transpose(1, 2)

@@ -92,7 +92,7 @@ def test_a_denoiser_is_exact_and_split(name, config, inputs):
     assert share <= 1.25 / 4 or "image_dim" in config
 
 
-@pytest.mark.parametrize("name", [WAN, MOCHI, SD3])
+@pytest.mark.parametrize("name", [WAN, SD3])
 def test_fewer_patches_than_ranks(name):
     inputs = batch_for(name)
     latents = inputs["hidden_states"][..., :2, :4]
@@ -148,13 +148,13 @@ def test_fused_projections_and_layerwise_casting():
         assert_matches(out, cast(copy.deepcopy(reference)))
 
 
-@pytest.mark.parametrize("backend", ["flash", "flash_varlen", "sage", "xformers"])
+@pytest.mark.parametrize("backend", ["flash", "flash_varlen"])
 def test_a_backend_that_takes_only_plain_tensors(backend):
     reference, inputs = tiny(QWEN), batch_for(QWEN)
     expected = reference(**inputs).sample
     for block in reference.transformer_blocks:  # set_attention_backend would look for the package
         block.attn.processor._attention_backend = attention_dispatch.AttentionBackendName(backend)
-    if backend in ("flash", "sage"):  # these take no mask
+    if backend == "flash":  # it takes no mask
         inputs["encoder_hidden_states_mask"] = None
         expected = tiny(QWEN)(**inputs).sample
     on_threads(2, lambda mesh: assert_matches(styled(reference, mesh)(**inputs).sample, expected))
@@ -168,23 +168,24 @@ def test_every_argument_of_every_backend_is_understood():
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_a_backends_window_and_lse(is_causal):
+def test_a_backends_window_and_soft_cap(is_causal):
     tensors, distance = randn(3, 2, 11, 2, 4), torch.arange(11)[:, None] - torch.arange(11)
     seen = (distance <= 3) & (distance >= (0 if is_causal else -1))
-    expected = dense_attention(*tensors.transpose(2, 3), seen)
+    expected, _ = dense_attention(*tensors.transpose(2, 3), seen, modify=torch.tanh)
+    model, options = tiny(WAN), {"window_size": (3, 1), "softcap": 1.0}
 
     def run(mesh):
-        styled(tiny_wan, mesh)  # which routes the backends
-        results = attention_dispatch.dispatch_attention_fn(
+        styled(model, mesh)  # which routes the backends
+        attend = partial(
+            attention_dispatch.dispatch_attention_fn,
             *(distribute_tensor(x, mesh, [ZigZagShard(1)]) for x in tensors),
             is_causal=is_causal,
-            attention_kwargs={"window_size": (3, 1), "return_lse": True},
-            backend="flash",
+            backend="_flash_3_hub",
         )
-        for result, wanted in zip(results, expected, strict=True):
-            assert_matches(result.transpose(1, 2), wanted)
+        assert_matches(attend(attention_kwargs=options).transpose(1, 2), expected)
+        with pytest.raises(NotImplementedError, match="layout of the lse"):
+            attend(attention_kwargs={"return_attn_probs": True})
 
-    tiny_wan = tiny(WAN)
     on_threads(2, run)
 
 

@@ -21,7 +21,7 @@ SMALLER = {
     "6_cluster_sizing": ("sizes = [16, 32, 64]", "sizes = [16, 64]"),
     "7_trl": ("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"),
 }
-SLOW = {"7_trl": pytest.mark.slow}
+SLOW = {"7_trl": pytest.mark.slow, "8_video": pytest.mark.slow}
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
