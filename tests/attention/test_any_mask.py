@@ -129,10 +129,17 @@ def test_hidden_tiles_are_skipped_in_each_batch_row(monkeypatch, form):
         "tensor": dense,
     }[form]
 
+    def noting(lengths, is_causal, make=tiles._document_mask):
+        mask = make(lengths, is_causal)
+        mask.documents = lengths
+        return mask
+
     def counting(q, k, v, scoring):
-        pairs.append(q.size(0) * q.size(1) * q.size(2) * k.size(2))
+        area = sum(n * n for n in getattr(scoring.bias, "documents", ())) or q.size(2) * k.size(2)
+        pairs.append(q.size(0) * q.size(1) * area)
         return choose(q, k, v, scoring)
 
+    monkeypatch.setattr(tiles, "_document_mask", noting)
     monkeypatch.setattr(tiles, "choose_kernel", counting)
     check(3, qkv(512), lambda *t: attention(*t, given), lambda *t: dense_attention(*t, dense)[0])
     assert sum(pairs) == 4 * dense.sum()

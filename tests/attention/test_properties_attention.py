@@ -1,7 +1,7 @@
 """Generated masks, placements, schedules and heads, against the dense definition."""
 
 import math
-from itertools import product
+from itertools import accumulate, product
 from unittest import mock
 
 import torch
@@ -12,10 +12,11 @@ from torch.nn.attention.flex_attention import create_block_mask
 from dtensor_cp import LoadBalancedShard, ZigZagShard, attention, distribute_tensor
 from dtensor_cp._attention import dispatch
 from dtensor_cp._core.runs import as_index
+from dtensor_cp._kernels.tiled.backend import with_documents_joined
 from dtensor_cp._planning.rank_plan import plan_rank
 from dtensor_cp._planning.schedules import QUERIES, STRATEGIES, schedule_for
 from dtensor_cp._planning.ulysses import members, slots, split_heads
-from dtensor_cp.masks._base import Kind, batch_slice
+from dtensor_cp.masks._base import Kind, Tile, batch_slice
 from dtensor_cp.placements import _layout_of
 from tests.helpers import mask_cases as cases
 from tests.helpers.generated import generated, randoms
@@ -185,13 +186,15 @@ def check_attention(rng, world_size, strategy, placement, kv_heads, group, form,
         on_threads(world_size, run)
 
 
-def pairs_computed(mask, tiles, rows, keys):
+def pairs_computed(mask, tiles, rows, keys, most_joined):
     """``[batch, rows, keys]``: how often the kernels' calls take each pair of positions."""
     times = torch.zeros(2, len(rows), len(keys), dtype=torch.int64)
-    for tile in tiles:
+    for tile, documents in with_documents_joined(tiles, most_joined):
         part = times[batch_slice(tile.batch), slice(*tile.rows), slice(*tile.keys)]
         assert part.numel() and part[0].numel() == tile.area  # an empty one kills the CPU kernel
         seen = torch.ones_like(part[0])
+        if documents:
+            seen = torch.block_diag(*(seen[:side, :side] for side in documents))
         if tile.kind is Kind.CAUSAL:
             assert seen.size(0) == seen.size(1)
             seen = seen.tril()
@@ -211,7 +214,7 @@ def test_plans(rng, world_size, strategy, placement, kv_heads, group):
     name, node = spelled_out(strategy, rng, world_size), rng.randint(1, 8)
     schedule = QUERIES if name == "queries" else schedule_for(name, world_size, node)
     plans = [plan_rank(case.mask.tiles(*lengths), *layouts, rank, schedule) for rank in ranks]
-    size = schedule.ulysses_size
+    size, most_joined = schedule.ulysses_size, rng.choice([0, 7, 192])
 
     # Each Ulysses group's members put their tokens where the plan expects them.
     for rank, side in product(ranks, range(2)):
@@ -239,7 +242,7 @@ def test_plans(rng, world_size, strategy, placement, kv_heads, group):
             work.append((s.tiles, *sides))
         for tiles, rows, keys in work:
             index = slice(None), as_index(rows.runs)[:, None], as_index(keys.runs)
-            times[rank % size][index] += pairs_computed(case.mask, tiles, rows, keys)
+            times[rank % size][index] += pairs_computed(case.mask, tiles, rows, keys, most_joined)
     assert torch.equal(times, case.dense.long().expand_as(times))
 
     # The places take each query head once, with its own KV head.
@@ -250,3 +253,14 @@ def test_plans(rng, world_size, strategy, placement, kv_heads, group):
             assert len(query) % len(kv) == 0
             taken += [(head, kv[i * len(kv) // len(query)]) for i, head in enumerate(query)]
     assert taken == [(head, head // group) for head in range(kv_heads * group)]
+
+
+def test_joining_keeps_each_documents_kind():
+    squares = product([1, 2], [Kind.FULL, Kind.CAUSAL])
+    for documents in product(squares, repeat=3):
+        *starts, length = accumulate((side for side, _ in documents), initial=0)
+        runs = [(start, start + side) for start, (side, _) in zip(starts, documents, strict=True)]
+        tiles = tuple(Tile(run, run, kind) for run, (_, kind) in zip(runs, documents, strict=True))
+        blocks = (torch.ones(n, n).tril(n * (kind is Kind.FULL)) for n, kind in documents)
+        times = pairs_computed(None, tiles, range(length), range(length), 9)
+        assert torch.equal(times[0], torch.block_diag(*blocks).long()), documents

@@ -78,7 +78,7 @@ def test_cpu_kernels(monkeypatch, kernel, case):
 
 @pytest.mark.parametrize("batch", [1, 3, 5])
 @pytest.mark.parametrize("side", [193, 256, 257, 384, 641, 1100])
-def test_a_causal_tile_of_any_side(batch, side):
+def test_a_causal_tile_in_batches_of_blocks(batch, side):
     sizes = (2, 8), (1, 8), (1, 5)
     inputs = [randn(batch, side, *size, seed=i).transpose(1, 2) for i, size in enumerate(sizes)]
     expected = reference(*inputs, causal_mask(side))
@@ -90,12 +90,15 @@ def test_a_causal_tile_of_any_side(batch, side):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_short_documents_beside_long_ones(causal):
-    lengths = [1, 1, 30, 1, 60, 7, 300, 150, 42, 9]
+def test_short_documents_share_a_call(monkeypatch, causal):
+    lengths, calls = [1, 1, 30, 1, 60, 7, 300, 150, 42, 9], []
+    spy = lambda *inputs: calls.append(inputs[0].size(2)) or choose_kernel(*inputs)  # noqa: E731
+    monkeypatch.setattr(tiles, "choose_kernel", spy)
     inputs = [randn(2, heads, sum(lengths), 8, seed=i) for i, heads in enumerate((4, 2, 2))]
     out, _, *grads = reference(*inputs, by_document(lengths, causal))
     inputs = [t.requires_grad_() for t in inputs]
     actual = attention(*inputs, masks.documents(lengths, causal), scale=0.25)
+    assert calls == [1 + 1 + 30 + 1 + 60 + 7, 300, 150 + 42, 9]
     actual = actual, *torch.autograd.grad(actual, inputs, randn(*out.shape, seed=2))
     for got, wanted in zip(actual, (out, *grads), strict=True):
         assert_matches(got, wanted)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,6 +45,9 @@ class Scoring:
         return self.shift is None and self.modifier is None and not self.learned_bias
 
 
+Part = tuple[Scoring, list[Tensor], list[Tensor]]  # with the views of its rows and of its keys
+
+
 class TileState(NamedTuple):
     """A tile's state. A row with no visible key has zeros and an lse of -inf."""
 
@@ -73,6 +76,10 @@ class Kernel(ABC):
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, upstream: Upstream, saved: Any
     ) -> TileGradients:
         """This tile's part of the gradients."""
+
+    def parts(self, scoring: Scoring, rows: list[Tensor], keys: list[Tensor]) -> Iterator[Part]:
+        """Cuts a tile into kernel calls. ``rows`` and ``keys`` are all its tensors, sums too."""
+        yield scoring, rows, keys
 
 
 def with_empty_rows(out: Tensor, lse: Tensor, bias: Tensor | None, saved: Any = None) -> TileState:
