@@ -182,7 +182,7 @@ def mamba2_scan(
         decay = (steps.clamp(*options.get("dt_limit", (0, None))) * A).cumsum(1).exp()
         if documents is not None:  # the kernel counts an initial state to document 0
             before = documents[:, run[0] - 1, None] if run[0] else 0
-            decay = decay * (own == before).cumprod(1)[..., None]
+            decay = decay * documents[:, slice(*run)].eq(before).cumprod(1)[..., None]
         return Summary(state, decay[:, -1, :, None, None], partial(_add_decayed, out, C, decay))
 
     (batch, _, heads, size), groups = x.shape, B.size(2)

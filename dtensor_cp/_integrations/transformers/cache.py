@@ -166,7 +166,7 @@ def is_sharded(cache: Any) -> bool:
 def replicate_conv_states(cache: Any) -> None:
     """To take guesses back, a cache keeps a convolution's whole input, and then crops it."""
     for layer in cache.layers if isinstance(cache, cache_utils.DynamicCache) else ():
-        states = getattr(layer, "conv_states", None)
+        states: Any = getattr(layer, "conv_states", None)
         for index, state in states.items() if isinstance(states, dict) else ():
             if isinstance(state, Sharded) and state.size(-1) <= layer.conv_kernel_size[index]:
                 states[index] = replicate(state)
@@ -185,8 +185,9 @@ def shard(cache: Any, store: ShardedKVCache) -> bool:
             own = kind(layer=store._layer(number), sliding_window=window)
             own.record_past = getattr(stock, "record_past", False)
             if isinstance(own, _WithRecurrentState):
-                unused = "keys", "values", "is_initialized"
-                vars(own).update((k, v) for k, v in vars(stock).items() if k not in unused)
+                unused = {"keys", "values", "is_initialized"}
+                for name in vars(stock).keys() - unused:
+                    setattr(own, name, getattr(stock, name))
             cache.layers[number] = own
     return True
 

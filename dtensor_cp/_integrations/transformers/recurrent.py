@@ -163,7 +163,7 @@ def _recurrent_block(forward: Callable[..., Any], block: Any, *args: Any, **kwar
     return result
 
 
-def _by_heads(head_dim: int, in_dims: dict[str, int], scan: Any, *args: Any, **kwargs: Any) -> Any:
+def _by_heads(head_dim: int, in_dims: Any, scan: Any, *args: Any, **kwargs: Any) -> Any:
     """For a recurrence that rescales its state as it goes, and so is not linear."""
     split = head_wise(scan, head_dim=head_dim, in_dims=in_dims, out_dims=head_dim)
     return split(*args, **kwargs)
