@@ -5,11 +5,14 @@ import copy
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_cp import ContextParallel
+from dtensor_cp._compat.experimental import TensorMemory
 from tests.helpers import fused_kernels
 from tests.helpers.harness import ProcessTest, assert_matches, assert_same_gradients, on_threads
+from tests.helpers.traffic import received  # noqa: F401
 
 transformers = pytest.importorskip("transformers")
 
@@ -28,10 +31,12 @@ OPTIONS = {
     "falcon_h1": {"mamba_d_ssm": 64, **_HEADS},
     "granitemoehybrid": {"layer_types": _BOTH, **_HEADS},
     "kimi_linear": {"linear_num_heads": 4, "linear_head_dim": 8},
+    "xlstm": {"num_blocks": 2, "hidden_size": 128, "embedding_dim": 128},
     "mamba2": {"num_heads": 8, "head_dim": 8},
     "nemotron_h": {"layers_block_type": [*_BOTH, "moe"], "mamba_num_heads": 8, "mamba_head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
 }
+TOKEN_BY_TOKEN = ["mamba", "jamba", "recurrent_gemma"]  # so their torch code is slow
 LENGTH = 37
 
 
@@ -87,13 +92,55 @@ def test_fused_kernels_restart_at_each_document(family, recurrence, monkeypatch)
     assert not compare(model, packed(model, with_offsets=True), 3, style(recurrence))
 
 
-def check_generation(family, recurrence="auto", length=LENGTH, **options):
+def peak_bytes(model, batch):
+    """Beyond the parameters and their gradients."""
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight)
+    with TensorMemory() as meter:
+        model(**batch).loss.backward()
+    return meter.peak
+
+
+@pytest.mark.parametrize("family", cases(["qwen3_5_text"]))
+def test_a_rank_holds_its_share_of_the_memory(family):
+    reference = hybrid(family)
+    ids = batch_for(reference, "CausalLM", 256 if family in TOKEN_BY_TOKEN else 1024)["input_ids"][
+        :1
+    ]
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+    models = [copy.deepcopy(reference) for _ in range(4)]
+
+    def run(mesh):
+        return peak_bytes(parallelize_module(models[mesh.get_local_rank()], mesh, style()), batch)
+
+    share = max(on_threads(4, run)) / peak_bytes(reference, batch)
+    assert share <= 1.25 / 4
+
+
+@pytest.mark.parametrize("family", [*cases(["mamba"]), "rwkv"])
+@pytest.mark.parametrize("recurrence", ["heads", "state"])
+def test_the_collectives_do_not_grow_in_number_with_the_length(family, recurrence, received):  # noqa: F811
+    models = [hybrid(family) for _ in range(2)]
+
+    def run(mesh):
+        model = parallelize_module(models[mesh.get_local_rank()], mesh, style(recurrence))
+        counts = []
+        for length in (16, 40):
+            with received() as count:
+                model(**batch_for(model, "CausalLM", length, None)).loss.backward()
+            counts.append(count.calls)
+        assert 0 < counts[0] == counts[1]
+
+    on_threads(2, run)
+
+
+def check_generation(family, recurrence="auto", length=LENGTH, rows=2, **options):
     reference = hybrid(family).eval()
     with torch.no_grad():  # so that the next token depends on the whole prompt
         for weight in reference.parameters():
             weight.mul_(4 if weight.ndim == 2 and weight.std() < 0.05 else 1)
     batch = batch_for(reference, "CausalLM", length, "left")
-    options |= {name: batch[name] for name in ("input_ids", "attention_mask")}
+    options |= {name: batch[name][-rows:] for name in ("input_ids", "attention_mask")}
     options |= {"max_new_tokens": 5, "min_new_tokens": 5}
     options |= {"return_dict_in_generate": True, "output_logits": True}
     models = [copy.deepcopy(reference) for _ in range(3)]
@@ -104,6 +151,9 @@ def check_generation(family, recurrence="auto", length=LENGTH, **options):
         out = model.generate(**options)
         assert torch.equal(out.sequences, expected.sequences)
         assert_matches(torch.stack(out.logits), torch.stack(expected.logits))
+        for layer in getattr(out.get("past_key_values"), "layers", ()):
+            keys = getattr(layer, "keys", None)
+            assert keys is None or not keys.numel() or isinstance(keys, DTensor)
 
     on_threads(3, run)
 
@@ -118,10 +168,43 @@ def test_generate_from_a_short_prompt_with_beams(family):
     check_generation(family, "heads", length=3, num_beams=1 if family in NO_BEAMS else 2)
 
 
+@pytest.mark.parametrize("family", cases(["qwen3_5_text"]))
+def test_generate_with_the_prompt_in_chunks(family):
+    if family in ("mamba", *NO_BEAMS):
+        pytest.skip("Transformers cannot do it in one process")
+    check_generation(family, prefill_chunk_size=16)
+
+
+@pytest.mark.parametrize("family", cases(["falcon_h1"]))
+def test_generate_with_guesses_that_are_taken_back(family):
+    if family in NO_BEAMS:
+        pytest.skip("Transformers cannot take its states back")
+    check_generation(family, rows=1, prompt_lookup_num_tokens=3)
+
+
+@pytest.mark.parametrize("family", ["rwkv", pytest.param("xlstm", marks=pytest.mark.slow)])
+def test_a_recurrence_that_is_not_linear_is_split_by_heads(family):
+    model = hybrid(family)
+    assert not compare(model, batch_for(model, "CausalLM", LENGTH, None), 3, style("state"))
+    check_generation(family)
+
+
+def test_a_model_without_attention_splits_only_the_prompt():
+    models = [hybrid("mamba2").eval() for _ in range(2)]
+
+    def run(mesh):
+        model, kinds = parallelize_module(models[mesh.get_local_rank()], mesh, style()), []
+        model.backbone.layers[0].register_forward_pre_hook(lambda _, args: kinds.append(args[0]))
+        model.generate(torch.arange(3, 12)[None], max_new_tokens=3, min_new_tokens=3)
+        assert [isinstance(x, DTensor) for x in kinds] == [True, False, False]
+
+    on_threads(2, run)
+
+
 NO_BEAMS = ["minimax", "recurrent_gemma"]  # Transformers does not reorder their states
 
 
-class TestFsdp(ProcessTest):
+class TestOnProcesses(ProcessTest):
     world_size = 2
 
     def check(self, families):
@@ -140,9 +223,22 @@ class TestFsdp(ProcessTest):
                 model(**batch).loss.backward()
                 assert_same_gradients(model, reference, 1e-5 * float(largest))
 
-    def test_with_checkpointing(self):
+    def test_fsdp_with_checkpointing(self):
         self.check(["qwen3_5_text"])
 
     @pytest.mark.slow
-    def test_every_family(self):
+    def test_compiled_layers(self):
+        for family in ("qwen3_5_text", "falcon_h1"):
+            reference = hybrid(family)
+            model, batch = copy.deepcopy(reference), batch_for(reference, "CausalLM", LENGTH, None)
+            reference(**batch).loss.backward()
+            parallelize_module(model, self.mesh, style())
+            for layer in model.base_model.layers:
+                layer.compile(backend="aot_eager")
+            model(**batch).loss.backward()
+            largest = max(p.grad.abs().max() for p in reference.parameters())
+            assert_same_gradients(model, reference, 1e-5 * float(largest))
+
+    @pytest.mark.slow
+    def test_fsdp_for_every_family(self):
         self.check(FAMILIES[1:])

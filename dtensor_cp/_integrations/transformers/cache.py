@@ -1,5 +1,6 @@
 """A `ShardedKVCache` behind the interface of Transformers' caches."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,10 +9,9 @@ from transformers import cache_utils
 
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._decode.layer import Layer, window_start
+from dtensor_cp._integrations.transformers.indexer_cache import ShardedIndexerKeys
 from dtensor_cp._integrations.transformers.lazy import CachedTensor
-from dtensor_cp._tensor.sharded import Sharded
-
-_PLAIN_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
+from dtensor_cp._tensor.sharded import Sharded, replicate
 
 
 class ShardedLayer(cache_utils.CacheLayerMixin):
@@ -107,14 +107,69 @@ class ShardedLayer(cache_utils.CacheLayerMixin):
         return torch.arange(0 if pages is None else len(pages.sample[0]), device="cpu")
 
 
+class _WithRecurrentState(ShardedLayer):
+    """For a layer that has a recurrence beside its attention. Every rank holds that state whole."""
+
+    is_compileable = False
+    _stock: Any  # the class of Transformers that keeps it
+
+    def lazy_initialization(self, *keys_and_values: Tensor, **states: Any) -> None:
+        if states:
+            self._stock.lazy_initialization(self, **states)
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self._stock.activate_past_recording(self, **kwargs)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self._stock.crop(self, tokens_to_remove)
+        super().crop(tokens_to_remove)
+
+    def reset(self) -> None:
+        self._stock.reset(self)
+        super().reset()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._stock.reorder_cache(self, beam_idx)
+        super().reorder_cache(beam_idx)
+
+
+@functools.cache
+def _replacements() -> dict[type, Any]:
+    """Our layer for each stock one that this release of Transformers has."""
+    kinds: dict[type, Any] = {
+        cache_utils.DynamicLayer: ShardedLayer,
+        cache_utils.DynamicSlidingWindowLayer: ShardedLayer,
+    }
+    if indexed := getattr(cache_utils, "DynamicCompressedLayer", None):  # for top-k attention
+        keys = type("ShardedDynamicLayer", (ShardedLayer, cache_utils.DynamicLayer), {})
+        kinds[indexed] = type("ShardedIndexedLayer", (ShardedIndexerKeys, indexed, keys), {})
+    for attention in ("Full", "SlidingWindow"):
+        if hybrid := getattr(cache_utils, f"LinearAttentionAnd{attention}AttentionLayer", None):
+            state = cache_utils.LinearAttentionLayer
+            bases = _WithRecurrentState, state
+            kinds[hybrid] = type("ShardedHybridLayer", bases, {"_stock": state})
+    return kinds
+
+
 def is_sharded(cache: Any) -> bool:
     """Whether it holds tokens, and all its keys and values are in our layers."""
     if not isinstance(cache, cache_utils.DynamicCache):
         return False
     layers = [layer for layer in cache.layers if isinstance(layer, cache_utils.CacheLayerMixin)]
+    if not layers and any(hasattr(layer, "conv_states") for layer in cache.layers):
+        return cache.has_previous_state()
     return all(isinstance(layer, ShardedLayer) for layer in layers) and any(
         layer.get_seq_length() for layer in layers
     )
+
+
+def replicate_conv_states(cache: Any) -> None:
+    """To take guesses back, a cache keeps a convolution's whole input, and then crops it."""
+    for layer in cache.layers if isinstance(cache, cache_utils.DynamicCache) else ():
+        states: Any = getattr(layer, "conv_states", None)
+        for index, state in states.items() if isinstance(states, dict) else ():
+            if isinstance(state, Sharded) and state.size(-1) <= layer.conv_kernel_size[index]:
+                states[index] = replicate(state)
 
 
 def shard(cache: Any, store: ShardedKVCache) -> bool:
@@ -122,12 +177,17 @@ def shard(cache: Any, store: ShardedKVCache) -> bool:
     if type(cache) is not cache_utils.DynamicCache or cache.offloading or not cache.layers:
         return False
     attending = [layer for layer in cache.layers if isinstance(layer, cache_utils.CacheLayerMixin)]
-    if not all(type(layer) in _PLAIN_LAYERS for layer in attending):
+    if not all(type(layer) in _replacements() for layer in attending):
         return False
     for number, stock in enumerate(cache.layers):
-        if type(stock) in _PLAIN_LAYERS:
-            own = ShardedLayer(store._layer(number), getattr(stock, "sliding_window", None))
+        if kind := _replacements().get(type(stock)):
+            window = getattr(stock, "sliding_window", None)
+            own = kind(layer=store._layer(number), sliding_window=window)
             own.record_past = getattr(stock, "record_past", False)
+            if isinstance(own, _WithRecurrentState):
+                unused = {"keys", "values", "is_initialized"}
+                for name in vars(stock).keys() - unused:
+                    setattr(own, name, getattr(stock, name))
             cache.layers[number] = own
     return True
 
@@ -137,7 +197,8 @@ def adapted(store: ShardedKVCache, config: Any) -> Any:
     cache = cache_utils.DynamicCache(config=config)
     # In older releases, a model with such layers has a cache class of its own.
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    has_state = any(hasattr(layer, "conv_states") for layer in cache.layers)
+    states = "conv_states", "compressed_states"
+    has_state = any(hasattr(layer, name) for layer in cache.layers for name in states)
     if has_state or kinds & {"conv", "mamba", "linear_attention"} or not shard(cache, store):
         raise NotImplementedError(
             f"A {config.model_type} model caches more than keys and values, which is all that a "
