@@ -111,7 +111,7 @@ def options(repeats: int) -> str:
     for given in ({}, tiles, offload, tiles | offload):
         with first_rank_of(2), ExitStack() as patches:
             model, on_host = llama(64, layers=16, vocabulary=1024, **given), []
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
 
             def buffer(like: Tensor, sizes: list[int] = on_host) -> Tensor:
                 sizes.append(like.nbytes)

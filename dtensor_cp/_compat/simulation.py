@@ -81,7 +81,7 @@ class Simulation(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE_OF and type(args[0]) is FakeTensor:
             return args[0].fake_device
-        if any(kind is not FakeTensor for kind in types):
+        if any(kind is not FakeTensor and kind is not Tensor for kind in types):
             return NotImplemented  # a subclass comes back with its plain tensors
         kwargs, given = kwargs or {}, list[Tensor]()
         if torch._C._get_dispatch_mode(_FAKE_MODE) is not None:  # DTensor works out a shape
@@ -94,7 +94,7 @@ class Simulation(TorchDispatchMode):
         if (remake := self._known.get(call)) is not None:
             result = remake(given)
         else:
-            result = self._result(func, args, kwargs, given, has_fakes=bool(types))
+            result = self._result(func, args, kwargs, given, has_fakes=FakeTensor in types)
             if torch.Tag.inplace_view not in func.tags:
                 self._known[call] = self._remaker(result, given)
         known = {id(tensor.untyped_storage()) for tensor in given}
@@ -153,8 +153,10 @@ class Simulation(TorchDispatchMode):
             return func(*args, **kwargs)
         with self._fakes:
             result = func(*args, **kwargs)
-        is_fake = isinstance(result, Tensor) and not _is_real(result)
-        return result if is_fake else func(*args, **kwargs)
+        if isinstance(result, Tensor) and not _is_real(result):
+            return result
+        result = func(*args, **kwargs)
+        return result.zero_() if "empty" in func.__name__ else result  # no message will fill it
 
     def _collective(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
         if "alltoall" in func.__name__:

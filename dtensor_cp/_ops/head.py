@@ -20,7 +20,7 @@ from dtensor_cp._tensor.sharded import Sharded
 # Up to here, a rank's logits are too small to matter.
 MIN_ELEMENTS = 2**22
 MIN_VOCABULARY = 1024
-# Where no embedding tells the vocabulary: no MLP is both this wide, and this many times its input.
+# For a head unlike the largest embedding: no MLP is both this wide, and this many times its input.
 _SURELY_WIDE, _SURELY_WIDER = 30_000, 8
 
 
@@ -57,7 +57,8 @@ def _is_head(input: Sharded, width: int, features: int) -> bool:
     # The copy of the weight, and its gradient, must take less than the logits would.
     if rows < max(2 * recipes.MIN_TILE_ROWS, features // 2) or rows * width < MIN_ELEMENTS:
         return False
-    if (vocabulary := input._context.cache.vocabulary) >= MIN_VOCABULARY:
-        # One of the two may be padded, or have some special tokens more.
-        return abs(width - vocabulary) <= vocabulary // 64
+    vocabulary = input._context.cache.vocabulary
+    # One of the two may be padded, or have some special tokens more.
+    if vocabulary >= MIN_VOCABULARY and abs(width - vocabulary) <= vocabulary // 64:
+        return True
     return width >= _SURELY_WIDE and width > _SURELY_WIDER * features

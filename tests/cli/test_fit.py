@@ -14,7 +14,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from dtensor_cp import ContextParallel
 from dtensor_cp._cli import step_flags
+from dtensor_cp._cli.fit import report
 from dtensor_cp._cli.fit.estimate import peak_memory
+from dtensor_cp._cli.fit.models import blank_model
+from dtensor_cp._cli.fit.search import longest_within
 from dtensor_cp._cli.main import build_parser, main
 from dtensor_cp.testing import on_processes
 
@@ -60,6 +63,21 @@ def test_llama_3_8b_fits_four_million_tokens_with_both_options():
     memory = peak_memory(setup_of(line, tile_tokens=65536, **options))
     assert memory.total < 0.95 * 80 * GIB
     assert memory.host == 33 * 4 * GIB  # the input of each layer, and of the last norm
+
+
+@slow
+def test_ten_times_the_tokens_on_ten_times_the_ranks(tmp_path):
+    """Under a window, few keys are in flight."""
+    line = f"--config {config_file(tmp_path, dtype='bfloat16')} --mask window:64"
+    few, many = (peak_memory(setup_of(f"{line} --ranks {n} --seq-len {8192 * n}")) for n in (2, 20))
+    assert many.total < 1.05 * few.total
+
+
+def test_a_longer_table_of_positions_does_not_hide_the_head(tmp_path):
+    sizes = {"vocab_size": 32000, "max_position_embeddings": 2**16, "num_key_value_heads": 4}
+    folder = config_file(tmp_path, model_type="gpt2", num_hidden_layers=1, **sizes)
+    memory = peak_memory(setup_of(f"--config {folder} --ranks 2 --seq-len 8192 --dtype bf16"))
+    assert memory.total < 0.5 * 4096 * 32000 * 4
 
 
 def real_peak(mesh, length, checkpointing=False, fsdp=False, mixed_precision=False, **options):
@@ -191,7 +209,7 @@ def test_the_search_finds_the_longest_length(peak, start):
 @slow
 def test_the_options_needed_and_the_longest_sequence(planned):
     shape = "--layers 8 --heads 2 --head-dim 64 --vocab 4096 --ranks 2"
-    fit = planned(f"{shape} --seq-len 65536 --gpu-memory 0.2 --json")["fit"]
+    fit = planned(f"{shape} --seq-len 65536 --gpu-memory 0.3 --json")["fit"]
     assert not fit["fits"] and fit["needs"][:3] == ["--fsdp", "--checkpointing", "--tile-tokens"]
     lengths = [one["longest"] for one in fit["options"]]
     assert lengths == sorted(lengths) and len(lengths) == 5
@@ -201,7 +219,7 @@ def test_the_options_needed_and_the_longest_sequence(planned):
             planned(f"{line} {int(one['longest'] * scale)}")["fit"]["memory_bytes"]
             for scale in (1, 1.05)
         )
-        assert fitting <= 0.95 * 0.2 * GIB < longer
+        assert fitting <= 0.95 * 0.3 * GIB < longer
 
 
 def test_the_verdict_for_documents_whose_length_is_fixed(planned):

@@ -229,6 +229,21 @@ def test_each_backend_under_each_strategy(hardware, case, expected, ranks, strat
 
 
 @runs_kernels
+@pytest.mark.parametrize(
+    ("hardware", "strategy", "heads_at_once"),
+    [
+        (HOPPER, "sparse", 2),
+        pytest.param(HOPPER, "ulysses", 1, marks=pytest.mark.slow),
+        pytest.param(AMPERE, "sparse", 3, marks=pytest.mark.slow),
+    ],
+)
+def test_long_rows_are_launched_a_few_heads_at_a_time(hardware, strategy, heads_at_once):
+    elements = heads_at_once * N * SMALL.get("sizes", (64,))[0]
+    with backends_on(hardware), mock.patch.object(work, "_MOST_QUERY_ELEMENTS", elements):
+        check(cases.causal(N), 2, strategy, "zigzag", heads=(6, 2), **SMALL)
+
+
+@runs_kernels
 @pytest.mark.parametrize(("ranks", "strategy"), [(2, "ulysses"), HYBRID])
 def test_a_score_mod_sees_global_heads_when_they_are_split(ranks, strategy):
     with backends_on(HOPPER) as names:

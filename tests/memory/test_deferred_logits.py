@@ -254,6 +254,40 @@ def test_the_gradient_of_a_view_that_a_loss_has_read_is_refused():
         on_threads(2, run)
 
 
+def in_two_stages(model):
+    logits, (_, labels) = model(*batch(), lambda x, y, t: x), batch()
+    leaf = logits.detach().requires_grad_()
+    cross_entropy(leaf, labels).backward()
+    logits.backward(leaf.grad)
+    return [leaf.grad]
+
+
+def with_hooks_on_the_head(model):
+    model.head.register_forward_hook(lambda _, args, out: out.tanh() + args[0].sum(-1, True))
+    model.head.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    (first := model(*batch(), IN_TILES["mean"])).backward()
+    model.head.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],))
+    (second := model(*batch(), IN_TILES["mean"])).backward()
+    return first, second
+
+
+def changed_behind_autograd(model):
+    def then(x, y, labels):
+        before, temperature = cross_entropy(x, labels), torch.tensor(2.0)
+        scaled = y.detach() / temperature
+        temperature.fill_(5)
+        x.detach().mul_(2)
+        return before + cross_entropy(x + scaled, labels)
+
+    (loss := model(*batch(), then)).backward()
+    return [loss]
+
+
+@pytest.mark.parametrize("check", [in_two_stages, with_hooks_on_the_head, changed_behind_autograd])
+def test_what_goes_around_the_graph(check):
+    both_ways(check)
+
+
 def test_backward_twice_and_second_derivatives():
     def check(model):
         loss, logits = model(*batch(), loss_and_logits)

@@ -1,6 +1,7 @@
 """Rotary positions, tiled blocks and offloaded checkpoints."""
 
 import copy
+import math
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -127,6 +128,47 @@ def test_a_block_that_mixes_tokens_runs_whole():
         on_threads(2, run)
 
 
+class Stateful(nn.Module):
+    def __init__(self, then):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        self.then, self.kept = then, torch.zeros(())
+
+    def forward(self, x):
+        return self.then(self, x)
+
+
+def keeps_its_input(module, x):
+    module.kept = x
+    return x
+
+
+NO_OP_SHOWS = {
+    "length": (lambda _, x: x / x.size(1), "its length"),
+    "log of the length": (lambda _, x: F.elu(x, math.log(x.size(1))), "its length"),
+    "counter": (lambda module, x: x * module.calls.add_(1).clone(), "changes its own state"),
+    "attribute": (keeps_its_input, "changes its own state"),
+    "drop path": (lambda _, x: x * (torch.rand(len(x), 1, 1) < 2), "random numbers"),
+    "channels": (lambda _, x: F.dropout1d(x.mT, 1e-30).mT, "random numbers|does not give"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::dtensor_cp.GatherWarning")
+@pytest.mark.parametrize("name", NO_OP_SHOWS)
+def test_a_block_that_would_notice_tiles_runs_whole(name):
+    then, reason = NO_OP_SHOWS[name]
+
+    def run(mesh):
+        reference = initialized(Stack(inside=Stateful(then), depth=1))
+        model = compared(mesh, reference, 13, tile_tokens=3)
+        ours, theirs = (one.blocks[0].inside for one in (model, reference))
+        assert model.blocks[0].lengths[-1] == 13 and ours.calls == theirs.calls
+        assert_matches(ours.kept, theirs.kept)
+
+    with pytest.warns(UserWarning, match=f"tile_tokens leaves GatedMLP whole: .*({reason})"):
+        on_threads(2, run)
+
+
 def test_a_hook_inside_a_block_sees_all_tokens():
     def run(mesh):
         reference, lengths = initialized(Stack(depth=1)), []
@@ -173,13 +215,36 @@ class TestOnProcesses(ProcessTest):
 
     def test_a_deeper_model_takes_only_more_of_the_host(self):
         shard = 512 * 4 * 8
-        for reentrant in (False, True):
+        for reentrant, size in (False, None), (True, None), (False, 256):
+            options = {"offload_checkpoints": True, "tile_tokens": size}
             (shallow, _), (deep, on_host) = (
-                self.peak(Stack(reentrant, depth, width=1).double(), offload_checkpoints=True)
-                for depth in (4, 14)
+                self.peak(Stack(reentrant, depth, width=1).double(), **options) for depth in (4, 14)
             )
             assert deep - shallow < shard
             assert on_host == (14 + 1) * shard  # the input that all layers share goes once
+
+    def test_backward_fetches_one_layer_ahead(self):
+        copies, on_device, start = [], [], host.HostCopy.__init__
+
+        def noted(copy, tensor):
+            copies.extend([copy] * (tensor.size(2) > 1))
+            start(copy, tensor)
+
+        def layer(x, shared):
+            on_device.append([i for i, one in enumerate(copies) if one._on_device is not None])
+            return (x * shared).sin()
+
+        class Layers(nn.Module):
+            def forward(self, x):
+                shared = x[..., :1].cos()
+                for _ in range(4):
+                    x = checkpoint(layer, x, shared, use_reentrant=False)
+                return x
+
+        model = parallelize_module(Layers(), self.mesh, ContextParallel(offload_checkpoints=True))
+        with mock.patch.object(host.HostCopy, "__init__", noted):
+            model(randn(1, 8, 4).requires_grad_()).sum().backward()
+        assert on_device[4:] == [[2], [1], [0], []]
 
     def test_dropout_is_recomputed_with_the_same_numbers(self):
         model = initialized(Stack(False, inside=nn.Dropout(0.5)))

@@ -14,7 +14,7 @@ from dtensor_cp.replay._tracing import config
 from dtensor_cp.replay._tracing.setup import Setup
 
 # A file must not choose code to run, or kernels to download.
-_IGNORED = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation")
+_IGNORED = ("_", "auto_map", "quantization", "attn_implementation", "experts_implementation")
 
 
 class BlankModel(NamedTuple):
@@ -37,38 +37,41 @@ def blank_model(setup: Setup) -> BlankModel:
 def _of_transformers(setup: Setup, document: dict[str, Any]) -> BlankModel:
     import transformers
 
-    fields = {key: value for key, value in document.items() if key[:1] != "_"}
-    fields = {key: value for key, value in fields.items() if key not in _IGNORED}
+    fields = {key: value for key, value in document.items() if not key.startswith(_IGNORED)}
     fields |= config.size_fields(setup.model, fields)
     if kinds := fields.get("layer_types"):
         fields["layer_types"] = [kinds[i % len(kinds)] for i in range(setup.model.layers)]
     settings = transformers.AutoConfig.for_model(**{"model_type": "llama"} | fields)
     build = partial(transformers.AutoModelForCausalLM.from_config, trust_remote_code=False)
+    is_eager = getattr(settings, "attn_logit_softcapping", None) is not None
     try:
-        model = build(settings, attn_implementation="sdpa")
+        model = build(settings, attn_implementation="eager" if is_eager else "sdpa")
     except ValueError:  # some architectures have no SDPA path
-        model = build(settings, attn_implementation="eager")
+        model, is_eager = build(settings, attn_implementation="eager"), True
     if setup.checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     lists = (part for part in model.modules() if isinstance(part, nn.ModuleList))
     layers = next(one for one in lists if len(one) == setup.model.layers)
     for layer, mask in zip(layers, setup.masks, strict=True):
-        if mask != causal():
-            layer.register_forward_pre_hook(partial(_with_mask, mask), with_kwargs=True)
+        if is_eager or mask != causal():
+            hook = partial(_with_mask, mask, setup.dtype if is_eager else torch.bool)
+            layer.register_forward_pre_hook(hook, with_kwargs=True)
     return BlankModel(
         model.train(), layers, lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss
     )
 
 
-def _with_mask(mask: Builtin, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def _with_mask(mask: Builtin, dtype: torch.dtype, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    from dtensor_cp._integrations.transformers.attention_functions import _FullyMaskedRows
     from dtensor_cp._integrations.transformers.lazy import LazyMask
 
     if "attention_mask" not in kwargs:
         return None
     batch, length, _ = args[0].shape
     shape = batch, 1, length, length
-    lazy = LazyMask.of(mask, shape, torch.bool, args[0].device, _refuse_dense_mask)
+    lazy = LazyMask.of(mask, shape, dtype, args[0].device, _refuse_dense_mask)
+    lazy.fully_masked_rows = _FullyMaskedRows(())  # to find them would take values
     return args, kwargs | {"attention_mask": lazy}
 
 
