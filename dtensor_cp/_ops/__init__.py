@@ -7,6 +7,7 @@ from dtensor_cp._compile import graphs  # noqa: F401
 from dtensor_cp._ops import (  # noqa: F401
     autograd,
     convolutions,
+    ctc,
     custom_functions,
     encoder,
     factories,

@@ -62,6 +62,15 @@ def _beside_tokens(x: GridTensor) -> Tensor:
     return resplit(settled(x), split, start.context)
 
 
+@_first_layer([F.embedding])
+def embedding(func: Any, x: GridTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Looks up a table for packed patches, by indices that have a row for each."""
+    start, entries = x._origin.start, x._origin.entries
+    if x.shape[:1] != (entries,) or entries not in start.layouts or start.batch is not None:
+        return None
+    return func(start.shard(x, 0), *args, **kwargs)
+
+
 @_first_layer([F.scaled_dot_product_attention])
 def attention(func: Any, query: GridTensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """Attention whose projections were convolutions."""
@@ -89,6 +98,8 @@ def convolution(
         return None
     if x.size(1) != weight.size(1) * groups:
         return None
+    if origin.start.keeps_images_whole and _splits_evenly(len(x), origin.start):
+        return func(origin.start.shard(x, 0), weight, bias, stride, padding, dilation, groups)
     strides = _for_each(stride, len(kernel))
     is_unpadded = padding == "valid" or not any(_for_each(padding, len(kernel)))
     is_dense = groups == 1 and set(_for_each(dilation, len(kernel))) == {1}
@@ -99,6 +110,12 @@ def convolution(
         return None
     # Sound is a sequence already, and a convolution along it exchanges halos.
     return func(origin.start.shard(x, 2), weight, bias, stride, padding, dilation, groups)
+
+
+def _splits_evenly(count: int, start: TokenStart) -> bool:
+    """Whether no rank would get an eighth more than the mean."""
+    size = start.context.ranks.size
+    return 8 * size * -(-count // size) <= 9 * count
 
 
 def _for_each(value: Any, count: int) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from dtensor_cp._ops.tokens import one_token, slice_tokens, take_tokens
 from dtensor_cp._ops.views import on_meta
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
-from dtensor_cp._tensor.sharded import Sharded, shard_as, wrap
+from dtensor_cp._tensor.sharded import Sharded, replicate, shard_as, wrap
 
 
 @rule(ops("cat concat concatenate"))
@@ -117,9 +117,22 @@ def select(call: OpCall, input: Sharded, dim: int, index: int) -> Route:
 @rule(ops("unbind"))
 def unbind(call: OpCall, input: Sharded, dim: int = 0) -> Route:
     removed, own = axis(dim, input.ndim), input._split.dim
-    if removed is None or removed == own:
+    if removed is None:
         return None
+    if removed == own:
+        # The rows of a batch, such as images. A loop over tokens is better off with one gather.
+        return partial(_rows, input) if own == 0 and input.ndim > 2 and input.numel() else None
     return call.local(input, own - (removed < own), meta_views=on_meta(call, input))
+
+
+def _rows(x: Sharded) -> tuple[Tensor, ...]:
+    """The entries along the first dimension. Each stays with its owner."""
+    length = x.size(1)
+    flat: Any = x.flatten(0, 1)
+    if flat._split.dim:
+        return replicate(x).unbind()
+    spans = (range(start, start + length) for start in range(0, len(flat), length))
+    return tuple(slice_tokens(flat, span, "unbind") for span in spans)
 
 
 @rule(ops("flip"))

@@ -10,6 +10,8 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._compat import aten
 from dtensor_cp._core.calls import OPERATORS, functional, ops
+from dtensor_cp._core.collectives import Split
+from dtensor_cp._core.layout import zigzag
 from dtensor_cp._tensor.meta import CONTIGUOUS, dense_strides
 from dtensor_cp._tensor.rule_table import (
     AlongTokens,
@@ -175,17 +177,20 @@ def new_with_size(call: OpCall, x: Sharded, *args: Any, **kwargs: Any) -> Route:
         return None
     size = kwargs.pop("size", None)
     if size is None:
-        size, args = (args[0], args[1:]) if args and type(args[0]) is not int else (args, ())
-    dim = x._split.dim
+        size, args = (args[0], args[1:]) if args and isinstance(args[0], Sequence) else (args, ())
+    size, dim = [int(n) if isinstance(n, Tensor) else n for n in size], x._split.dim
     same_tokens = len(size) == x.ndim and tuple(size[: dim + 1]) == x.shape[: dim + 1]
     floating = (kwargs.get("dtype") or x.dtype).is_floating_point or x.is_complex()
-    if not (same_tokens and floating):
+    # As when the features of images and of videos are collected in one buffer.
+    more_tokens = len(size) == x.ndim == 2 and not dim and size[1] == x.size(1) and size[0] > len(x)
+    if not ((same_tokens or more_tokens) and floating):
         return partial(call.func, x._shard.detach(), size, *args, **kwargs)
+    split = x._split if same_tokens else Split(0, zigzag(size[0], x._context.ranks.size))
     func = call.func
     if call.name == "new_empty_strided":
         func, args, kwargs = Tensor.new_empty, (), {"dtype": kwargs.get("dtype")}
     shape = (*size[:dim], LocalLength, *size[dim + 1 :])
-    return LocalOp(func, (AlongTokens(x, dim), shape, *args), kwargs, x, x._split)
+    return LocalOp(func, (AlongTokens(x, dim), shape, *args), kwargs, x, split)
 
 
 @rule(ops("new new_tensor", Tensor))

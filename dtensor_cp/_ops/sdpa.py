@@ -61,6 +61,19 @@ def _sdpa(
             _own_rows, args, options, rows, split, random=dropout_p > 0, pairs_tokens=True
         )
         return dispatch.run_local("scaled_dot_product_attention", route)
+    if (batch := _whole_rows(query, key, value, attn_mask)) is not None:
+        operands = [x if x is None else _by_row(x, query) for x in (query, key, value, attn_mask)]
+        options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
+        options["is_causal"] = is_causal
+        route = LocalOp(
+            F.scaled_dot_product_attention,
+            operands,
+            options,
+            batch,
+            batch._split,
+            random=dropout_p > 0,
+        )
+        return dispatch.run_local("scaled_dot_product_attention", route)
     mask = _mask(attn_mask, is_causal, query.size(-2), key.size(-2))
     if _is_usual(query.shape, key.shape, value.shape, enable_gqa):
         return sharded_attention(query, key, value, mask, scale=scale, dropout_p=dropout_p)[0]
@@ -88,6 +101,21 @@ def _sdpa(
     if ndim > 4:
         return out.unflatten(0, batch)
     return out if ndim == 4 else out[(0,) * (4 - ndim)]
+
+
+def _whole_rows(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Sharded | None:
+    """``q``, if the ranks hold whole rows of the batch, such as images, and so exchange nothing."""
+    if not (isinstance(q, Sharded) and q._split.dim == 0 and min(q._split.layout.sizes) > 0):
+        return None
+    is_alike = all(
+        isinstance(x, Sharded) and x._split == q._split and x.ndim == 4 for x in (q, k, v)
+    )
+    fits = mask is None or (type(mask) is Tensor and mask.shape[:-3] in ((), (1,), (len(q),)))
+    return q if is_alike and fits else None
+
+
+def _by_row(x: Tensor, q: Tensor) -> Any:
+    return AlongTokens(x, 0) if x.ndim == 4 and len(x) == len(q) else x
 
 
 def _rows_of(mask: Any, q: Tensor, k: Tensor) -> Sharded | None:

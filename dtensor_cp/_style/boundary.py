@@ -36,6 +36,7 @@ from dtensor_cp._style.integration import (
     integrations_for,
     loaded_integrations,
 )
+from dtensor_cp._style.nesting import enclosing_context, join_call, keep_split
 from dtensor_cp._style.offloading import offloading_checkpoints
 from dtensor_cp._style.options import StyleOptions
 from dtensor_cp._style.outputs import OutputLayout, once_each
@@ -43,7 +44,8 @@ from dtensor_cp._style.positions import shard_rotary_positions
 from dtensor_cp._style.replicas import LateBroadcast, buckets_for
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._style.tiled_blocks import tile_blocks
-from dtensor_cp._tensor.context import Context, LastOpCache, ModuleCall, running
+from dtensor_cp._style.towers import mark_towers
+from dtensor_cp._tensor.context import Context, LastOpCache, ModuleCall, running, running_context
 from dtensor_cp._tensor.grids import TokenStart, settled
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
 from dtensor_cp.placements import LoadBalancedShard
@@ -63,6 +65,7 @@ class Boundary:
         self._prepared: set[type[Integration]] = set()
         self._warned: set[tuple[str, str, int]] = set()
         self._is_generating = False
+        self.is_part = False  # of another styled module
         self.enabled = True
 
     @staticmethod
@@ -77,17 +80,15 @@ class Boundary:
 
     @staticmethod
     def check_vacant(module: nn.Module) -> None:
-        for name, part in module.named_modules():
-            # Two styled modules may share a submodule, so below the top only a style counts.
-            is_inside = part is module and getattr(part, "_inside_context_parallel", False)
-            if is_inside or Boundary.on(part):
-                where = f"its submodule {name!r}" if name else "it, or to a module around it"
-                raise ValueError(
-                    f"{type(module).__name__} is context-parallel already: the style was applied "
-                    f"to {where}. Apply it once, to the outermost module that should be split."
-                )
+        if Boundary.on(module):
+            raise ValueError(
+                f"{type(module).__name__} is context-parallel already. Apply the style to it once."
+            )
 
     def install(self, module: nn.Module) -> None:
+        self.is_part = getattr(module, "_inside_context_parallel", False)
+        for inner in Boundary.within(module):
+            inner.is_part = True
         for part in module.modules():
             part._inside_context_parallel = True  # type: ignore[assignment]
         self.hook(module)
@@ -140,6 +141,9 @@ class Boundary:
         self._prepare(module)
         integrations = integrations_for(module)
         inputs, scale = Inputs(module, args, kwargs, integrations), InputScale()
+        outer = enclosing_context(inputs, self._options, self._mesh) if self.is_part else None
+        if outer is not None:
+            return self._enter_part(module, inputs, outer, call)
         # Generation keeps its ranks in step by itself, once they have agreed on the prompt.
         if not self._is_generating:
             self._check(module, inputs, call)
@@ -181,10 +185,38 @@ class Boundary:
         if is_grid:
             mark_grids(inputs, start)
             call.outputs = GridOutputs(start, outputs)
+        elif not alone:
+            outputs.towers = mark_towers(inputs, context, call.is_open)
         if integrations and not alone:
             forward = ForwardCall(hints.named, self._mesh, context.length, hints.document_start())
             for integration in integrations:
                 call.scopes.enter_context(integration.forward_context(forward))
+        return inputs.as_call()
+
+    def _enter_part(
+        self, module: nn.Module, inputs: Inputs, outer: Context, call: RunningCall
+    ) -> Any:
+        options, scale, start = self._options, InputScale(), None
+        main = inputs.main(options.seq_dim)[1]
+        if isinstance(main, Sharded) and options.placement is None:
+            context, split = keep_split(inputs, main, options), main._split
+        else:
+            inputs.values = map_tensors(once_each(settled), inputs.values)
+            if takes_grid(module, inputs, options):
+                start, _ = start_tokens(inputs, options, self._mesh, self._last, call.is_open)
+                context, split = start.context, Split(1, even_layout(0, self._mesh.size()))
+            else:
+                main = shard_inputs(inputs, options, self._mesh, self._last, scale, call.scopes)[0]
+                context, split = main._context, main._split
+        context.warned = outer.warned
+        join_call(context, outer)
+        self._save_memory(_compat.modules_within(module), context, call)
+        call.outputs = outputs = OutputLayout(options, context, split, None, scale, outer)
+        if start is None:
+            mark_towers(inputs, context, call.is_open)
+        else:
+            mark_grids(inputs, start)
+            call.outputs = GridOutputs(start, outputs)
         return inputs.as_call()
 
     def _save_memory(self, parts: list[nn.Module], context: Context, call: RunningCall) -> None:
@@ -212,7 +244,7 @@ class Boundary:
         layout = self._calls.end()
         if layout is None or output is None:
             return None
-        if self._is_generating:
+        if self._is_generating and not (self.is_part and running_context()):
             return map_tensors(once_each(lambda x: replicate(settled(x))), output)
         return layout.apply(output)
 

@@ -33,11 +33,13 @@ def takes_grid(module: nn.Module, inputs: Inputs, options: StyleOptions) -> bool
     if options.seq_dim != 1 or options.input_layouts is not None:
         return False
     key, x = inputs.main(1)
-    if type(x) is not Tensor or x.ndim < 3 or not x.is_floating_point():
+    if type(x) is not Tensor or x.ndim < 2 or not x.is_floating_point():
         return False
     answers = (one.is_grid(inputs.name(key), x) for one in inputs.integrations)
     if (answer := next((one for one in answers if one is not None), None)) is not None:
         return answer
+    if x.ndim == 2:
+        return False
     if x.ndim > 3 and inputs.name(key).startswith("pixel_values"):
         return True
     kinds = (*_CONVOLUTIONS, nn.Linear, nn.Embedding)
@@ -91,7 +93,7 @@ def start_tokens(
             layout = _layout_of(placement, length, mesh.size())
             context.placement = _along(placement, 1)
         context.length = length
-        if context.call is not None:
+        if context.call is not None and not context.call.layout.length:  # not a styled part's
             context.call.layout = layout
         last.pass_on(Split(1, layout), context)
         return layout

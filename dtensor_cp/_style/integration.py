@@ -105,6 +105,13 @@ class Integration:
         """
         return None
 
+    def is_tower_input(self, name: str) -> bool:
+        """Whether an argument beside the main input holds images, video or sound to encode.
+
+        Its tokens are then split too, as a sequence of their own.
+        """
+        return False
+
     def per_token_inputs(self) -> Sequence[str]:
         """The arguments that may hold one number for each token, which the model then embeds."""
         return ()

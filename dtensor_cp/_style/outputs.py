@@ -1,6 +1,6 @@
 """Placing a styled module's outputs, by ``output_layouts`` and ``use_local_output``."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._gradients.local_outputs import InputScale, local_output
 from dtensor_cp._ops.factories import redistribute
 from dtensor_cp._style.options import StyleOptions
-from dtensor_cp._tensor.context import Context
+from dtensor_cp._tensor.context import Context, inherited
 from dtensor_cp._tensor.local import LocalTensor, enter
 from dtensor_cp._tensor.placing import placed
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
@@ -30,6 +30,8 @@ class OutputLayout:
     split: Split  # of the main input, inside the module
     arrival: Split | None  # of the main input, as the caller passed it
     input_scale: InputScale
+    outer: Context | None = None  # of the styled module that this one is a part of
+    towers: Sequence[Context] = ()
 
     def apply(self, output: Any) -> Any:
         if self.context.ranks.size == 1:
@@ -42,7 +44,15 @@ class OutputLayout:
             items = [map_tensors(partial(self._placed, layout), item) for item, layout in pairs]
             tensors = iter(tensors_in(items))
             output = map_tensors(lambda _: next(tensors), output)
-        return self._to_local(output) if self.options.use_local_output else _outside(output)
+        if self.options.use_local_output:
+            output = self._to_local(output)
+            return _leaving(output, None) if self.towers else output
+        return _leaving(output, self.outer)
+
+    def _is_towers(self, x: Sharded) -> bool:
+        """Whether a tower made it. No layout of the style describes it, so it stays a DTensor."""
+        is_main = x._split.dim == self.split.dim and x.size(self.split.dim) >= self.context.length
+        return x._context in self.towers and not is_main  # a tower's tokens may lead the sequence
 
     def _as_sharded(self, tensor: Tensor) -> Tensor:
         """One rank runs the module on plain tensors, but its caller still expects DTensors."""
@@ -56,7 +66,7 @@ class OutputLayout:
     def _if_sequence(self, layout: Any, x: Tensor) -> Tensor:
         """A single layout is meant for sharded outputs, and plain ones as long as the input."""
         if isinstance(x, Sharded):
-            return self._placed(layout, x)
+            return x if self._is_towers(x) else self._placed(layout, x)
         if not _is_split(layout):
             return x
         along = self.arrival if self.arrival and self.arrival.dim == layout.dim else self.split
@@ -85,7 +95,8 @@ class OutputLayout:
     def _to_local(self, output: Any) -> Any:
         """The outputs as plain local tensors. See Note [Each rank's own loss]."""
         ranks = self.context.ranks
-        if not any(isinstance(x, (Sharded, LocalTensor)) for x in tensors_in(output)):
+        shards = (x for x in tensors_in(output) if isinstance(x, (Sharded, LocalTensor)))
+        if all(isinstance(x, Sharded) and self._is_towers(x) for x in shards):
             return output
         if ranks.size > 1:
             self.input_scale.ranks = ranks
@@ -93,7 +104,7 @@ class OutputLayout:
         is_frozen = module is not None and not any(p.requires_grad for p in module.parameters())
 
         def local(x: Tensor) -> Tensor:
-            if isinstance(x, Sharded):
+            if isinstance(x, Sharded) and not self._is_towers(x):
                 return local_output(shard_of(x), True, ranks, is_frozen)
             if isinstance(x, DTensor):
                 return x
@@ -125,7 +136,7 @@ def _paired(output: Any, layouts: Any) -> Iterable[tuple[Any, Placement | None]]
     return zip(items, layouts, strict=True)
 
 
-def _outside(output: Any) -> Any:
+def _leaving(output: Any, outer: Context | None) -> Any:
     """Views of the sharded outputs that are no longer inside the module, even when recomputed."""
     contexts: dict[Context, Context] = {}
 
@@ -133,7 +144,9 @@ def _outside(output: Any) -> Any:
         if not isinstance(x, Sharded) or x._context.call is None:
             return x
         if x._context not in contexts:
-            contexts[x._context] = replace(x._context, call=None)
+            contexts[x._context] = (
+                inherited(x._split, x._context, outer) if outer else replace(x._context, call=None)
+            )
         return resplit(x, x._split, contexts[x._context])
 
     return map_tensors(once_each(view), output)

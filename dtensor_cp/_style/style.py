@@ -133,7 +133,8 @@ class ContextParallel(ParallelStyle):
         boundary.install(module)
         if ranks.size > 1 and self._options.use_local_output:
             local_outputs.expect(ranks)
-        if ranks.size > 1 and (model := _model_being_parallelized()) not in (None, module):
+        model = _model_being_parallelized()
+        if ranks.size > 1 and model not in (None, module) and not boundary.is_part:
             _EnclosingModel.add(model, boundary, self.src_data_rank)  # type: ignore[arg-type]
         return module
 

@@ -51,6 +51,7 @@ class TokenStart:
     is_running: Callable[[], bool]
     batch: int | None = None  # the size of the grid's batch dimension, if it has one
     layouts: dict[int, Layout] = field(default_factory=dict)  # by length
+    keeps_images_whole: bool = False  # whether to split the batch instead, if that comes out even
 
     def layout(self, length: int) -> Layout:
         if length not in self.layouts:

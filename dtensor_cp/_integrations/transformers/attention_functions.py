@@ -7,20 +7,39 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from dtensor_cp._core.runs import runs_of
 from dtensor_cp._decode.layer import SEQ
 from dtensor_cp._integrations.transformers.lazy import CachedTensor, LazyMask, materialize
 from dtensor_cp._integrations.transformers.recognition import as_plain_attention
+from dtensor_cp._integrations.transformers.relative_bias import as_matrix, as_score_mod, is_table
 from dtensor_cp._integrations.transformers.tracing import PlainAttention
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._ops.attention import autocasted, sharded_attention
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._base import Kind, Mask, Tile, Tiles
+from dtensor_cp.masks._causal import Causal
+from dtensor_cp.masks._documents import documents
+
+PACKING = "_dtensor_cp_packing"  # the keyword under which a layer passes its `Packing` on
+
+
+@dataclass
+class Packing:
+    """The documents of a call that stands for one call for each."""
+
+    lengths: list[int]
+    ends: Tensor  # the cumulative lengths, as the layer got them
+    is_applied: bool = False
 
 
 def route_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls our attention if a stand-in shows that the call is split, and else ``original``."""
+    if PACKING in kwargs:
+        return _attend_packed(original, kwargs.pop(PACKING), *args, **kwargs)
+    if len(args) == 5 and is_table(kwargs.get("position_bias"), args[1], args[2]):
+        return _attend_with_table(original, *args, **kwargs)
     if len(args) == 5 - ("attention_mask" in kwargs) and isinstance(args[2], CachedTensor):
         return _decode(original, *args, **kwargs)
     if len(args) == 5 and isinstance(args[4], LazyMask):
@@ -46,22 +65,97 @@ def _attend(
     if plain is None:
         return original(module, q, k, v, materialize(lazy), **options)
     # Only an additive mask needs `_FullyMaskedRows`, and sinks take all the weight of those rows.
-    is_eager = lazy.dtype != torch.bool and plain.sinks is None
-    search = is_eager and lazy.fully_masked_rows is None
-    out, lse = _attention(q, k, v, lazy.mask, plain, return_lse=search)
+    is_additive = lazy.dtype != torch.bool and plain.sinks is None
+    if is_additive:
+        out = _with_masked_rows(q, k, v, lazy, plain)
+    else:
+        out = _attention(q, k, v, lazy.mask, plain)[0]
+    return out.transpose(1, 2).contiguous(), None
+
+
+@torch.compiler.disable
+def _attend_packed(
+    original: Callable[..., Any],
+    packing: Packing,
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Any = None,
+    **options: Any,
+) -> Any:
+    total = sum(packing.lengths)
+    packing.is_applied = attention_mask is None and q.size(2) == k.size(2) == total
+    if not packing.is_applied:
+        return original(module, q, k, v, attention_mask, **options)
+    if (plain := as_plain_attention(original, module, (q, k, v, None), options)) is None:
+        each = zip(*(x.split(packing.lengths, 2) for x in (q, k, v)), strict=True)
+        return torch.cat([original(module, *one, None, **options)[0] for one in each], 1), None
+    out = _attention(q, k, v, documents(packing.lengths, causal=False), plain)[0]
+    return out.transpose(1, 2).contiguous(), None
+
+
+@torch.compiler.disable
+def _attend_with_table(
+    original: Callable[..., Any],
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    position_bias: Tensor,
+    **options: Any,
+) -> Any:
+    """Attention with T5's bias. See Note [A bias by distance]."""
+    is_sdpa, plain = original is sdpa_attention_forward, None
+    # Both of these add the bias to the scaled scores.
+    is_known = is_sdpa or getattr(original, "__module__", None) == type(module).__module__
+    is_lazy = isinstance(mask, LazyMask) and mask.dense is None
+    if is_known and (is_lazy or (mask is None and is_sdpa)):
+        plain = as_plain_attention(
+            original, module, (q, k, v, mask), options | {"is_causal": False}
+        )
+    if plain is None or plain.softcap is not None or plain.sinks is not None:
+        bias = as_matrix(position_bias, q, k)
+        return original(module, q, k, v, materialize(mask), position_bias=bias, **options)
+    add_bias = as_score_mod(position_bias, q.size(2))
+    if is_lazy:
+        # SDPA's function writes the lowest number over the bias, and eager's adds it.
+        out = _with_masked_rows(q, k, v, mask, plain, add_bias, None if is_sdpa else add_bias)
+    else:
+        is_causal = options.get("is_causal")
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        seen = Causal() if is_causal and q.size(2) > 1 else None
+        out = _attention(q, k, v, seen, plain, add_bias)[0]
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _with_masked_rows(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lazy: LazyMask,
+    plain: PlainAttention,
+    add_bias: Callable[..., Tensor] | None = None,
+    add_bias_if_masked: Callable[..., Tensor] | None = None,
+) -> Tensor:
+    """Attention under an additive mask. See `_FullyMaskedRows`."""
+    search = lazy.fully_masked_rows is None
+    out, lse = _attention(q, k, v, lazy.mask, plain, add_bias, return_lse=search)
     if lse is not None:
         lazy.fully_masked_rows = _FullyMaskedRows.of(replicate(lse[:, 0].isneginf()))
-    if is_eager and (rows := lazy.fully_masked_rows) is not None and rows.tiles(0, k.size(2)):
-        out = out + _attention(q, k, v, rows, plain, uniform=True)[0]
-    return out.transpose(1, 2).contiguous(), None
+    if (rows := lazy.fully_masked_rows) is not None and rows.tiles(0, k.size(2)):
+        out = out + _attention(q, k, v, rows, plain, add_bias_if_masked, uniform=True)[0]
+    return out
 
 
 def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask,
+    mask: Mask | None,
     plain: PlainAttention,
+    add_bias: Callable[..., Tensor] | None = None,
     return_lse: bool = False,
     uniform: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
@@ -69,6 +163,7 @@ def _attention(
 
     def score_mod(score: Tensor, *indices: Tensor) -> Tensor:
         score = score if cap is None else torch.tanh(score / cap) * cap
+        score = score if add_bias is None else add_bias(score, *indices)
         return score - score.detach() if uniform else score
 
     with plain.profiled():
@@ -77,7 +172,7 @@ def _attention(
             k,
             v,
             mask,
-            score_mod if uniform or cap is not None else None,
+            score_mod if uniform or add_bias or cap is not None else None,
             plain.scale,
             dropout_p=plain.dropout_p,
             return_lse=return_lse,

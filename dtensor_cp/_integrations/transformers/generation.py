@@ -76,7 +76,8 @@ def _generating(model: nn.Module) -> Iterator[Parallelism | None]:
             yield None
             return
         models = (part for part in model.modules() if hasattr(part, "base_model_prefix"))
-        covers_all = len(boundaries) == 1 and any(boundaries[0] in Boundary.on(m) for m in models)
+        outermost = [boundary for boundary in boundaries if not boundary.is_part]
+        covers_all = len(outermost) == 1 and any(outermost[0] in Boundary.on(m) for m in models)
         yield Parallelism(boundaries[0]._mesh, covers_all)
 
 

@@ -3,12 +3,13 @@
 The files beside this one need Transformers 5.4, so they are imported only for one of its models.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from dtensor_cp import _compat
@@ -19,6 +20,8 @@ from dtensor_cp._style.integration import ForwardCall, Integration
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._window import Window
+
+_TOWER_INPUTS = re.compile(r"\w*(pixel_values(_images|_videos)?|input_features|input_values)")
 
 
 class Transformers(Integration):
@@ -35,10 +38,24 @@ class Transformers(Integration):
         if any(kind.__module__.startswith("transformers.") for kind in kinds):
             _install_patches()
             recurrent.install(module)
+            _hook_layers(module)
         for part in module.modules():
             # A wrapper's `generate` calls the inner model directly, past the style's hooks.
             if isinstance(part, GenerationMixin) and part is not module:
                 part._enclosing_boundary = Boundary.on(module)[0]
+
+    def is_grid(self, name: str, tensor: Tensor) -> bool | None:
+        from dtensor_cp._integrations.transformers.towers import is_packed_tower
+
+        is_patches = is_packed_tower(self.model) and name in ("hidden_states", "pixel_values")
+        return is_patches or None
+
+    def is_tower_input(self, name: str) -> bool:
+        if not _TOWER_INPUTS.fullmatch(name):
+            return False
+        # These kernels take no sharded tensors, but a tower that uses them can still run whole.
+        configs = (getattr(self.model.config, key, None) for key in self.model.config.sub_configs)
+        return not any("flash" in (getattr(c, "_attn_implementation", "") or "") for c in configs)
 
     def convert_input(self, argument: Any) -> Any:
         if not isinstance(argument, ShardedKVCache):
@@ -87,6 +104,16 @@ class Transformers(Integration):
     def _option(self, arguments: Mapping[str, Any], name: str) -> bool:
         value = arguments.get(name)
         return bool(getattr(self._config, name, False) if value is None else value)
+
+
+def _hook_layers(module: nn.Module) -> None:
+    from dtensor_cp._integrations.transformers import relative_bias, towers
+
+    for part in module.modules():
+        if not vars(part).get("_has_context_parallel_hooks"):  # by a style on it, or around it
+            vars(part)["_has_context_parallel_hooks"] = True
+            towers.hook(part)
+            relative_bias.hook(part)
 
 
 def _install_patches() -> None:
