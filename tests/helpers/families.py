@@ -44,13 +44,13 @@ _SMALL = {name: value for value, names in _FIELDS.items() for name in names.spli
 _LAYER_LISTS = ("layer_types", "mlp_layer_types", "layers_block_type")
 
 
-def _shrunk(default):
+def shrunk(default):
     """The arguments that make a small configuration of the class of ``default``."""
     fields = {field.name: vars(default).get(field.name) for field in dataclasses.fields(default)}
     options = {}
     for name, value in fields.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            options[name] = type(value)(**_shrunk(value))
+            options[name] = type(value)(**shrunk(value))
         elif type(value) is float and any(word in name for word in ("drop", "jitter")):
             options[name] = 0.0
         elif name == "apply_spec_augment":
@@ -116,11 +116,15 @@ OPTIONS = {
 
 def tiny(family, task="CausalLM", loading=None, **options):
     default = transformers.AutoConfig.for_model(family)
-    config = type(default)(**{**_shrunk(default), **OPTIONS.get(family, {}), **options})
+    config = type(default)(**{**shrunk(default), **OPTIONS.get(family, {}), **options})
+    return built(config, task, loading)
+
+
+def built(config, task, loading=None):
     auto = getattr(transformers, f"AutoModelFor{task}")
     with torch.device("meta"):
         size = auto.from_config(copy.deepcopy(config)).num_parameters()
-    assert size < 15e6, f"{family} still has {size} parameters"
+    assert size < 15e6, f"{config.model_type} still has {size} parameters"
     torch.manual_seed(0)
     return auto.from_config(config, **loading or {}).float().train()
 
