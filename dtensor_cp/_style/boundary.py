@@ -36,7 +36,7 @@ from dtensor_cp._style.integration import (
     integrations_for,
     loaded_integrations,
 )
-from dtensor_cp._style.nesting import enclosing_context, join_call, keep_split
+from dtensor_cp._style.nesting import enclosing_context, join_call, keep_split, keep_start
 from dtensor_cp._style.offloading import offloading_checkpoints
 from dtensor_cp._style.options import StyleOptions
 from dtensor_cp._style.outputs import OutputLayout, once_each
@@ -46,7 +46,7 @@ from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._style.tiled_blocks import tile_blocks
 from dtensor_cp._style.towers import mark_towers
 from dtensor_cp._tensor.context import Context, LastOpCache, ModuleCall, running, running_context
-from dtensor_cp._tensor.grids import TokenStart, settled
+from dtensor_cp._tensor.grids import GridTensor, TokenStart, settled
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
 from dtensor_cp.placements import LoadBalancedShard
 
@@ -112,6 +112,13 @@ class Boundary:
             module.register_forward_pre_hook(self._enter, with_kwargs=True),
             module.register_forward_hook(self._leave, always_call=True),
         ]
+
+    def for_part(self) -> "Boundary":
+        """A boundary like this one, for a part that may also be called from outside the module."""
+        part = Boundary(self._options, self._mesh, None)
+        part.is_part, part._prepared, part._warned = True, self._prepared, self._warned
+        part._is_generating = self._is_generating
+        return part
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -186,7 +193,7 @@ class Boundary:
             mark_grids(inputs, start)
             call.outputs = GridOutputs(start, outputs)
         elif not alone:
-            outputs.towers = mark_towers(inputs, context, call.is_open)
+            mark_towers(inputs, context, call.is_open)
         if integrations and not alone:
             forward = ForwardCall(hints.named, self._mesh, context.length, hints.document_start())
             for integration in integrations:
@@ -200,6 +207,9 @@ class Boundary:
         main = inputs.main(options.seq_dim)[1]
         if isinstance(main, Sharded) and options.placement is None:
             context, split = keep_split(inputs, main, options), main._split
+        elif isinstance(main, GridTensor) and options.placement is None and options.seq_dim == 1:
+            context = keep_start(inputs, main, options)
+            split = Split(1, even_layout(0, self._mesh.size()))
         else:
             inputs.values = map_tensors(once_each(settled), inputs.values)
             if takes_grid(module, inputs, options):

@@ -16,6 +16,7 @@ from dtensor_cp._style.inputs import Inputs, configure
 from dtensor_cp._style.options import StyleOptions
 from dtensor_cp._style.outputs import once_each
 from dtensor_cp._tensor.context import Context, running_context
+from dtensor_cp._tensor.grids import GridTensor, as_grid
 from dtensor_cp._tensor.sharded import Sharded
 from dtensor_cp._tensor.views import resplit
 
@@ -53,6 +54,15 @@ def keep_split(inputs: Inputs, main: Sharded, options: StyleOptions) -> Context:
         return resplit(x, x._split, context) if isinstance(x, Sharded) else x
 
     inputs.values = map_tensors(moved_in, inputs.values)
+    return context
+
+
+def keep_start(inputs: Inputs, main: GridTensor, options: StyleOptions) -> Context:
+    """Gives a tower's input the part's settings. Its tokens begin where they would have."""
+    origin, context = main._origin, replace(main._origin.start.context)
+    configure(context, options, Hints({}, main.shape, 1, []))
+    grid = as_grid(main, replace(origin, start=replace(origin.start, context=context)))
+    inputs.values = map_tensors(lambda x: grid if x is main else x, inputs.values)
     return context
 
 

@@ -1,6 +1,6 @@
 """Placing a styled module's outputs, by ``output_layouts`` and ``use_local_output``."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -31,7 +31,6 @@ class OutputLayout:
     arrival: Split | None  # of the main input, as the caller passed it
     input_scale: InputScale
     outer: Context | None = None  # of the styled module that this one is a part of
-    towers: Sequence[Context] = ()
 
     def apply(self, output: Any) -> Any:
         if self.context.ranks.size == 1:
@@ -44,15 +43,13 @@ class OutputLayout:
             items = [map_tensors(partial(self._placed, layout), item) for item, layout in pairs]
             tensors = iter(tensors_in(items))
             output = map_tensors(lambda _: next(tensors), output)
-        if self.options.use_local_output:
-            output = self._to_local(output)
-            return _leaving(output, None) if self.towers else output
+        output = self._to_local(output) if self.options.use_local_output else output
         return _leaving(output, self.outer)
 
     def _is_towers(self, x: Sharded) -> bool:
         """Whether a tower made it. No layout of the style describes it, so it stays a DTensor."""
         is_main = x._split.dim == self.split.dim and x.size(self.split.dim) >= self.context.length
-        return x._context in self.towers and not is_main  # a tower's tokens may lead the sequence
+        return x._context.is_tower and not is_main  # a tower's tokens may lead the sequence
 
     def _as_sharded(self, tensor: Tensor) -> Tensor:
         """One rank runs the module on plain tensors, but its caller still expects DTensors."""
@@ -140,13 +137,16 @@ def _leaving(output: Any, outer: Context | None) -> Any:
     """Views of the sharded outputs that are no longer inside the module, even when recomputed."""
     contexts: dict[Context, Context] = {}
 
+    def outside(x: Sharded) -> Context:
+        if outer is None:
+            return replace(x._context, call=None)
+        return replace(inherited(x._split, x._context, outer), is_tower=x._context.is_tower)
+
     def view(x: Tensor) -> Tensor:
         if not isinstance(x, Sharded) or x._context.call is None:
             return x
         if x._context not in contexts:
-            contexts[x._context] = (
-                inherited(x._split, x._context, outer) if outer else replace(x._context, call=None)
-            )
+            contexts[x._context] = outside(x)
         return resplit(x, x._split, contexts[x._context])
 
     return map_tensors(once_each(view), output)

@@ -28,22 +28,20 @@ from dtensor_cp.placements import _layout_of
 _FEWEST_PLANNED = 10  # tokens a rank; below that, the planner does not promise to even them out
 
 
-def mark_towers(inputs: Inputs, context: Context, is_running: Callable[[], bool]) -> list[Context]:
-    """Lets the inputs of the model's towers become tokens. Returns the towers' contexts."""
+def mark_towers(inputs: Inputs, context: Context, is_running: Callable[[], bool]) -> None:
+    """Lets the inputs of the model's towers become tokens."""
     given = [(name, x) for name, x in leaves("", inputs.by_name()) if type(x) is Tensor]
     grids: dict[int, Tensor] = {}
-    contexts = []
     for name, x in given:
         is_media = x.is_floating_point() and x.ndim > 1 and x.numel()
         if is_media and any(one.is_tower_input(name) for one in inputs.integrations):
-            contexts.append(own := replace(context, placement=Shard(1), length=0, cache=OpCache()))
+            own = replace(context, placement=Shard(1), length=0, cache=OpCache(), is_tower=True)
             own.cache.vocabulary = context.cache.vocabulary
             choose_layout = partial(even_layout, world_size=context.ranks.size)
             start = TokenStart(own, choose_layout, is_running, len(x), keeps_images_whole=True)
             grids[id(x)] = as_grid(x, Origin(start))
     if grids:
         inputs.values = map_tensors(lambda x: grids.get(id(x), x), inputs.values)
-    return contexts
 
 
 def packed_layout(lengths: Sequence[int], unit: int, world_size: int) -> Layout:

@@ -83,6 +83,7 @@ class Context(_WeaklyHeld):
     cache: OpCache = field(default_factory=OpCache)
     unchecked: bool = False  # whether the next attention call should see that the ranks agree
     tile_tokens: int | None = None
+    is_tower: bool = False  # see Note [Towers]
     is_token_wise: bool = False  # whether any other op raises `MixesTokens`
 
     def all_reduce_grad(self, whole: Tensor) -> Tensor:

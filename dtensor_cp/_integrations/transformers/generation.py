@@ -22,6 +22,7 @@ from dtensor_cp._core.failures import collective
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._decode.cache import ShardedKVCache
 from dtensor_cp._integrations.transformers import cache as caches
+from dtensor_cp._integrations.transformers import towers
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.replicas import broadcast
 from dtensor_cp._tensor.context import ranks_of
@@ -78,6 +79,13 @@ def _generating(model: nn.Module) -> Iterator[Parallelism | None]:
         models = (part for part in model.modules() if hasattr(part, "base_model_prefix"))
         outermost = [boundary for boundary in boundaries if not boundary.is_part]
         covers_all = len(outermost) == 1 and any(outermost[0] in Boundary.on(m) for m in models)
+        for encoder in towers.encoders_of(model) if covers_all else ():
+            if not Boundary.on(encoder):
+                handles = outermost[0].for_part().hook(encoder)
+                if towers.is_packed_tower(encoder):
+                    handles.append(towers.hook_packed_tower(encoder))
+                for handle in handles:
+                    scopes.enter_context(handle)
         yield Parallelism(boundaries[0]._mesh, covers_all)
 
 

@@ -48,7 +48,7 @@ class Transformers(Integration):
         from dtensor_cp._integrations.transformers.towers import is_packed_tower
 
         is_patches = is_packed_tower(self.model) and name in ("hidden_states", "pixel_values")
-        return is_patches or None
+        return is_patches or (name == "input_values" and tensor.ndim == 2) or None
 
     def is_tower_input(self, name: str) -> bool:
         if not _TOWER_INPUTS.fullmatch(name):
@@ -111,7 +111,8 @@ def _hook_layers(module: nn.Module) -> None:
     from dtensor_cp._integrations.transformers import relative_bias, towers
 
     for part in module.modules():
-        if not vars(part).get("_has_context_parallel_hooks"):  # by a style on it, or around it
+        # Another style may have hooked it. But the hooks must follow this one's own.
+        if part is module or not vars(part).get("_has_context_parallel_hooks"):
             vars(part)["_has_context_parallel_hooks"] = True
             towers.hook(part)
             relative_bias.hook(part)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import Shard
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from dtensor_cp._integrations.transformers.arguments import (
@@ -27,14 +29,33 @@ _LOOP = {"ALL_ATTENTION_FUNCTIONS", "split", "tolist", "zip"}  # names that the 
 
 
 def hook(part: nn.Module) -> None:
+    """Adds the hooks that ``part`` needs. To add them again changes nothing."""
     names = parameters_of(part)
     if is_packed_tower(part):
-        part.register_forward_pre_hook(partial(_balance_images, names), with_kwargs=True)
+        hook_packed_tower(part)
     elif "cu_seqlens" in names and _loops_over_documents(part):
         part.register_forward_pre_hook(partial(_join_documents, names), with_kwargs=True)
         part.register_forward_hook(partial(_check_joined, names), with_kwargs=True)
     elif isinstance(part, PreTrainedModel) and {"input_ids", "encoder_hidden_states"} <= {*names}:
         part.register_forward_pre_hook(partial(_shard_targets, names), with_kwargs=True)
+
+
+def hook_packed_tower(tower: nn.Module) -> RemovableHandle:
+    hook = partial(_balance_images, parameters_of(tower))
+    return tower.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def encoders_of(model: Any) -> list[nn.Module]:
+    """The encoder or the vision towers, which ``generate`` calls by itself."""
+    kinds = [None] if model.config.is_encoder_decoder else ["image", "video"]
+    found = dict.fromkeys(model.get_encoder(modality=kind) for kind in kinds)
+    return [
+        part
+        for part in found
+        if isinstance(part, PreTrainedModel)
+        and part not in (model, model.base_model)
+        and "flash" not in part.config._attn_implementation
+    ]
 
 
 def is_packed_tower(module: nn.Module) -> bool:
@@ -55,6 +76,7 @@ def _balance_images(names: list[str], tower: Any, args: Any, kwargs: Any) -> Any
     if (total := sum(lengths)) not in patches.shape[:2] or any(n % unit for n in lengths):
         return None
     start.batch, start.layouts[total] = None, packed_layout(lengths, unit, start.context.ranks.size)
+    start.context.placement = Shard(0)
     # A table of positions is then looked up only for the rank's own patches.
     return given.replaced(grid_thw=as_grid(sizes, Origin(start, entries=total)))
 
@@ -78,7 +100,7 @@ def _joined(given: Arguments, module: Any) -> Any:
     ends = given.get("cu_seqlens")
     if not isinstance(ends, Tensor) or "flash" in module.config._attn_implementation:
         return None
-    if given.get("output_attentions") or module.config.output_attentions:
+    if given.get(PACKING) or given.get("output_attentions") or module.config.output_attentions:
         return None
     packing = Packing(ends.diff().tolist(), ends)
     whole = torch.tensor([0, sum(packing.lengths)], dtype=ends.dtype, device="cpu")
