@@ -13,10 +13,9 @@ from functools import partial
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from dtensor_cp._core.layout import Layout, tiled
+from dtensor_cp._core.layout import Layout, even_layout, tiled
 from dtensor_cp._core.trees import map_tensors
 from dtensor_cp._planning.plan import placement_for
-from dtensor_cp._style.grids import even_layout
 from dtensor_cp._style.hints import leaves
 from dtensor_cp._style.inputs import Inputs
 from dtensor_cp._tensor.context import Context

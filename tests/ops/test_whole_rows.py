@@ -83,3 +83,14 @@ def test_a_longer_buffer_of_features_is_sharded():
         return buffer
 
     check(collected, randn(5, 2), Shard(0))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("dim", [0, 2])
+def test_batch_norm_sums_its_statistics_over_the_ranks(dim, training):
+    def normalized(x):
+        mean, variance = randn(3, seed=1), randn(3, seed=2).exp()
+        out = F.batch_norm(x, mean, variance, randn(3, seed=3), randn(3, seed=4), training)
+        return out + (mean * variance)[:, None]
+
+    check(normalized, randn(2, 3, 7), Shard(dim))
