@@ -11,7 +11,7 @@ from dtensor_cp._compat.dynamo import sees_shards
 from dtensor_cp._tensor.sharded import Sharded
 
 
-class Arguments(NamedTuple):
+class HookArguments(NamedTuple):
     names: list[str]  # of the parameters of `forward`
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

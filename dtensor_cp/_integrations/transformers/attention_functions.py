@@ -23,11 +23,11 @@ from dtensor_cp.masks._base import Kind, Mask, Tile, Tiles
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._documents import documents
 
-PACKING = "_dtensor_cp_packing"  # the keyword under which a layer passes its `Packing` on
+PACKING = "_dtensor_cp_packing"  # the keyword under which a layer passes its `PackedCall` on
 
 
 @dataclass
-class Packing:
+class PackedCall:
     """The documents of a call that stands for one call for each."""
 
     lengths: list[int]
@@ -87,7 +87,7 @@ def _attend(
 @torch.compiler.disable
 def _attend_packed(
     original: Callable[..., Any],
-    packing: Packing,
+    packing: PackedCall,
     module: nn.Module,
     q: Tensor,
     k: Tensor,

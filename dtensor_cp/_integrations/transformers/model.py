@@ -113,8 +113,8 @@ def _hook_layers(module: nn.Module) -> None:
 
     for part in module.modules():
         # Another style may have hooked it. But the hooks must follow this one's own.
-        if part is module or not vars(part).get("_has_context_parallel_hooks"):
-            vars(part)["_has_context_parallel_hooks"] = True
+        if part is module or not vars(part).get("_dtensor_cp_hooked"):
+            vars(part)["_dtensor_cp_hooked"] = True
             towers.hook(part)
             relative_bias.hook(part)
 

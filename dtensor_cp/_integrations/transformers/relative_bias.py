@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtensor_cp._integrations.transformers.arguments import Arguments, any_sharded, parameters_of
+from dtensor_cp._integrations.transformers.arguments import HookArguments, any_sharded, parameters_of
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 
 
@@ -37,13 +37,13 @@ def _has_bias_by_distance(module: Any) -> bool:
 
 
 def _give_table(names: list[str], module: Any, args: Any, kwargs: Any) -> Any:
-    given = Arguments(names, args, kwargs)
+    given = HookArguments(names, args, kwargs)
     is_split = any_sharded(given.get(names[0]), given.get("key_value_states"))
     return _with_table(given, module) if is_split and given.get("position_bias") is None else None
 
 
 @torch.compiler.disable
-def _with_table(given: Arguments, module: Any) -> Any:
+def _with_table(given: HookArguments, module: Any) -> Any:
     x, mask = given.get(given.names[0]), given.get("mask")
     # Any other mask is dense already, as when the caller wants the attention weights.
     if not (isinstance(mask, LazyMask) or (mask is None and _uses_sdpa(module))):

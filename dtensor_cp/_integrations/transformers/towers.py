@@ -11,12 +11,12 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from dtensor_cp._integrations.transformers.arguments import (
-    Arguments,
+    HookArguments,
     any_sharded,
     names_in,
     parameters_of,
 )
-from dtensor_cp._integrations.transformers.attention_functions import PACKING, Packing
+from dtensor_cp._integrations.transformers.attention_functions import PACKING, PackedCall
 from dtensor_cp._style.towers import packed_layout
 from dtensor_cp._tensor.context import inherited
 from dtensor_cp._tensor.grids import GridTensor, Origin, as_grid
@@ -65,7 +65,7 @@ def is_packed_tower(module: nn.Module) -> bool:
 
 @torch.compiler.disable
 def _balance_images(names: list[str], tower: Any, args: Any, kwargs: Any) -> Any:
-    given = Arguments(names, args, kwargs)
+    given = HookArguments(names, args, kwargs)
     patches, sizes = given.get(names[0]), given.get("grid_thw")
     if not (isinstance(patches, GridTensor) and type(sizes) is Tensor and sizes.shape[1:] == (3,)):
         return None
@@ -91,18 +91,18 @@ def _loops_over_documents(module: nn.Module) -> bool:
 
 def _join_documents(names: list[str], module: Any, args: Any, kwargs: Any) -> Any:
     """Turns the loop into one call with a mask. A tower may have thousands of windows."""
-    given = Arguments(names, args, kwargs)
+    given = HookArguments(names, args, kwargs)
     return _joined(given, module) if any_sharded(given.get(names[0])) else None
 
 
 @torch.compiler.disable
-def _joined(given: Arguments, module: Any) -> Any:
+def _joined(given: HookArguments, module: Any) -> Any:
     ends = given.get("cu_seqlens")
     if not isinstance(ends, Tensor) or "flash" in module.config._attn_implementation:
         return None
     if given.get(PACKING) or given.get("output_attentions") or module.config.output_attentions:
         return None
-    packing = Packing(ends.diff().tolist(), ends)
+    packing = PackedCall(ends.diff().tolist(), ends)
     whole = torch.tensor([0, sum(packing.lengths)], dtype=ends.dtype, device="cpu")
     return given.replaced(cu_seqlens=whole, **{PACKING: packing})
 
@@ -113,18 +113,18 @@ def _check_joined(names: list[str], module: Any, args: Any, kwargs: Any, output:
     if packing is None or packing.is_applied:
         return None
     options = {name: value for name, value in kwargs.items() if name != PACKING}
-    args, kwargs = Arguments(names, args, options).replaced(cu_seqlens=packing.ends)
+    args, kwargs = HookArguments(names, args, options).replaced(cu_seqlens=packing.ends)
     return module.forward(*args, **kwargs)
 
 
 def _shard_targets(names: list[str], decoder: nn.Module, args: Any, kwargs: Any) -> Any:
     """Splits a decoder's own sequence, which the model may just have made from the labels."""
-    given = Arguments(names, args, kwargs)
+    given = HookArguments(names, args, kwargs)
     return _sharded_targets(given) if any_sharded(given.get("encoder_hidden_states")) else None
 
 
 @torch.compiler.disable
-def _sharded_targets(given: Arguments) -> Any:
+def _sharded_targets(given: HookArguments) -> Any:
     source = given.get("encoder_hidden_states")
     name = "inputs_embeds" if given.get("input_ids") is None else "input_ids"
     x = given.get(name)
