@@ -108,6 +108,8 @@ def pad_sequence(
 def split(call: OpCall, *args: Any, **kwargs: Any) -> Route:
     x = call.sharded[0]
     dim = axis(args[2] if len(args) > 2 else kwargs.get("dim", 0), x.ndim)
+    if dim is not None and call.name == "split" and _has_tensors_for_sizes(args):
+        return lambda: x.split([int(size) for size in args[1]], dim)
     if dim is None or len(call.tensors) > 1:
         return None
     meta_views = on_meta(call, x)
@@ -117,6 +119,11 @@ def split(call: OpCall, *args: Any, **kwargs: Any) -> Route:
     if bounds[-1] != x.size(dim):  # overlapping pieces
         return None
     return lambda: tuple(slice_tokens(x, range(*run), call.name) for run in pairwise(bounds))
+
+
+def _has_tensors_for_sizes(args: Sequence[Any]) -> bool:
+    sizes = args[1] if len(args) > 1 and isinstance(args[1], (list, tuple)) else ()
+    return any(isinstance(size, Tensor) and not size.is_floating_point() for size in sizes)
 
 
 @rule(ops("narrow"))

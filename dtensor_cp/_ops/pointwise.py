@@ -181,9 +181,9 @@ def new_with_size(call: OpCall, x: Sharded, *args: Any, **kwargs: Any) -> Route:
     size, dim = [int(n) if isinstance(n, Tensor) else n for n in size], x._split.dim
     same_tokens = len(size) == x.ndim and tuple(size[: dim + 1]) == x.shape[: dim + 1]
     floating = (kwargs.get("dtype") or x.dtype).is_floating_point or x.is_complex()
-    # As when the features of images and of videos are collected in one buffer.
-    more_tokens = len(size) == x.ndim == 2 and not dim and size[1] == x.size(1) and size[0] > len(x)
-    if not ((same_tokens or more_tokens) and floating):
+    # A tower pools its patches into such a buffer, or collects those of images and videos.
+    other_tokens = x._context.is_tower and not dim and x.ndim == 2 and (*size[1:],) == x.shape[1:]
+    if not ((same_tokens or other_tokens) and floating):
         return partial(call.func, x._shard.detach(), size, *args, **kwargs)
     split = x._split if same_tokens else Split(0, zigzag(size[0], x._context.ranks.size))
     func = call.func

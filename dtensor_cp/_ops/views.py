@@ -163,7 +163,9 @@ def _regrouped(x: Sharded, shape: Sequence[int], is_view: bool) -> Tensor:
     group = shape[new.index(old[start]) : new.index(old[stop])]
     size = x._context.ranks.size
     # The outermost one that gives every rank a share, or else the longest.
-    at = max(range(len(group)), key=lambda i: min(group[i], size))
+    # But not the features, which the next layer would mix.
+    has_features = stop == x.ndim > own + 1 and math.prod(group[:-1]) > 1
+    at = max(range(len(group) - has_features), key=lambda i: min(group[i], size))
     layout = tiled(zigzag(group[at], size), math.prod(group[:at]), math.prod(group[at + 1 :]))
     result = resplit(x.flatten(start, stop - 1), Split(start, layout), x._context).reshape(shape)
     return copied_view(result, x, "reshape") if is_view else result

@@ -1,6 +1,7 @@
 """Tiny multimodal models of Transformers, and batches whose sizes no rank count divides."""
 
 import copy
+import inspect
 
 import torch
 import transformers
@@ -35,11 +36,12 @@ def _set_known(config, values):
             setattr(config, name, value)
 
 
-def multimodal(family, attention="sdpa", **options):
+def multimodal(family, attention=None, **options):
     """A model that reads text and images."""
     default = transformers.AutoConfig.for_model(family)
     config = type(default)(**families.shrunk(default) | families.OPTIONS.get(family, {}) | options)
     _set_known(config, _TOKENS)
+    _set_known(config, {"image_grid_pinpoints": [[32, 64]]})
     if hasattr(getattr(config, "vision_config", None), "spatial_merge_size"):
         _set_known(config.vision_config, _PACKED_TOWER)
         if isinstance(rope := getattr(config.text_config, "rope_parameters", None), dict):
@@ -82,11 +84,30 @@ def stacked_batch(model, count, **extras):
     size = model.config.vision_config.image_size
     inputs = {"pixel_values": randn(count, 3, size, size).float(), **extras}
     with torch.no_grad():
-        features = model.model.get_image_features(**inputs, return_dict=True).pooler_output
+        features = model.base_model.get_image_features(**inputs, return_dict=True).pooler_output
     batch = prompts([(IMAGE_TOKEN, one.shape[:-1].numel()) for one in features])
     if model.config.model_type in ("gemma3", "paligemma"):
         batch["token_type_ids"] = (batch["input_ids"] == IMAGE_TOKEN).long()
     return batch | inputs
+
+
+def batches_for(model):
+    """Packed images, or else stacked ones: two to split by patch, and three to split by image."""
+    names = inspect.signature(model.forward).parameters
+    if "image_grid_thw" in names:
+        return [packed_batch(model)]
+    size, batches = model.config.vision_config.image_size, []
+    for count in (2, 3):
+        extras = {}
+        if hasattr(model.config, "image_grid_pinpoints"):  # an overview, and two crops
+            extras["pixel_values"] = randn(count, 3, 3, size, size).float()
+            extras["image_sizes"] = torch.tensor([[size - 9, 2 * size]] * count)
+        elif "image_sizes" in names and model.config.vision_config.model_type == "pixtral":
+            extras["image_sizes"] = torch.tensor([[size, size // 2], [size, size]] * 2)[:count]
+        elif "pixel_attention_mask" in names:  # the images of one row
+            extras["pixel_values"] = randn(1, count, 3, size, size).float()
+        batches.append(stacked_batch(model, count, **extras))
+    return batches
 
 
 def work_shares(reference, inputs, world_size=3, parts=(), style=None):

@@ -76,13 +76,8 @@ def test_rows_stay_with_their_owners(received):  # noqa: F811
     check(joined, randn(4, 3, 2), Shard(0))
 
 
-def test_a_longer_buffer_of_features_is_sharded():
-    def collected(x):
-        buffer = x.new_zeros(torch.tensor(11), 2)
-        buffer[torch.arange(11) % 2 == 1, :] = x
-        return buffer
-
-    check(collected, randn(5, 2), Shard(0))
+def test_sizes_to_split_by_may_be_tensors():
+    check(lambda x: x.split(list(torch.tensor([2, 3])))[1], randn(5, 2), Shard(0))
 
 
 @pytest.mark.parametrize("training", [False, True])
