@@ -12,14 +12,14 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.collectives import Split
-from dtensor_cp._core.layout import concatenated, even_layout, zigzag
+from dtensor_cp._core.layout import concatenated, even_layout, tiled, zigzag
 from dtensor_cp._ops.shifts import pad_with_tokens
 from dtensor_cp._ops.tokens import one_token, slice_tokens, take_tokens
 from dtensor_cp._ops.views import on_meta
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
-from dtensor_cp._tensor.sharded import Sharded, replicate, shard_as, wrap
-from dtensor_cp._tensor.views import resplit
+from dtensor_cp._tensor.sharded import Sharded, shard_as, shard_of, wrap
+from dtensor_cp._tensor.views import note_view, resplit
 
 
 @rule(ops("cat concat concatenate"))
@@ -162,12 +162,18 @@ def unbind(call: OpCall, input: Sharded, dim: int = 0) -> Route:
 
 def _rows(x: Sharded) -> tuple[Tensor, ...]:
     """The entries along the first dimension. Each stays with its owner."""
-    length = x.size(1)
-    flat: Any = x.flatten(0, 1)
-    if flat._split.dim:
-        return replicate(x).unbind()
-    spans = (range(start, start + length) for start in range(0, len(flat), length))
-    return tuple(slice_tokens(flat, span, "unbind") for span in spans)
+    shape, context = x.shape[1:], x._context
+    dim = len(shape) - 2  # of [patches, features], and of a grid with channels first or last
+
+    def row(i: int) -> Tensor:
+        one: Any = slice_tokens(x, range(i, i + 1), "unbind")
+        split = Split(dim, tiled(one._split.layout, 1, shape[dim]))
+        shard = shard_of(one).view(split.resized(shape, split.layout.sizes[context.ranks.rank]))
+        view = wrap(shard, split, context, x.stride()[1:])
+        note_view(view, x)
+        return view
+
+    return tuple(map(row, range(len(x))))
 
 
 @rule(ops("flip"))

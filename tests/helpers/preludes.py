@@ -203,6 +203,22 @@ class Reference(Prelude):
             assert_matches(names["zigzag_attention"](*shards, self.world), expected[:, own])
 
 
+class Models(Prelude):
+    @cached_property
+    def multimodal_model(self):
+        from tests.helpers.towers import multimodal
+
+        return multimodal("qwen3_vl")
+
+    @cached_property
+    def processed(self):
+        from tests.helpers.towers import packed_batch
+
+        return {
+            name: x for name, x in packed_batch(self.multimodal_model).items() if name != "labels"
+        }
+
+
 BY_PAGE = {
     "api.md": Reference,
     "decoding.md": Decoding,
@@ -210,6 +226,7 @@ BY_PAGE = {
     "fine-tuning.md": FineTuning,
     "hybrids.md": Hybrids,
     "masks.md": Masks,
+    "models.md": Models,
     "testing.md": Testing,
     "training.md": Training,
 }

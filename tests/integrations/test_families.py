@@ -9,10 +9,11 @@ from dtensor_cp import ContextParallel
 transformers = pytest.importorskip("transformers")
 
 from tests.helpers.families import batch_for, survey, tiny  # noqa: E402
+from tests.helpers.towers import batches_for, multimodal  # noqa: E402
 
 # One or two of each kind. The others are slow tests.
 USUAL = """
-    phi3 olmo2 falcon gpt_neox opt llama4_text qwen3_moe bloom mamba2 lfm2 modernbert t5 llava vit
+    phi3 olmo2 falcon gpt_neox opt llama4_text qwen3_moe bloom mamba2 lfm2 modernbert t5 vit
     whisper
 """
 
@@ -40,6 +41,11 @@ WHOLE_MODELS = [
     for (task,), (share,), gathers, families in rows_under("| Task | Linear")
     for family in families
 ]
+WITH_TOWERS = [
+    case(family, images, share, gathers)
+    for (images,), (share,), gathers, families in rows_under("| Images | Linear")
+    for family in families
+]
 PARTS = [case(family, task, *rest) for (family,), (task,), *rest in rows_under("| Family | Task")]
 
 
@@ -50,8 +56,19 @@ def test_the_usual_families_are_in_the_tables():
 @pytest.mark.parametrize(("family", "task", "share", "gathers"), WHOLE_MODELS)
 def test_a_family_is_exact_and_as_sharded_as_the_docs_say(family, task, share, gathers):
     model = tiny(family, task)
-    found, found_share = survey(model, batch_for(model, task))
+    inputs = batch_for(model, task)
+    if family == "swiftformer":  # some of its running means are zero but for rounding
+        model, inputs["pixel_values"] = model.double(), inputs["pixel_values"].double()
+    found, found_share = survey(model, inputs)
     assert set(found) <= set(gathers) and found_share == share
+
+
+@pytest.mark.parametrize(("family", "images", "share", "gathers"), WITH_TOWERS)
+def test_a_family_with_a_tower(family, images, share, gathers):
+    for inputs in batches_for(multimodal(family)):
+        found, found_share = survey(multimodal(family), inputs)
+        assert set(found) <= set(gathers) and found_share == share
+        assert ("image_grid_thw" in inputs) == (images == "packed")
 
 
 @pytest.mark.parametrize(("family", "task", "paths", "gathers"), PARTS)

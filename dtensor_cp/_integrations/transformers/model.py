@@ -44,6 +44,10 @@ class Transformers(Integration):
             if isinstance(part, GenerationMixin) and part is not module:
                 part._enclosing_boundary = Boundary.on(module)[0]
 
+    def main_input(self) -> str | None:
+        # Some models name their tower's input, though the language model's is the longer one.
+        return "input_ids" if hasattr(self.model, "language_model") else None
+
     def is_grid(self, name: str, tensor: Tensor) -> bool | None:
         from dtensor_cp._integrations.transformers.towers import is_packed_tower
 

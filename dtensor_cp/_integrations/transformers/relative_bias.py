@@ -16,7 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dtensor_cp._integrations.transformers.arguments import HookArguments, any_sharded, parameters_of
+from dtensor_cp._integrations.transformers.arguments import (
+    HookArguments,
+    any_sharded,
+    parameters_of,
+)
 from dtensor_cp._integrations.transformers.lazy import LazyMask
 
 
