@@ -60,7 +60,7 @@ def train(flags, device):
     cp = flags.cp or ranks
     if ranks % cp:
         raise SystemExit(f"--cp {cp} does not divide the job's {ranks} ranks.")
-    args = SFTConfig(
+    args = SFTConfig(  # it checkpoints each layer by default
         output_dir=str(flags.output),
         model_init_kwargs={"dtype": torch.float32},
         max_length=flags.seq_len,
@@ -69,7 +69,6 @@ def train(flags, device):
         per_device_train_batch_size=1,  # for each context group
         max_steps=flags.steps,
         learning_rate=flags.lr,
-        gradient_checkpointing=True,
         fsdp=ranks > 1,
         fsdp_config={"version": 2, "state_dict_type": "FULL_STATE_DICT"},
         bf16=device == "cuda",

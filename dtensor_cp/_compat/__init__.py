@@ -172,8 +172,13 @@ def outside_selective_checkpoint() -> AbstractContextManager[Any]:
 
 
 def has_saved_tensor_hooks() -> bool:
+    return current_saved_tensor_hooks() is not None
+
+
+def current_saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks that are in force."""
     autograd: Any = torch._C._autograd
-    return autograd._top_saved_tensors_default_hooks(True) is not None
+    return autograd._top_saved_tensors_default_hooks(True)
 
 
 @contextmanager

@@ -120,23 +120,22 @@ def _as_sums(target: int, ignore_index: int, results: Any, *args: Any) -> Any:
 
 def _divergence(call: FusedCall, rows: tuple[int, ...]) -> Any:
     """A mean over the rows with a label, to which a rank's own mean adds by its share of them."""
-    dims: dict[Any, int] = dict.fromkeys([*rows, "shift_labels"], 0)
-    if not call.fits(dims):
-        return call.gathered()
-    place, ignored = call.position("shift_labels"), call["ignore_index"]
-    if (labels := call[place]) is not None:
-        labels = call[place] = replicate(labels)
-
+    labels = call["shift_labels"] if "shift_labels" in call else None
+    dims = dict.fromkeys(rows if labels is None else [*rows, "shift_labels"], 0)
+    reduction = call["reduction"] if "reduction" in call else "mean"
+    if reduction in ("none", "sum") or not call.fits(dims):
+        return call.on_tokens(dims, reduce="sum" if reduction == "sum" else None)
     length, dtypes = len(call[0]), []
 
     def share(mean: Tensor, *args: Any) -> Tensor:
         dtypes.append(mean.dtype)
         if labels is None:
             return mean.float() * (len(args[0]) / length)
-        return (
-            mean.float() * (args[place] != ignored).sum() / (labels != ignored).sum().clamp(min=1)
-        )
+        return mean.float() * (args[call.position("shift_labels")] != ignored).sum() / count
 
+    if labels is not None:
+        ignored = call["ignore_index"]
+        count = replicate((labels != ignored).sum()).clamp(min=1)
     return call.on_tokens(dims, share, reduce="sum").to(dtypes[0])
 
 
@@ -157,6 +156,7 @@ _KERNELS: dict[str, Callable[[FusedCall], Any]] = {
     "Llama4Rope": _complex_rope,
     "CrossEntropy": partial(_cross_entropy, class_weights="weight"),
     "FusedLinearCrossEntropy": partial(_cross_entropy, class_weights="ce_weight"),
-    "JSD": partial(_divergence, rows=(0, 1)),
-    "FusedLinearJSD": partial(_divergence, rows=(0, 2)),
+    "FusedCETVD": partial(_by_rows, rows=(0, 1, 2)),
+    **dict.fromkeys(["JSD", "KLDiv", "KLDivLoss", "TVDLoss"], partial(_divergence, rows=(0, 1))),
+    **dict.fromkeys(["FusedLinearJSD", "FusedLinearKLDiv"], partial(_divergence, rows=(0, 2))),
 }

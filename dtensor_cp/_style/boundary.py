@@ -41,6 +41,7 @@ from dtensor_cp._style.options import StyleOptions
 from dtensor_cp._style.outputs import OutputLayout, once_each
 from dtensor_cp._style.positions import shard_rotary_positions
 from dtensor_cp._style.replicas import LateBroadcast, buckets_for
+from dtensor_cp._style.saved_hooks import hooks_on_shards
 from dtensor_cp._style.tensor_parallel import bridge_tensor_parallel
 from dtensor_cp._style.tiled_blocks import tile_blocks
 from dtensor_cp._tensor.context import Context, LastOpCache, ModuleCall, running
@@ -192,6 +193,7 @@ class Boundary:
         context.cache.vocabulary = max([context.cache.vocabulary, *sizes])
         if self._options.tile_tokens is not None:
             tile_blocks(parts)
+        call.scopes.enter_context(hooks_on_shards())
         if self._options.offload_checkpoints:
             call.scopes.enter_context(offloading_checkpoints())
 

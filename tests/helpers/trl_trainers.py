@@ -109,7 +109,7 @@ def with_a_seed_for_each_row(trainer):
 class LinearWork(TorchDispatchMode):
     """Counts the multiplications of this rank's matrix products. Attention's are batched."""
 
-    count = 0
+    count = of_rollouts = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
@@ -121,7 +121,28 @@ class Outcome(NamedTuple):
     rollouts: list
     logs: list
     update: torch.Tensor
-    work: list  # of each training step, if it was counted
+    work: list  # if it was counted: that of each training step, and of the generation in it
+
+
+def count_work(trainer):
+    """Gives a list, which gets an entry with each training step."""
+    work, products = [], LinearWork()
+    step, generate = trainer.training_step, getattr(trainer, "_generate_single_turn", None)
+
+    def counted_step(*args, **kwargs):
+        products.count = products.of_rollouts = 0
+        with products:
+            loss = step(*args, **kwargs)
+        work.append((products.count, products.of_rollouts))
+        return loss
+
+    def counted_generation(*args, **kwargs):
+        before, result = products.count, generate(*args, **kwargs)
+        products.of_rollouts += products.count - before
+        return result
+
+    trainer.training_step, trainer._generate_single_turn = counted_step, counted_generation
+    return work
 
 
 def strictly(model, mesh):
@@ -147,15 +168,7 @@ def outcome(trainer, mesh=None, checkpoint=None, counts=False):
         strictly(trainer.model, mesh)
         parallelize_trainer(trainer, mesh)
     if counts:
-        step = trainer.training_step
-
-        def counted(*args, **kwargs):
-            with LinearWork() as products:
-                loss = step(*args, **kwargs)
-            work.append(products.count)
-            return loss
-
-        trainer.training_step = counted
+        work = count_work(trainer)
     trainer.train(checkpoint)
     assert {issubclass(kind, Sharded) for trained, kind in kinds if trained} == {mesh is not None}
     weights = [getattr(p, "full_tensor", p.clone)().detach() for p in trainer.model.parameters()]

@@ -24,6 +24,7 @@ from tests.helpers.harness import (
     randn,
 )
 from tests.helpers.interpreter import interpreted
+from tests.helpers.small_heads import small_heads
 from tests.helpers.stand_ins import DEVICE, run_in_the_interpreter, runs_kernels
 
 if not all(map(importlib.util.find_spec, ["liger_kernel", "transformers"])):
@@ -42,7 +43,8 @@ def test_the_sweeps_in_the_interpreter():
 
 
 @pytest.fixture
-def ops():
+def ops(monkeypatch):
+    monkeypatch.setenv("LIGER_FUSED_MOE_AUTOTUNE", "0")
     import liger_kernel.transformers
 
     with interpreted("liger_kernel.ops"):
@@ -86,6 +88,8 @@ def check(kernel, arguments, dims, world_size=3, placement="shuffled"):
 
 
 def kernel_cases(ops, n):
+    from liger_kernel.ops.fused_ce_tvd import LigerFusedCETVDFunction
+
     x, y, weight = learned(2, n, 8), learned(2, n, 8, seed=1), learned(8, seed=2)
     q, k = learned(2, 2, n, 8), learned(2, 1, n, 8, seed=1)
     by_token = learned(2, n, 2, 8), learned(2, n, 1, 8, seed=1)
@@ -104,6 +108,11 @@ def kernel_cases(ops, n):
         "gate and up": (ops.LigerFusedGateUpSiLUMulFunction.apply, [learned(n, 8)], [0]),
         "geglu": (ops.LigerGELUMulFunction.apply, [x, y], [1, 1]),
         "relu squared": (ops.LigerReLUSquaredFunction.apply, [x], [1]),
+        "cross-entropy and distance": (
+            LigerFusedCETVDFunction.apply,
+            [learned(n, 8), values(n, 8, seed=1), randint(8, n).to(DEVICE)],
+            [0],
+        ),
         "softmax": (ops.LigerSoftmaxFunction.apply, [x], [1]),
         "rope": (ops.LigerRopeFunction.apply, [q, k, cos, sin], [2, 2]),
         "rope of sharded angles": (ops.LigerRopeFunction.apply, [q, k, cos, sin], [2, 2, 1, 1]),
@@ -201,11 +210,40 @@ def test_divergences(ops):
 
 
 @runs_kernels
+@slow
+@pytest.mark.parametrize("reduction", ["batchmean", "mean", "sum", "none"])
+def test_divergences_with_a_reduction(ops, reduction):
+    from liger_kernel.ops.fused_linear_kl_div import LigerFusedLinearKLDivFunction
+
+    labels, x, wanted = labels_of(7, 3), learned(7, 8), values(7, 8, seed=1).softmax(-1)
+
+    def divergences(x, labels, head):
+        found = [ops.LigerKLDivLossFunction.apply(x.log_softmax(-1), wanted, reduction)]
+        for given in (None, labels):
+            found.append(ops.LigerTVDLossFunction.apply(x.softmax(-1), wanted, given, reduction))
+            if reduction != "none":
+                found.append(LigerFusedLinearKLDivFunction.apply(x, head, wanted, given, reduction))
+        return tuple(found)
+
+    for dims in ([0], [0, 0]):
+        check(divergences, [x, labels, learned(8, 8, seed=2)], dims, placement="")
+
+
+@runs_kernels
 def test_what_does_not_treat_each_token_alone_is_gathered(ops):
     with pytest.warns(GatherWarning, match="LigerSoftmaxFunction"):
         check(ops.LigerSoftmaxFunction.apply, [learned(2, 5)], [1])
-    with pytest.warns(GatherWarning, match="LigerKLDivLossFunction"):
-        check(ops.LigerKLDivLossFunction.apply, [learned(3, 4), values(3, 4).softmax(-1)], [0])
+
+
+@runs_kernels
+@slow
+def test_a_chunked_loss_with_the_name_of_a_kernel_is_gathered(ops):
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+    student, teacher = (learned(7, 8), learned(11, 8, seed=1)), (values(7, 4), values(11, 4))
+    with pytest.warns(GatherWarning, match="LigerFusedLinearJSDFunction"):
+        loss = LigerFusedLinearJSDLoss(compiled=False)
+        check(loss, [*student, *teacher, labels_of(7, 3)], [0], placement="")
 
 
 @runs_kernels
@@ -222,6 +260,7 @@ def test_a_label_out_of_range_raises_on_every_rank(ops):
 @contextmanager
 def restored(family):
     """Liger patches the family's module, its classes and torch's loss for good."""
+    family = family.removesuffix("_text")
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     models = [kind for name, kind in vars(module).items() if name.endswith("ForCausalLM")]
     with (
@@ -233,19 +272,48 @@ def restored(family):
 
 
 UNFUSED = {"cross_entropy": True, "fused_linear_cross_entropy": False}
-FAMILIES = ["mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "olmo2", "granite", "glm4"]
+FAMILIES = [
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gemma4_text",
+    "phi3",
+    "olmo2",
+    "olmo3",
+    "granite",
+    "glm4",
+    "smollm3",
+    "nemotron",
+    "exaone4",
+    "hunyuan_v1_dense",
+    "mixtral",
+    "qwen3_moe",
+    "gpt_oss",
+    "hunyuan_v1_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "qwen3_next",
+    "falcon_h1",
+]
 
 
 @runs_kernels
 @pytest.mark.parametrize(
-    "family, options, checkpoints",
+    "family, options, checkpoints, style",
     [
-        ("llama", {}, True),
-        pytest.param("llama", UNFUSED, False, marks=slow),
-        *(pytest.param(family, {}, False, marks=slow) for family in FAMILIES),
+        ("llama", {}, True, {}),
+        pytest.param("llama", UNFUSED, False, {}, marks=slow),
+        pytest.param(
+            "llama", {}, True, {"tile_tokens": 3, "offload_checkpoints": True}, marks=slow
+        ),
+        *(pytest.param(family, {}, False, {}, marks=slow) for family in FAMILIES),
     ],
 )
-def test_a_patched_model_matches_the_plain_one(ops, family, options, checkpoints):
+def test_a_patched_model_matches_the_plain_one(ops, family, options, checkpoints, style):
     from liger_kernel import transformers as liger
 
     from tests.helpers.families import batch_for, tiny
@@ -255,6 +323,8 @@ def test_a_patched_model_matches_the_plain_one(ops, family, options, checkpoints
         name: x.to(DEVICE) if isinstance(x, torch.Tensor) else x
         for name, x in batch_for(reference, "CausalLM", 7).items()
     }
+    if family == "qwen3_next":  # Liger's forward for it never imports the balancing loss
+        inputs["output_router_logits"] = False
     models = [copy.deepcopy(reference) for _ in range(2)]
     expected = reference(**inputs).loss
     expected.backward()
@@ -262,8 +332,8 @@ def test_a_patched_model_matches_the_plain_one(ops, family, options, checkpoints
 
     def run(mesh):
         model, kinds = models[mesh.get_local_rank()], set()
-        model.model.layers[0].mlp.register_forward_hook(lambda _, x, y: kinds.add(type(y)))
-        parallelize_module(model, mesh, ContextParallel(strict=True))
+        model.model.layers[0].register_forward_pre_hook(lambda _, x: kinds.add(type(x[0])))
+        parallelize_module(model, mesh, ContextParallel(strict=True, **style))
         if checkpoints:
             model.gradient_checkpointing_enable()
         loss = model(**inputs).loss
@@ -272,7 +342,7 @@ def test_a_patched_model_matches_the_plain_one(ops, family, options, checkpoints
         assert_matches(loss, expected)
         assert_same_gradients(model, reference, 1e-5 * largest)
 
-    with restored(family):
+    with restored(family), small_heads():  # so that the unfused loss gets deferred logits
         for model in models:
             getattr(liger, f"apply_liger_kernel_to_{family}")(model=model, **options)
         assert "Liger" in repr(models[0])

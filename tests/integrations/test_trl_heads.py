@@ -13,6 +13,7 @@ from dtensor_cp._core.layout import Layout
 from dtensor_cp._integrations.trl.heads import evened
 from tests.helpers.harness import assert_matches, on_threads, randint, randn, shuffled
 from tests.helpers.interpreter import interpreted
+from tests.helpers.small_heads import small_heads
 from tests.helpers.stand_ins import DEVICE, run_in_the_interpreter, runs_kernels
 
 if not importlib.util.find_spec("trl"):
@@ -54,6 +55,7 @@ def check(head, definition, length):
         mock.patch("trl.kernels.chunked_logprob._use_triton", lambda device: True),
         mock.patch("trl.kernels.chunked_divergence._use_triton", lambda device: True),
         interpreted("trl.kernels"),
+        small_heads(),  # so that a kernel is handed logits that have yet to be computed
     ):
         on_threads(3, on_rank, DEVICE)
 
@@ -80,7 +82,7 @@ def test_the_kernels(length):
         return ChunkedLogProbFunction.apply(x, weight, None, labels, 2.0, 8)[:2]
 
     def from_logits(x, weight):
-        return selective_log_softmax_and_entropy(x @ weight.T, labels, 2.0)
+        return selective_log_softmax_and_entropy(nn.functional.linear(x, weight), labels, 2.0)
 
     def divergence(x, weight):
         logits, wanted = x @ weight.T, (teacher[0] @ teacher[1].T).log_softmax(-1)

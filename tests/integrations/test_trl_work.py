@@ -1,13 +1,17 @@
 """Each of TRL's trainers gives one process's results, gathers nothing, and divides the work."""
 
+import operator
 import warnings
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.tensor.parallel import parallelize_module
 
-from dtensor_cp import ShardedKVCache
+from dtensor_cp import ContextParallel, ShardedKVCache
+from dtensor_cp._style.boundary import Boundary
 from tests.helpers.harness import ProcessTest
 
 pytest.importorskip("trl")
@@ -50,7 +54,8 @@ def judged():
 
 
 class Checks:
-    def check(self, name, model=llama, parts=dict, is_styled_first=False, **settings):
+    def outcomes(self, name, model=llama, parts=dict, is_styled_first=False, **settings):
+        """That of the context group, and that of one process."""
         settings = {"max_steps": 2, "eval_steps": 2, "length": LENGTH} | settings
 
         def run(mesh):
@@ -64,11 +69,19 @@ class Checks:
         with job(1):
             expected = run(None)
         with job(self.world_size), fsdp_on_cpus():
-            actual = run(self.mesh)
+            return run(self.mesh), expected
+
+    def check(self, name, *args, counts_rollouts=True, **settings):
+        actual, expected = self.outcomes(name, *args, **settings)
         assert_same(actual, expected)
-        shares = [own / whole for own, whole in zip(actual.work, expected.work, strict=True)]
-        print(f"{name}: {max(shares) * self.world_size:.3f} / W of the work, with {settings}")
-        assert 0 < max(shares) <= 1.1 / self.world_size
+
+        def share(count):
+            steps = zip(actual.work, expected.work, strict=True)
+            return self.world_size * max(count(*own) / count(*whole) for own, whole in steps)
+
+        in_all, in_training = share(lambda step, _: step), share(operator.sub)
+        print(f"{name}: {in_all:.3f}/W of the work, and {in_training:.3f}/W without rollouts")
+        assert 0 < in_training <= 1.1 and (in_all <= 1.1 or not counts_rollouts)
 
 
 class TestTwoRanks(Checks, ProcessTest):
@@ -144,7 +157,51 @@ class TestTwoRanks(Checks, ProcessTest):
         warnings.simplefilter("ignore", FutureWarning)
         self.check("SFT", parts=lambda: parts, loss_type="dft")
         self.check("SFT", label_smoothing_factor=0.1, loss_type="nll")
-        self.check("SFT", gradient_checkpointing=False, activation_offloading=True)
+
+    @slow
+    def test_offloading_by_trl_and_by_transformers(self):
+        from trl.models.activation_offloading import get_act_offloading_ctx_manager
+
+        on_cpus = partial(get_act_offloading_ctx_manager, use_streams=False, use_pin_memory=False)
+        with (
+            mock.patch("trl.trainer.sft_trainer.get_act_offloading_ctx_manager", on_cpus),
+            mock.patch("torch.accelerator.current_accelerator", lambda **_: torch.device("cpu")),
+        ):
+            for checkpoints in (True, False):
+                self.check("SFT", activation_offloading=True, activation_checkpointing=checkpoints)
+        self.check("SFT", activation_checkpointing_kwargs={"offload": True, "use_reentrant": False})
+
+    @slow
+    def test_the_options_that_save_memory(self):
+        def tiled(model, mesh):
+            style = ContextParallel(strict=True, tile_tokens=64, offload_checkpoints=True)
+            return model if Boundary.within(model) else parallelize_module(model, mesh, style)
+
+        with mock.patch("tests.helpers.trl_trainers.strictly", tiled), labelled_tokens_only():
+            for name in ("DPO", "Distillation"):
+                assert_same(*self.outcomes(name, fsdp=True))
+
+    @slow
+    def test_a_batch_without_a_label(self):
+        def parts():
+            rows = [{"input_ids": list(range(3, 40)), "labels": [-100] * 37}] * 2
+            rows += [{"input_ids": list(range(5, 45)), "labels": [-100] * 39 + [7]}] * 2
+            data = datasets.Dataset.from_list(rows)
+            return {"train_dataset": data, "eval_dataset": data}
+
+        settings = {"per_device_train_batch_size": 1, "max_steps": 4}
+        settings["dataset_kwargs"] = {"skip_prepare_dataset": True}
+        with labelled_tokens_only():
+            assert_same(*self.outcomes("SFT", parts=parts, **settings))
+
+    @slow
+    def test_long_completions(self):
+        """Every rank decodes every new token, so the share of the work is that of the rest."""
+        settings = {"length": 8, "max_completion_length": 48, "max_steps": 1, "eval_strategy": "no"}
+        settings["generation_kwargs"] = {"min_new_tokens": 48}
+        for name in ("GRPO", "RLOO", "Distillation"):
+            with labelled_tokens_only():
+                self.check(name, counts_rollouts=False, **settings)
 
     @slow
     def test_sft_of_experts_and_of_a_capped_tied_head(self):
@@ -170,10 +227,12 @@ class TestTwoRanks(Checks, ProcessTest):
     @slow
     def test_grpo_with_a_reference_of_its_own(self):
         with common_folder() as folder:
-            path = f"{folder}/{self.rank}"
-            llama().save_pretrained(path)
+            llama().save_pretrained(folder)  # only rank 0 writes
+            torch.distributed.barrier()
             for fsdp in (None, True):
-                self.check("GRPO", lambda: type(llama()).from_pretrained(path), beta=0.1, fsdp=fsdp)
+                self.check(
+                    "GRPO", lambda: type(llama()).from_pretrained(folder), beta=0.1, fsdp=fsdp
+                )
 
 
 @slow

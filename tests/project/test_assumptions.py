@@ -183,7 +183,12 @@ OF_PYTHON = {
     "_operator",
     "_replace",
 }
-WORD_PARTS = {"_Base", "_native_", "_runtime", "_steps_per_second"}  # strings that only look like names
+WORD_PARTS = {
+    "_Base",
+    "_native_",
+    "_runtime",
+    "_steps_per_second",
+}  # strings that only look like names
 OUR_MARKS = {"_enclosing_boundary", "_inside_context_parallel", "_real"}
 
 
