@@ -37,6 +37,9 @@ class FusedCall:
         self._values[self.position(key)] = value
         self._passed = max(self._passed, self.position(key) + 1)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._values[self.position(name)] if name in self else default
+
     def position(self, key: int | str) -> int:
         return self._names.index(key) if isinstance(key, str) else key
 

@@ -120,9 +120,8 @@ def _as_sums(target: int, ignore_index: int, results: Any, *args: Any) -> Any:
 
 def _divergence(call: FusedCall, rows: tuple[int, ...]) -> Any:
     """A mean over the rows with a label, to which a rank's own mean adds by its share of them."""
-    labels = call["shift_labels"] if "shift_labels" in call else None
+    labels, reduction = call.get("shift_labels"), call.get("reduction", "mean")
     dims = dict.fromkeys(rows if labels is None else [*rows, "shift_labels"], 0)
-    reduction = call["reduction"] if "reduction" in call else "mean"
     if reduction in ("none", "sum") or not call.fits(dims):
         return call.on_tokens(dims, reduce="sum" if reduction == "sum" else None)
     length, dtypes = len(call[0]), []

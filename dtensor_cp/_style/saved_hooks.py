@@ -43,7 +43,7 @@ def _on_shards(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -
         if not isinstance(x, Sharded):
             return partial(unpack, pack(x))
         if not _compat.is_ordinary(x._shard) or 0 in x._strides:  # a copy would be larger
-            return x.detach().detach
+            return x.detach().detach  # its history would keep the op alive
         saved, split, context, strides = pack(x._shard.detach()), x._split, x._context, x._strides
         return lambda: ShardedDTensor(
             in_memory_order(unpack(saved), strides), split, context, strides

@@ -3,7 +3,6 @@
 import operator
 import warnings
 from contextlib import ExitStack
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -162,11 +161,13 @@ class TestTwoRanks(Checks, ProcessTest):
     def test_offloading_by_trl_and_by_transformers(self):
         from trl.models.activation_offloading import get_act_offloading_ctx_manager
 
-        on_cpus = partial(get_act_offloading_ctx_manager, use_streams=False, use_pin_memory=False)
-        with (
-            mock.patch("trl.trainer.sft_trainer.get_act_offloading_ctx_manager", on_cpus),
-            mock.patch("torch.accelerator.current_accelerator", lambda **_: torch.device("cpu")),
-        ):
+        def on_cpus(model):
+            with mock.patch("torch.accelerator.current_accelerator", lambda: torch.device("cpu")):
+                return get_act_offloading_ctx_manager(
+                    model, use_pin_memory=False, use_streams=False
+                )
+
+        with mock.patch("trl.trainer.sft_trainer.get_act_offloading_ctx_manager", on_cpus):
             for checkpoints in (True, False):
                 self.check("SFT", activation_offloading=True, activation_checkpointing=checkpoints)
         self.check("SFT", activation_checkpointing_kwargs={"offload": True, "use_reentrant": False})
