@@ -14,10 +14,11 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from datasets import Dataset
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import parallelize_module
 from transformers.trainer_utils import get_last_checkpoint
 from trl import SFTConfig, SFTTrainer
 
-from dtensor_cp import parallelize_trainer
+from dtensor_cp import ContextParallel, parallelize_trainer
 
 
 def parse_flags(argv=None):
@@ -27,6 +28,8 @@ def parse_flags(argv=None):
     flag("--data", nargs="+", type=Path, help="UTF-8 files, each one document")
     flag("--seq-len", type=positive, default=2048, help="tokens in a row")
     flag("--cp", type=positive, help="ranks that share a row (default: all)")
+    flag("--tile-tokens", type=positive, help="run each MLP on this many tokens at a time")
+    flag("--offload", action="store_true", help="keep the layers' inputs in host memory")
     flag("--steps", type=positive, default=10)
     flag("--lr", type=float, default=2e-5, help="the peak learning rate")
     flag("--output", type=Path, default="sft-run", help="a folder that all nodes share")
@@ -82,6 +85,8 @@ def train(flags, device):
     trainer = SFTTrainer(flags.model, args, train_dataset=documents(flags.data))
     if ranks > 1:
         mesh = init_device_mesh(device, (ranks // cp, cp), mesh_dim_names=("dp", "cp"))
+        style = ContextParallel(tile_tokens=flags.tile_tokens, offload_checkpoints=flags.offload)
+        parallelize_module(trainer.model, mesh["cp"], style)  # only to pass these options
         parallelize_trainer(trainer, mesh["cp"])
 
     trainer.train(get_last_checkpoint(flags.output) if flags.output.is_dir() else None)

@@ -27,6 +27,7 @@ from tests.helpers.trl_trainers import (
     lora,
     outcome,
     pairs,
+    prompts,
     strictly,
     tokenizer,
     trainer_named,
@@ -170,7 +171,33 @@ class TestTwoRanks(Checks, ProcessTest):
         with mock.patch("trl.trainer.sft_trainer.get_act_offloading_ctx_manager", on_cpus):
             for checkpoints in (True, False):
                 self.check("SFT", activation_offloading=True, activation_checkpointing=checkpoints)
-        self.check("SFT", activation_checkpointing_kwargs={"offload": True, "use_reentrant": False})
+        # With no GPU to pin memory for, it copies to an ordinary buffer.
+        unpinned = torch.autograd.graph.save_on_cpu(pin_memory=True, device_type="cuda")
+        with mock.patch("transformers.modeling_utils.save_on_cpu", lambda **_: unpinned):
+            self.check(
+                "SFT", activation_checkpointing_kwargs={"offload": True, "use_reentrant": False}
+            )
+
+    @slow
+    def test_a_reference_that_follows_the_model(self):
+        self.check("DPO", sync_ref_model=True, ref_model_sync_steps=1, ref_model_mixup_alpha=0.5)
+
+    @slow
+    def test_two_teachers(self):
+        def parts():
+            data = prompts(16, LENGTH).add_column("teacher_id", ["a", "b", "b", "a"] * 4)
+            teachers = {"a": llama(initializer_range=0.1), "b": llama(initializer_range=0.3)}
+            return {"train_dataset": data, "eval_dataset": data, "teacher_model": teachers}
+
+        with labelled_tokens_only():
+            self.check("Distillation", parts=parts, eval_strategy="no")
+
+    @slow
+    def test_mixed_precision(self):
+        for name in ("SFT", "DPO", "Reward"):
+            with labelled_tokens_only():
+                actual, expected = self.outcomes(name, bf16=True, fsdp=True, max_steps=1)
+            assert (actual.update - expected.update).norm() < 0.1 * expected.update.norm()
 
     @slow
     def test_the_options_that_save_memory(self):

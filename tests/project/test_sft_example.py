@@ -28,11 +28,11 @@ def test_it_trains_and_resumes_as_one_process_under_torchrun(tmp_path):
     for i, file in enumerate(files):
         file.write_text(text(i, 9 + 17 * i), encoding="utf-8")
 
-    def run(ranks):
+    def run(ranks, options=""):
         output = tmp_path / f"on-{ranks}"
         torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --local-addr 127.0.0.1"
         meeting = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-        flags = "--model tiny --seq-len 41 --steps 4 --save-every 2 --lr 1e-2"
+        flags = f"--model tiny --seq-len 41 --steps 4 --save-every 2 --lr 1e-2 {options}"
         script = [ROOT / "examples/sft.py", *flags.split(), "--output", output, "--data", *files]
         settings = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": LOOPBACK, "CI": "1"}
         done = subprocess.run(
@@ -53,5 +53,5 @@ def test_it_trains_and_resumes_as_one_process_under_torchrun(tmp_path):
         return [[log["loss"], log["grad_norm"]] for log in logs], weights
 
     expected = run(1)
-    for _ in range(2):  # the second run resumes from the second step
-        torch.testing.assert_close(run(2), expected, rtol=1e-4, atol=1e-4)
+    for options in ("", "--tile-tokens 8 --offload"):  # the second run resumes from the second step
+        torch.testing.assert_close(run(2, options), expected, rtol=1e-4, atol=1e-4)
