@@ -188,7 +188,9 @@ def assert_same(actual, expected, logs=True):
     for entry, wanted in zip(actual[1], expected[1], strict=True):
         names = wanted if logs else {"reward", "num_tokens", "grad_norm"} & set(wanted)
         for name in names:
-            assert entry[name] == pytest.approx(wanted[name], rel=1e-4, abs=1e-5), name
+            value = wanted[name]  # None for a teacher that had no row
+            near = None if value is None else pytest.approx(value, rel=1e-4, abs=1e-5)
+            assert entry[name] == near, name
 
 
 def pairs(length):
