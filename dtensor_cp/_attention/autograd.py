@@ -1,7 +1,9 @@
 """Attention over a plan, as one differentiable op on local tensors."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,7 +55,7 @@ class _PlannedAttention(torch.autograd.Function):
         captured = problem.score_mod.captured if problem.score_mod else []
         read = *problem.mask.tensors, *captured  # so that a change to one raises
         ctx.save_for_backward(*tensors[:3], out, lse, sinks, *read)
-        ctx.call = problem, transport, *chosen
+        ctx.call = _reading(problem, ()), transport, *chosen
         ctx.set_materialize_grads(False)
         return out, lse
 
@@ -61,9 +63,10 @@ class _PlannedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             return once_differentiable(_PlannedAttention.backward)(ctx, grad_out, grad_lse)
-        *saved, sinks = ctx.saved_tensors[:6]
-        q, k, v, out, lse = map(Tensor.detach, saved)
+        saved = ctx.saved_tensors
+        (q, k, v, out, lse), sinks = map(Tensor.detach, saved[:5]), saved[5]
         problem, transport, work, kept = ctx.call
+        problem = _reading(problem, saved[6:])
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         if grad_lse is None and problem.lse_has_gradient and work.moves_queries:
             grad_lse = torch.zeros_like(lse)  # it travels, and another rank may have one
@@ -80,6 +83,11 @@ class _PlannedAttention(torch.autograd.Function):
 
 
 _attention = _compat.quick_apply(_PlannedAttention)
+
+
+def _reading(problem: Problem, tensors: Sequence[Tensor]) -> Problem:
+    mask = problem.mask.with_tensors(tensors)
+    return problem if mask is problem.mask else replace(problem, mask=mask)
 
 
 def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:

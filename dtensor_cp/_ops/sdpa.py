@@ -17,8 +17,9 @@ from dtensor_cp._core.collectives import Split
 from dtensor_cp._ops.attention import attention, report_gather, sharded_attention
 from dtensor_cp._tensor import dispatch
 from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, rule
-from dtensor_cp._tensor.sharded import Sharded, replicate
+from dtensor_cp._tensor.sharded import Sharded, replicate, shard_as
 from dtensor_cp.masks._causal import Causal
+from dtensor_cp.masks._rows import OwnRows
 
 _CAUSAL = Causal()  # one object, which caches find without comparing fields
 
@@ -49,6 +50,8 @@ def _sdpa(
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must lie between 0 and 1, but is {dropout_p}.")
     if not is_causal and (rows := _rows_of(attn_mask, query, key)) is not None:
+        if _is_selection(attn_mask, query, key, value, enable_gqa):
+            return _attend_to_selection(query, key, value, attn_mask, scale, dropout_p)
         args = (
             AlongTokens(query, query.ndim - 2),
             key,
@@ -93,7 +96,7 @@ def _sdpa(
 def _rows_of(mask: Any, q: Tensor, k: Tensor) -> Sharded | None:
     """For a sharded mask of all pairs, as top-k attention makes: what says where its rows go.
 
-    No rank knows enough of such a mask to plan for it. See Note [Pairs of tokens].
+    Each rank attends with its own rows of it. See Note [Pairs of tokens].
     """
     lengths = q.size(-2), k.size(-2)
     if not isinstance(mask, Sharded) or mask.shape[-2:] != lengths or min(lengths) < 2:
@@ -101,6 +104,28 @@ def _rows_of(mask: Any, q: Tensor, k: Tensor) -> Sharded | None:
     return next(
         (x for x in (q, mask) if isinstance(x, Sharded) and x._split.dim == x.ndim - 2), None
     )
+
+
+def _is_selection(mask: Tensor, q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    """Whether the mask only picks among sharded keys, which can then come in stages."""
+    if mask.dtype != torch.bool or not _is_usual(q.shape, k.shape, v.shape, enable_gqa):
+        return False
+    scores = (*q.shape[:3], k.size(2))
+    fits = mask.ndim <= 4 and all(
+        own in (1, size) for own, size in zip(mask.shape[::-1], scores[::-1], strict=False)
+    )
+    return fits and all(isinstance(x, Sharded) and x._split.dim == 2 for x in (q, k))
+
+
+def _attend_to_selection(
+    q: Any, k: Tensor, v: Tensor, mask: Tensor, scale: float | None, dropout_p: float
+) -> Tensor:
+    context, rows = q._context, q._split.layout.ascending
+    own = shard_as(_with_dims(mask, 4), Split(2, rows), context)
+    selection = OwnRows(own, rows.runs[context.ranks.rank])
+    # The other strategies move queries, away from their rows of the mask.
+    strategy = context.strategy if context.strategy in ("ring", "all_gather") else "sparse"
+    return sharded_attention(q, k, v, selection, None, scale, strategy, dropout_p)[0]
 
 
 def _own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:

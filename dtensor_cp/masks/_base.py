@@ -120,6 +120,13 @@ class Mask(ABC):
         """What `piece` reads, so that autograd notices a change before backward."""
         return ()
 
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Mask":
+        """The mask with other `tensors`, if each layer makes its own. Any other returns itself.
+
+        Between the passes only autograd then holds them, so that a checkpoint frees them.
+        """
+        return self
+
     @property
     def learned_bias(self) -> Tensor | None:
         """The 4-D additive tensor that pieces are cut from, if it needs a gradient."""

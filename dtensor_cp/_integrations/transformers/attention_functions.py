@@ -135,7 +135,9 @@ def _decode(
     if mask is None:  # Transformers leaves out a mask that hides nothing from one query
         is_ours = is_ours and q.size(SEQ) == 1
     else:
-        is_ours = is_ours and type(mask) is Tensor and mask.ndim == 4
+        is_ours = (
+            is_ours and type(mask) is Tensor and mask.ndim == 4 and mask.size(3) >= k.size(SEQ)
+        )
     is_ours = is_ours and not options.get("output_attentions")
     plain = as_plain_attention(original, module, (q, k, v, mask), options) if is_ours else None
     if plain is None or plain.dropout_p:

@@ -14,7 +14,7 @@ from transformers import masking_utils, modeling_utils
 from transformers.integrations import moe
 
 from dtensor_cp._compat.dynamo import sees_shards
-from dtensor_cp._integrations.transformers import sparse
+from dtensor_cp._integrations.transformers import routing, sparse
 from dtensor_cp._integrations.transformers.attention_functions import route_attention
 from dtensor_cp._integrations.transformers.masks import lazy_mask_function
 from dtensor_cp._tensor.sharded import Sharded
@@ -25,7 +25,7 @@ from dtensor_cp.extension import token_wise
 def install() -> None:
     _wrap_lookup(modeling_utils.ALL_ATTENTION_FUNCTIONS, route_attention)
     _wrap_lookup(moe.ALL_EXPERTS_FUNCTIONS, _route_experts)
-    sparse.install(masking_utils)
+    routing.install([masking_utils], sparse.ROUTES)
     for name in ("sdpa", "eager"):
         original = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name]
         masking_utils.AttentionMaskInterface.register(name, lazy_mask_function(original, name))

@@ -13,7 +13,6 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from dtensor_cp import _compat
 from dtensor_cp._decode.cache import ShardedKVCache
-from dtensor_cp._integrations.transformers import recurrent
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.integration import ForwardCall, Integration
 from dtensor_cp.masks._builtin import Builtin
@@ -34,7 +33,6 @@ class Transformers(Integration):
         kinds = (kind for part in module.modules() for kind in type(part).__mro__)
         if sources := _sources_of(kinds):
             _install_patches(sources)
-            recurrent.install(module)
         for part in module.modules():
             # A wrapper's `generate` calls the inner model directly, past the style's hooks.
             if isinstance(part, GenerationMixin) and part is not module:
@@ -95,16 +93,15 @@ def _sources_of(kinds: Iterable[type]) -> set[str]:
     return {kind.__module__ for kind in kinds if kind.__module__.startswith("transformers.")}
 
 
-def _install_patches(sources: Iterable[str] = ()) -> None:
+def _install_patches(sources: Iterable[str]) -> None:
     version = import_module("transformers").__version__
     if tuple(map(int, version.split(".")[:2])) < (5, 4):
         raise ImportError(
             f"ContextParallel needs Transformers 5.4 or later, not {version}. Run "
             "`pip install -U transformers`."
         )
-    from dtensor_cp._integrations.transformers import generation, hooks, sparse
+    from dtensor_cp._integrations.transformers import generation, hooks, recurrent, routing, sparse
 
     hooks.install()
     generation.install()
-    for name in sources:
-        sparse.install(import_module(name))
+    routing.install(map(import_module, sources), {**recurrent.ROUTES, **sparse.ROUTES})

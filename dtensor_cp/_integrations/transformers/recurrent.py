@@ -1,65 +1,22 @@
 """Splits the recurrent and convolutional layers of Transformers' hybrid models.
 
 Each model's file has its own copy of a few functions, which call a fused kernel where one is
-installed. They have no hook, so they are wrapped in the file of a styled model. On plain tensors
-they do as before.
+installed. `ROUTES` says where their sharded calls go.
 """
 
 import copy
-import functools
-import itertools
-import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dtensor_cp._compat.dynamo import sees_shards
 from dtensor_cp._core.runs import Run
 from dtensor_cp._core.states import acc_dtype
+from dtensor_cp._integrations.transformers.routing import Routes
 from dtensor_cp._ops import recurrent_kernels as kernels
 from dtensor_cp._ops.recurrence import Summary, prefers_state
 from dtensor_cp._tensor.sharded import Sharded, replicate
-
-_lock = threading.Lock()
-
-
-def install(module: nn.Module) -> None:
-    """Wraps the functions that the layers of ``module`` call."""
-    names = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
-    files = [sys.modules[name] for name in names if name.startswith("transformers.models.")]
-    with _lock:
-        for file, (path, route) in itertools.product(files, _ROUTES.items()):
-            kind, _, name = path.rpartition(".")
-            owner = getattr(file, kind, None) if kind else file
-            original = getattr(owner, name, None)
-            if original is not None and not hasattr(original, "_dtensor_cp_route"):
-                setattr(owner, name, _routed(original, route, is_method=bool(kind)))
-
-
-def _routed(original: Callable[..., Any], route: Callable[..., Any], is_method: bool) -> Any:
-    """``original``, except that a call whose first tensor is sharded goes to ``route``."""
-    on_shards = torch.compiler.disable(route)
-
-    # With the `kernels` package the original is a module, whose attributes must not be copied.
-    @functools.wraps(original, updated=())
-    def routed(*args: Any, **kwargs: Any) -> Any:
-        x = (*args, *kwargs.values())[is_method]
-        if torch.compiler.is_dynamo_compiling() and sees_shards(x):
-            return _uncompiled(routed, *args, **kwargs)
-        if isinstance(x, Sharded) and x._split.layout.length:
-            return on_shards(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    vars(routed)["_dtensor_cp_route"] = route
-    return routed
-
-
-@torch.compiler.disable
-def _uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def _unfused(*args: Any, **kwargs: Any) -> None:
@@ -162,7 +119,7 @@ def _recurrent_block(forward: Callable[..., Any], block: Any, *args: Any, **kwar
     return result
 
 
-_ROUTES: dict[str, Callable[..., Any]] = {
+ROUTES: Routes = {
     "causal_conv1d_fn": kernels.causal_conv1d,
     "torch_chunk_gated_delta_rule": kernels.delta_rule,
     "chunk_kimi_delta_attention": kernels.delta_rule,
