@@ -16,7 +16,7 @@ from dtensor_cp._decode.layer import SEQ, Layer, window_start
 from dtensor_cp._decode.tree import causal_mask
 from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._ops.attention import attention
-from dtensor_cp._tensor.context import ranks_of
+from dtensor_cp._tensor.context import LastOpCache, ranks_of
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
@@ -57,6 +57,7 @@ class ShardedKVCache:
             check_window(size)
         self._mesh, self._windows, self._symmetric_memory = mesh, window, symmetric_memory
         self._layers: dict[int, Layer] = {}
+        self._op_cache = LastOpCache()
         self._order = 0  # a checksum of the calls of `reorder`
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedKVCache":
@@ -188,7 +189,7 @@ class ShardedKVCache:
     def _layer(self, layer: int) -> Layer:
         if layer not in self._layers:
             self._window(layer)
-            self._layers[layer] = Layer(self._mesh, self._symmetric_memory)
+            self._layers[layer] = Layer(self._mesh, self._symmetric_memory, self._op_cache)
         return self._layers[layer]
 
     def _window(self, layer: int) -> int | None:

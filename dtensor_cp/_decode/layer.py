@@ -21,7 +21,7 @@ from dtensor_cp._kernels.interface import Scores
 from dtensor_cp._kernels.merging import merged
 from dtensor_cp._kernels.registry import decoded_state
 from dtensor_cp._ops.attention import autocasted
-from dtensor_cp._tensor.context import Context, ranks_of
+from dtensor_cp._tensor.context import Context, LastOpCache, ranks_of
 from dtensor_cp._tensor.placing import mixed_meshes
 from dtensor_cp._tensor.sharded import Sharded, adopt, shard_as, shard_of, wrap
 from dtensor_cp.placements import ZigZagShard
@@ -35,8 +35,9 @@ class Layer:
     A token that came in a sharded chunk stays where it was. Any other is on rank ``position % W``.
     """
 
-    def __init__(self, mesh: DeviceMesh, symmetric_memory: bool = False) -> None:
+    def __init__(self, mesh: DeviceMesh, symmetric_memory: bool, op_cache: LastOpCache) -> None:
         self.mesh, self.ranks, self._symmetric_memory = mesh, ranks_of(mesh), symmetric_memory
+        self._op_cache = op_cache  # of all layers, which do the same to their keys in a step
         self.clear()
 
     def clear(self) -> None:
@@ -149,7 +150,9 @@ class Layer:
         self.require(start)
         layout = _layout_from(start, self.length, tuple(self._chunks), self.ranks.size)
         parts = [k if of_keys else v for k, v, _ in self.filled().parts(start)]
-        return wrap(torch.cat(parts, SEQ), Split(SEQ, layout), self.context(layout.length))
+        split, context = Split(SEQ, layout), self.context(layout.length)
+        self._op_cache.pass_on(split, context)
+        return wrap(torch.cat(parts, SEQ), split, context)
 
     def context(self, length: int) -> Context:
         return Context(self.mesh, self.ranks, ZigZagShard(SEQ), length)

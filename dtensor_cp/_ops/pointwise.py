@@ -10,6 +10,7 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._compat import aten
 from dtensor_cp._core.calls import OPERATORS, functional, ops
+from dtensor_cp._core.collectives import Split
 from dtensor_cp._tensor.meta import CONTIGUOUS, dense_strides
 from dtensor_cp._tensor.rule_table import (
     AlongTokens,
@@ -22,6 +23,7 @@ from dtensor_cp._tensor.rule_table import (
     spanning,
 )
 from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.views import resplit
 
 _MATH = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
@@ -114,6 +116,26 @@ def _result_strides(call: OpCall, shape: Sequence[int]) -> Sequence[int]:
 def where(call: OpCall, *args: Any, **kwargs: Any) -> Route:
     # With one argument it is `nonzero`.
     return pointwise(call) if len(args) + len(kwargs) == 3 else None
+
+
+@rule(ops("tril tril_ triu triu_"))
+def triangle(call: OpCall, input: Sharded, diagonal: int = 0) -> Route:
+    """The causal mask of attention that is written by hand."""
+    if input.ndim < 2 or type(diagonal) is not int or len(call.tensors) > 1:
+        return None
+    (dim, layout), in_place = input._split, call.target is input
+    if dim < input.ndim - 2:
+        return call.local(input, target=input if in_place else None)
+
+    def masked() -> Tensor:
+        indices = [torch.arange(size, device=input.device) for size in input.shape[-2:]]
+        own = dim - input.ndim
+        indices[own] = resplit(indices[own], Split(0, layout), input._context)
+        rows, columns = indices[0][:, None] + diagonal, indices[1]
+        hidden = columns > rows if "tril" in call.name else columns < rows
+        return (input if in_place else input.clone().contiguous()).masked_fill_(hidden, 0)
+
+    return masked
 
 
 @rule(

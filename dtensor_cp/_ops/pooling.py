@@ -8,21 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dtensor_cp import _compat
-from dtensor_cp._core.calls import functional
+from dtensor_cp._core.calls import functional, ops
+from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.halos import fetch
-from dtensor_cp._core.runs import Runs, as_index, joined
+from dtensor_cp._core.layout import Layout
+from dtensor_cp._core.runs import Runs, as_index, joined, union
 from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._ops.convolutions import spatial_axis
 from dtensor_cp._ops.windows import (
     Footprint,
     halo_of,
+    on_each_token,
     output_count,
     own_outputs,
     per_dim,
+    slide,
     without_entry,
 )
+from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.rule_table import OpCall, Route, rule
-from dtensor_cp._tensor.sharded import Sharded, shard_of
+from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
 
 
 class _Pool(NamedTuple):
@@ -71,7 +76,7 @@ def average(
 ) -> Route:
     at = spatial_axis(call, input, _dims(call))
     if at is None or at < 0:
-        return call.local(input) if at == -2 else None
+        return None if at is None else partial(on_each_token, call)
     pool = _pool(call, at, kernel_size, stride, padding, 1, ceil_mode)
     if pool is None or not input.is_floating_point():
         return None
@@ -113,7 +118,7 @@ def maximum(
 ) -> Route:
     at = spatial_axis(call, input, _dims(call))
     if at is None or at < 0:
-        return call.local(input) if at == -2 else None
+        return None if at is None else partial(on_each_token, call)
     pool = _pool(call, at, kernel_size, stride, padding, dilation, ceil_mode)
     length, with_indices = input._split.layout.length, call.name.endswith("indices")
     if pool is None or pool.dilation > length:
@@ -158,14 +163,83 @@ def power_average(call: OpCall, *args: Any, **kwargs: Any) -> Route:
     return partial(_compat.body_of(call.func), *args, **kwargs)
 
 
-@rule(functional("adaptive_avg_pool1d adaptive_max_pool1d adaptive_max_pool1d_with_indices"))
+@rule(ops("max_pool1d max_pool2d max_pool3d max_pool1d_with_indices", torch))
+def maximum_by_another_name(call: OpCall, *args: Any, **kwargs: Any) -> Route:
+    return partial(getattr(F, call.name), *args, **kwargs)
+
+
+@rule(
+    functional("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d"),
+    *(functional(f"adaptive_max_pool{n}d adaptive_max_pool{n}d_with_indices") for n in (1, 2, 3)),
+)
 def adaptive(call: OpCall, input: Sharded, output_size: Any, return_indices: bool = False) -> Route:
-    at, outputs = spatial_axis(call, input, 1), per_dim(output_size, 1, 1)
-    if at != 0 or outputs is None or not input.is_floating_point():
+    dims, is_mean = _dims(call), "avg" in call.name
+    at, with_indices = spatial_axis(call, input, dims), call.name.endswith("indices")
+    if at is None or at < 0:
+        return None if at is None else partial(on_each_token, call)
+    if isinstance(output_size, (list, tuple)):
+        if len(output_size) != dims:
+            return None
+        pairs = zip(output_size, input.shape[-dims:], strict=True)
+        output_size = [size if n is None and dims > 1 else n for n, size in pairs]
+    sizes, length = per_dim(output_size, dims, 1), input._split.layout.length
+    if sizes is None or not input.is_floating_point():
         return None
-    size, rest = divmod(input.size(-1), outputs[0])
-    if rest:  # the windows differ in size
+    if dims == 1 and not length % sizes[0]:
+        options = {} if is_mean else {"return_indices": with_indices}
+        return partial(
+            F.avg_pool1d if is_mean else F.max_pool1d, input, length // sizes[0], **options
+        )
+    if with_indices:
         return None
-    if "avg" in call.name:
-        return partial(F.avg_pool1d, input, size)
-    return partial(F.max_pool1d, input, size, return_indices=call.name.endswith("indices"))
+
+    def others(x: Tensor, axes: range) -> Tensor:
+        """Pools along these of the spatial dimensions."""
+        if all(x.size(i - dims) == sizes[i] for i in axes):
+            return x
+
+        def pool(t: Tensor) -> Tensor:
+            return call.func(t, [sizes[i] if i in axes else t.size(i - dims) for i in range(dims)])
+
+        is_split = isinstance(x, Sharded)
+        return slide(x, Footprint(1, 1, 0, x.size(at - dims)), pool) if is_split else pool(x)  # type: ignore[arg-type]
+
+    def pooled() -> Tensor:
+        # From the last dimension to the first, so that the first of several maxima wins.
+        x = others(input, range(at + 1, dims))
+        return others(_adaptive_along_tokens(x, sizes[at], is_mean), range(at))
+
+    return pooled
+
+
+def _adaptive_along_tokens(x: Any, outputs: int, is_mean: bool) -> Tensor:
+    """The windows differ in size. Each output goes to the owner of its window's first token."""
+    (dim, layout), ranks, length = x._split, x._context.ranks, x._split.layout.length
+    if outputs == 1:
+        return x.mean(dim, keepdim=True) if is_mean else x.max(dim, keepdim=True).values
+
+    def bounds(first: Any, last: Any) -> tuple[Any, Any]:
+        return first * length // outputs, -(-(last + 1) * length // outputs)
+
+    placed = Layout(
+        ((-(-start * outputs // length), -(-stop * outputs // length)) for start, stop in own)
+        for own in layout.runs
+    )
+    reads = tuple(union(bounds(start, stop - 1) for start, stop in own) for own in placed.runs)
+    tokens = fetch(shard_of(x), x._split, reads, ranks)
+    own = as_index(placed.runs[ranks.rank], x.device)[:, None]
+    (starts, stops), span = bounds(own, own), -(-length // outputs) + bool(length % outputs)
+    positions = starts + torch.arange(span, device=x.device)
+    # A short window repeats its last token.
+    offsets = torch.searchsorted(
+        as_index(reads[ranks.rank], x.device), positions.minimum(stops - 1)
+    )
+    windows = (
+        tokens.movedim(dim, -1).index_select(-1, offsets.flatten()).unflatten(-1, offsets.shape)
+    )
+    if is_mean:
+        sums = windows.where(positions < stops, 0).sum(-1, dtype=acc_dtype(x.dtype))
+        shard = (sums / (stops - starts).flatten()).to(x.dtype)
+    else:
+        shard = windows.max(-1).values
+    return wrap(shard.movedim(-1, dim).contiguous(), Split(dim, placed), x._context, CONTIGUOUS)

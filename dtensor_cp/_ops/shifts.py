@@ -12,7 +12,7 @@ from dtensor_cp._core.calls import ops
 from dtensor_cp._core.halos import fetch
 from dtensor_cp._core.runs import CPU, Runs, joined
 from dtensor_cp._ops.tokens import take_tokens
-from dtensor_cp._ops.windows import Footprint, slide
+from dtensor_cp._ops.windows import Footprint, on_each_token, slide
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
 from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
@@ -84,6 +84,11 @@ def diff(
     return partial(slide, x, shape, partial(torch.diff, n=n, dim=along))
 
 
+@rule(ops("constant_pad_nd", torch))
+def constant_pad(call: OpCall, input: Tensor, pad: Sequence[int], value: Any = 0) -> Route:
+    return partial(F.pad, input, pad, value=value) if len(call.tensors) == 1 else None
+
+
 def pad_with_tokens(call: OpCall, x: Sharded, pad: Sequence[int], mode: str) -> Route:
     """`F.pad` in a mode that repeats tokens. The copies stay with the owners of the originals."""
     (dim, layout), padded = x._split, len(pad) // 2
@@ -91,7 +96,7 @@ def pad_with_tokens(call: OpCall, x: Sharded, pad: Sequence[int], mode: str) -> 
         return None
     at, length = 2 * (x.ndim - 1 - dim), layout.length
     if at >= len(pad):
-        return call.local(x) if x.ndim - padded == 2 and dim == 0 else None
+        return call.local(x) if x.ndim - padded == 2 and dim == 0 else partial(on_each_token, call)
     most = {"reflect": length - 1, "circular": length, "replicate": max(pad)}.get(mode)
     if most is None or min(pad) < 0 or x.dtype == torch.bool or max(pad[at : at + 2]) > most:
         return None

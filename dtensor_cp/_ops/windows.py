@@ -17,7 +17,9 @@ from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.halos import fetch, pick
 from dtensor_cp._core.layout import Layout, window
 from dtensor_cp._core.runs import Ascending, Run, Runs, joined, union
+from dtensor_cp._core.trees import map_tensors
 from dtensor_cp._tensor.meta import CONTIGUOUS
+from dtensor_cp._tensor.rule_table import OpCall
 from dtensor_cp._tensor.sharded import Sharded, shard_of, wrap
 
 
@@ -97,6 +99,15 @@ def slide(x: Sharded, shape: Footprint, op: Callable[[Tensor], Tensor]) -> Shard
     """``op`` over the whole sequence. It must not pad the tokens, nor move their dimension."""
     halo = halo_of(x, shape)
     return own_outputs(x, halo, op(fetch(shard_of(x), x._split, halo.reads, x._context.ranks)))
+
+
+def on_each_token(call: OpCall) -> Any:
+    """A call that treats each token of its one tensor alone, but refuses an empty shard."""
+    x = call.sharded[0]
+    halo = halo_of(x, Footprint(1, 1, 0, x._split.layout.length))
+    tokens = fetch(shard_of(x), x._split, halo.reads, x._context.ranks)
+    args, kwargs = map_tensors(lambda _: tokens, (call.args, call.kwargs))
+    return map_tensors(lambda result: own_outputs(x, halo, result), call.func(*args, **kwargs))
 
 
 def own_outputs(x: Sharded, halo: Halo, result: Tensor) -> Sharded:

@@ -1,6 +1,8 @@
 """Models with hand-written, latent or top-k attention, and RoBERTa: exact, and with no gather."""
 
 import copy
+import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -23,6 +25,7 @@ _INDEXER = {"index_topk": 6, "index_n_heads": 24, "index_head_dim": 16}
 OPTIONS = {
     "deepseek_v32": _INDEXER,
     "glm_moe_dsa": {**_INDEXER, "indexer_types": ["full", "shared"]},
+    "qwen4_text": {"indexer_budget": 8, "indexer_n_heads": 24, "indexer_head_dim": 16},
     "roberta": {"is_decoder": True},
 }
 
@@ -56,22 +59,32 @@ def assert_exact(model, inputs, world_size=3):
 
 
 @pytest.mark.parametrize("kind", [slow("plain"), "left", slow("right"), "packed"])
-@pytest.mark.parametrize("family", ["roberta", "deepseek_v32", slow("glm_moe_dsa"), slow("mpt")])
+@pytest.mark.parametrize(
+    "family", ["roberta", "deepseek_v32", "qwen4_text", slow("glm_moe_dsa"), slow("mpt")]
+)
 def test_training(family, kind):
     model = model_of(family)
     assert_exact(model, batch_of(model, kind))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["roberta", "deepseek_v32", "bloom", "gpt_neo"])
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [
+        *itertools.product(["roberta", "deepseek_v32", "qwen4_text"], ["eager", "sdpa"]),
+        *itertools.product(["bloom", "mpt", "gpt_neo"], ["eager"]),
+    ],
+)
 @pytest.mark.parametrize(("length", "world_size"), [(2, 3), (3, 4), (37, 5)])
-def test_eager_attention_with_few_tokens_or_many_ranks(family, length, world_size):
-    model = model_of(family, "eager")
+def test_few_tokens_or_more_ranks_than_heads(family, attention, length, world_size):
+    model = model_of(family, attention)
     assert_exact(model, batch_of(model, "left", length), world_size)
 
 
 @pytest.mark.parametrize("reentrant", [False, slow(True)])
-@pytest.mark.parametrize("family", [slow("roberta"), "deepseek_v32", slow("mpt")])
+@pytest.mark.parametrize(
+    "family", [slow("roberta"), "deepseek_v32", slow("qwen4_text"), slow("mpt")]
+)
 def test_checkpointing(family, reentrant):
     model = model_of(family)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -98,6 +111,7 @@ class SquareTensors(TorchDispatchMode):
     [
         *((family, "left") for family in ("bloom", "mpt", "gpt_neo", "deepseek_v32")),
         *(slow(family, "packed") for family in ("gpt_neo", "deepseek_v32", "glm_moe_dsa")),
+        *(slow("qwen4_text", kind) for kind in ("left", "packed")),
     ],
 )
 def test_no_rank_holds_a_tensor_for_all_pairs(family, kind):
@@ -121,6 +135,7 @@ def test_no_rank_holds_a_tensor_for_all_pairs(family, kind):
 DECODERS = [
     ("deepseek_v3", "sdpa"),
     ("deepseek_v32", "sdpa"),
+    ("qwen4_text", "sdpa"),
     ("gpt_neo", "eager"),
     *(slow(family, "eager") for family in ("deepseek_v3", "deepseek_v32", "mpt", "bloom")),
     *(slow(family, "sdpa") for family in ("glm_moe_dsa", "roberta", "falcon")),
@@ -131,8 +146,8 @@ DECODERS = [
 def test_generate_leaves_the_cache_sharded(family, attention):
     model = model_of(family, attention).eval()
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "use_cache": True}
-    outputs = check(model, prompts(padded=True), 2, **options)
-    layers = [cache_of(output).layers[0] for output in outputs]
+    outputs = check(model, prompts(padded=True), 2, partial(parallel, strict=True), **options)
+    layers = [cache_of(output).layers[-1 if family == "qwen4_text" else 0] for output in outputs]
     assert [layer.keys.to_local().size(2) for layer in layers] == [12, 14]
     if family in ("deepseek_v32", "glm_moe_dsa"):
         held = [layer.compressed_states["indexer"].to_local().size(1) for layer in layers]
@@ -140,7 +155,7 @@ def test_generate_leaves_the_cache_sharded(family, attention):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "qwen4_text"])
 @pytest.mark.parametrize(
     ("length", "options"),
     [
@@ -161,10 +176,16 @@ def test_ways_to_generate(family, length, options):
 
 @pytest.mark.parametrize(
     ("family", "bytes_a_key"),
-    [("deepseek_v3", 0), ("deepseek_v32", 4), slow("bloom", 0), slow("falcon", 0)],
+    [
+        ("deepseek_v3", 0),
+        ("deepseek_v32", 4),
+        slow("qwen4_text", 0.5),
+        slow("bloom", 0),
+        slow("falcon", 0),
+    ],
 )
 def test_what_a_decoding_step_moves_for_each_cached_token(family, bytes_a_key, received):  # noqa: F811
-    """Nothing, or the indexer's one score."""
+    """Nothing, or the indexer's one score. Qwen4 has one for four keys, in every other layer."""
     reference = model_of(family).eval()
 
     def run(mesh):
@@ -205,8 +226,8 @@ class TestTwoProcesses(ProcessTest):
     world_size = 2
 
     def test_fsdp_with_checkpointing(self):
-        for family in ("roberta", "deepseek_v32"):
-            for kind in ("left", "packed"):
+        for family in ("roberta", "deepseek_v32", "qwen4_text"):
+            for kind in ("plain", "left", "packed"):
                 reference = model_of(family)
                 model, inputs = copy.deepcopy(reference), batch_of(reference, kind)
                 model.gradient_checkpointing_enable()

@@ -22,7 +22,7 @@ from dtensor_cp._ops import attention as front_end
 from dtensor_cp._planning.schedules import QUERIES, schedule_for
 from tests.attention.test_properties_attention import placed, random_mask
 from tests.helpers import mask_cases as cases
-from tests.helpers.harness import on_threads, randn, whole
+from tests.helpers.harness import on_threads, placement_named, randn, whole
 from tests.helpers.models import dense_attention
 from tests.helpers.stand_ins import (
     AMPERE,
@@ -193,6 +193,28 @@ def test_any_mask(form, seed):
     with backends_on(HOPPER) as names:
         check(**drawn_case(random.Random(f"{form} {seed}")), form=form)
     assert "tiled" not in names
+
+
+@runs_kernels
+@pytest.mark.parametrize(("length", "placement"), [(2, "zigzag"), (21, "shuffled")])
+def test_a_mask_whose_rows_are_sharded(length, placement):
+    seen = (randn(2, 1, length, length) > 0).to(DEVICE)
+
+    def results(attend, dtype, place=lambda t: t):
+        qkv = [randn(2, 2, length, 16, seed=i, dtype=HALF).to(DEVICE, dtype) for i in range(3)]
+        qkv = [place(t).requires_grad_() for t in qkv]
+        out = attend(*qkv, place(seen))
+        return [whole(t) for t in (out, *torch.autograd.grad(out.float().sum(), qkv))]
+
+    def run(mesh):
+        where = [placement_named(placement, 2, length, 3)]
+        return results(sdpa, HALF, lambda t: distribute_tensor(t, mesh, where))
+
+    expected = results(lambda *args: dense_attention(*args)[0], torch.float64)
+    with backends_on(HOPPER) as names:
+        for actual in on_threads(3, run, DEVICE):
+            assert_near(actual, expected, HALF)
+    assert names == {"flex"}
 
 
 @runs_kernels

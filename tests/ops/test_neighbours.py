@@ -37,6 +37,13 @@ def after_a_number(x):
     return torch.cat([x[..., :1], with_holes(x)], -1)
 
 
+def next_tokens(x, w, b):
+    """As multi-token prediction shifts its labels and hidden states."""
+    labels, hidden = (x[:, 0] * 5).long().roll(-1, 1), x.mT.roll(-1, 1)
+    labels[:, -1], hidden[:, -1] = -100, 0
+    return labels, hidden
+
+
 def image(x):
     return x[..., None] * randn(5)
 
@@ -81,6 +88,18 @@ OTHERS = {
     "maximum columns": lambda x, w, b: F.max_pool2d(image(x).mT, 2, 2, 1, return_indices=True),
     "power": lambda x, w, b: F.lp_pool1d(F.pad(x, (2, 0)), 2, 3, 2),
     "adaptive": lambda x, w, b: F.adaptive_max_pool1d(x, x.size(-1), return_indices=True),
+    "uneven": lambda x, w, b: [F.adaptive_avg_pool1d(x, n) for n in (2, 5, 40)],
+    "uneven maximum": lambda x, w, b: [F.adaptive_max_pool1d(x.round(), n) for n in (3, 31)],
+    "adaptive rows": lambda x, w, b: F.adaptive_avg_pool2d(image(x), (4, None)),
+    "adaptive ties": lambda x, w, b: F.adaptive_max_pool3d(image(image(x).mT).round(), (2, 3, 2)),
+    "tokens as channels": lambda x, w, b: (
+        F.avg_pool1d(x.mT, 2),
+        F.adaptive_max_pool1d(x.mT, 3, return_indices=True),
+        F.pad(x.mT, (1, 2), "reflect"),
+    ),
+    "torch's names": lambda x, w, b: (torch.max_pool1d(x, 2), torch.constant_pad_nd(x, (2, -1), 3)),
+    "next tokens": next_tokens,
+    "backwards": lambda x, w, b: x.flip(2).cumsum(2).flip(2),
     "windows": lambda x, w, b: (x.unfold(2, 4, 3), x.unfold(1, 2, 1)),
     "im2col": lambda x, w, b: (F.unfold(image(x), (3, 2), 1, 1), F.unfold(image(x).mT, 2, 2, 1, 2)),
     "far roll": lambda x, w, b: (x.roll(11, 2), x.roll(3), x.roll(0, 2)),
@@ -97,6 +116,10 @@ OTHERS = {
 }
 REDUCTIONS = {
     "mean": lambda x, w, b: (F.avg_pool1d(x, x.size(-1)), F.adaptive_avg_pool1d(x, 1)),
+    "image": lambda x, w, b: (
+        F.adaptive_avg_pool2d(image(x), 1),
+        F.adaptive_max_pool2d(image(x), 1),
+    ),
     "max": lambda x, w, b: (F.max_pool1d(x.round(), x.size(-1)), F.adaptive_max_pool1d(x, 1)),
 }
 
@@ -201,6 +224,8 @@ def drawn(rng):
             lambda x, w, b: F.avg_pool1d(x, size, stride, half, ceil, counted),
             lambda x, w, b: F.max_pool1d(x.round(), size, stride, half, gap, ceil, True),
             lambda x, w, b: x.unfold(2, size, stride),
+            lambda x, w, b: F.adaptive_avg_pool1d(x, size * stride + pad),
+            lambda x, w, b: F.adaptive_max_pool2d(image(x).mT.round(), (gap, size + pad)),
         ]
     )
 

@@ -5,11 +5,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
-from dtensor_cp import GatherWarning
+from dtensor_cp import ContextParallel, GatherWarning
 from dtensor_cp._core.runs import as_index
 from dtensor_cp._tensor.deferred import DeferredTensor
+from dtensor_cp._tensor.sharded import shard_of
 from tests.helpers.harness import assert_matches, on_threads, randn, ranks
 from tests.helpers.traffic import received  # noqa: F401
 from tests.ops.test_ops import SETTINGS, B, D, assert_exact, heads, sharded
@@ -35,6 +40,13 @@ def by_baddbmm(x, other):
     return torch.bmm(scores.softmax(-1), mat2=other), scores
 
 
+def by_triangles(x, other):
+    scores = x @ other.mT
+    hidden = torch.ones_like(scores, dtype=torch.bool).triu_(1)
+    weights = scores.masked_fill(hidden, -math.inf).softmax(-1) + scores.mT.triu(2).mT.tril(-3)
+    return weights @ other, weights
+
+
 def top_k(x, other, S):
     index = (x @ other.mT).masked_fill(~causal(S), -math.inf)
     mask = index >= index.topk(min(S, 3)).values[..., -1:]
@@ -47,7 +59,9 @@ def learned_bias(x, other):
 
 
 @ranks(3)
-@pytest.mark.parametrize("op", [by_matmul, by_einsum, by_baddbmm, top_k, learned_bias])
+@pytest.mark.parametrize(
+    "op", [by_matmul, by_einsum, by_baddbmm, by_triangles, top_k, learned_bias]
+)
 def test_the_rows_of_scores_stay_with_their_queries(mesh, op):
     for length, placement in SETTINGS:
         out, scores = assert_exact(op, mesh, length, placement)
@@ -69,6 +83,38 @@ def test_one_query_leaves_the_keys_where_they_are(mesh, received):  # noqa: F811
         return count.bytes
 
     assert traffic(12) == traffic(48)
+
+
+class Selecting(nn.Module):
+    def forward(self, x):
+        mask = (x.detach() @ x.detach().roll(1, 2).mT)[:, None] > 3  # some rows see nothing
+        rows = shard_of(mask) if isinstance(mask, DTensor) else mask
+        self.mask = StorageWeakRef(rows.untyped_storage())
+        return F.scaled_dot_product_attention(heads(x), heads(x), heads(x), mask).sum((1, 3))
+
+
+@ranks(3)
+@pytest.mark.parametrize("strategy", ["auto", "ring", "all_gather", "ulysses"])
+def test_under_a_top_k_mask_backward_fetches_the_keys_again(mesh, strategy):
+    layer = parallelize_module(Selecting(), mesh, ContextParallel(strategy=strategy, strict=True))
+    x, saved = randn(B, 24, D).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        out = layer(x)
+    assert max(t.numel() for t in saved if t.is_floating_point()) == x.numel() // 3
+    results = [(y, *torch.autograd.grad(y.square().sum(), x)) for y in (out, Selecting()(x))]
+    for actual, expected in zip(*results, strict=True):
+        assert_matches(actual, expected)
+
+
+@ranks(2)
+def test_a_checkpoint_frees_a_top_k_mask(mesh):
+    layer, x = Selecting(), sharded(randn(B, 9, D), mesh).requires_grad_()
+    out = checkpoint(layer, x, use_reentrant=False)
+    assert layer.mask.expired()
+    plain = randn(B, 9, D).requires_grad_()
+    out.sum().backward()
+    layer(plain).sum().backward()
+    assert_matches(x.grad, plain.grad)
 
 
 def test_gathering_the_scores_themselves_warns():
