@@ -86,7 +86,8 @@ def diff(
 
 @rule(ops("constant_pad_nd", torch))
 def constant_pad(call: OpCall, input: Tensor, pad: Sequence[int], value: Any = 0) -> Route:
-    return partial(F.pad, input, pad, value=value) if len(call.tensors) == 1 else None
+    is_a_float = isinstance(value, (int, float)) and float(value) == value  # as `F.pad` takes it
+    return partial(F.pad, input, pad, value=value) if is_a_float else None
 
 
 def pad_with_tokens(call: OpCall, x: Sharded, pad: Sequence[int], mode: str) -> Route:

@@ -18,6 +18,7 @@ _REGISTRY: list[tuple[str, Any]] = [
     ("transformers.modeling_utils", "dtensor_cp._integrations.transformers.model:Transformers"),
     # PEFT builds on Transformers, and may itself be imported only after the style is applied.
     ("transformers", "dtensor_cp._integrations.peft:Peft"),
+    ("diffusers.models.modeling_utils", "dtensor_cp._integrations.diffusers:Diffusers"),
     ("liger_kernel", "dtensor_cp._integrations.liger:Liger"),
     ("trl", "dtensor_cp._integrations.trl.integration:Trl"),
 ]
@@ -107,7 +108,7 @@ class Integration:
         return None
 
     def per_token_inputs(self) -> Sequence[str]:
-        """The arguments that may hold one number for each token, which the model then embeds."""
+        """The arguments that may hold an entry for each token, which the model then embeds."""
         return ()
 
     def convert_input(self, argument: Any) -> Any:

@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ContextParallel, ShardedKVCache
+from tests.helpers import fused_kernels
 from tests.helpers.harness import ProcessTest, assert_matches, assert_same_gradients, on_threads
 from tests.helpers.traffic import received  # noqa: F401
 
@@ -49,9 +50,18 @@ def batch_of(model, kind, length=23):
         inputs |= {name: inputs[name][:1] for name in ("input_ids", "labels")}
         inputs["position_ids"] = torch.cat([torch.arange(size) for size in sizes])[None]
         inputs |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+        if model.config.model_type == "qwen4_text":
+            inputs["seq_idx"] = torch.repeat_interleave(sizes).int()[None]
     if kind in ("plain", "packed"):
         del inputs["attention_mask"]
     return inputs
+
+
+def with_kernels_for(kind, model, monkeypatch):
+    """Only fused kernels keep the documents of Qwen4's recurrent layers apart."""
+    if kind == "packed" and model.config.model_type == "qwen4_text":
+        fused_kernels.install(monkeypatch, model)
+    return model
 
 
 def assert_exact(model, inputs, world_size=3):
@@ -62,8 +72,8 @@ def assert_exact(model, inputs, world_size=3):
 @pytest.mark.parametrize(
     "family", ["roberta", "deepseek_v32", "qwen4_text", slow("glm_moe_dsa"), slow("mpt")]
 )
-def test_training(family, kind):
-    model = model_of(family)
+def test_training(family, kind, monkeypatch):
+    model = with_kernels_for(kind, model_of(family), monkeypatch)
     assert_exact(model, batch_of(model, kind))
 
 
@@ -114,8 +124,8 @@ class SquareTensors(TorchDispatchMode):
         *(slow("qwen4_text", kind) for kind in ("left", "packed")),
     ],
 )
-def test_no_rank_holds_a_tensor_for_all_pairs(family, kind):
-    reference = model_of(family)
+def test_no_rank_holds_a_tensor_for_all_pairs(family, kind, monkeypatch):
+    reference = with_kernels_for(kind, model_of(family), monkeypatch)
     inputs = batch_of(reference, kind, 101)
 
     def square_tensors(model):
@@ -226,9 +236,10 @@ class TestTwoProcesses(ProcessTest):
     world_size = 2
 
     def test_fsdp_with_checkpointing(self):
-        for family in ("roberta", "deepseek_v32", "qwen4_text"):
-            for kind in ("plain", "left", "packed"):
-                reference = model_of(family)
+        families = "roberta", "deepseek_v32", "qwen4_text"
+        for family, kind in itertools.product(families, ("plain", "left", "packed")):
+            with pytest.MonkeyPatch.context() as monkeypatch:
+                reference = with_kernels_for(kind, model_of(family), monkeypatch)
                 model, inputs = copy.deepcopy(reference), batch_of(reference, kind)
                 model.gradient_checkpointing_enable()
                 parallelize_module(model, self.mesh, ContextParallel(strict=True))
