@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dtensor_cp._compat.dynamo import sees_shards
 from dtensor_cp._tensor.sharded import Sharded
@@ -25,17 +26,17 @@ def install(files: Iterable[ModuleType], routes: Routes) -> None:
             owner = getattr(file, kind, None) if kind else file
             original = getattr(owner, name, None)
             if original is not None and not hasattr(original, "_dtensor_cp_route"):
-                setattr(owner, name, _routed(original, route, is_method=bool(kind)))
+                setattr(owner, name, _routed(original, route))
 
 
-def _routed(original: Callable[..., Any], route: Callable[..., Any], is_method: bool) -> Any:
-    """``original``, except that a call whose first tensor is sharded goes to ``route``."""
+def _routed(original: Callable[..., Any], route: Callable[..., Any]) -> Any:
+    """``original``, except that a call on a sharded sequence goes to ``route``."""
     on_shards = torch.compiler.disable(route)
 
     # With the `kernels` package the original is a module, whose attributes must not be copied.
     @functools.wraps(original, updated=())
     def routed(*args: Any, **kwargs: Any) -> Any:
-        x = (*args, *kwargs.values())[is_method]
+        x = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1)
         if torch.compiler.is_dynamo_compiling() and sees_shards(x):
             return _uncompiled(routed, *args, **kwargs)
         if isinstance(x, Sharded) and x._split.layout.length:
