@@ -253,3 +253,13 @@ class TestTwoProcesses(ProcessTest):
                 grads = [p.grad for p in reference.parameters() if p.grad is not None]
                 largest = max(float(grad.abs().max()) for grad in grads)
                 assert_same_gradients(model, reference, 1e-5 * largest)
+
+    def test_compiled_layers(self):
+        reference = model_of("deepseek_v32")
+        model, inputs = parallel(reference, self.mesh, strict=True), batch_of(reference, "left")
+        for layer in model.model.layers:
+            layer.compile(backend="aot_eager")
+        for each in (model, reference):
+            each(**inputs).loss.backward()
+        grads = [p.grad for p in reference.parameters() if p.grad is not None]
+        assert_same_gradients(model, reference, 1e-5 * max(float(g.abs().max()) for g in grads))
