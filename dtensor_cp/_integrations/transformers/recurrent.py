@@ -5,6 +5,7 @@ installed. `ROUTES` says where their sharded calls go.
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from dtensor_cp._integrations.transformers.routing import Routes
 from dtensor_cp._ops import recurrent_kernels as kernels
 from dtensor_cp._ops.recurrence import Summary, prefers_state
 from dtensor_cp._tensor.sharded import Sharded, replicate
+from dtensor_cp.extension import head_wise
 
 
 def _unfused(*args: Any, **kwargs: Any) -> None:
@@ -119,6 +121,12 @@ def _recurrent_block(forward: Callable[..., Any], block: Any, *args: Any, **kwar
     return result
 
 
+def _by_heads(head_dim: int, in_dims: Any, scan: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a recurrence that rescales its state as it goes, and so is not linear."""
+    split = head_wise(scan, head_dim=head_dim, in_dims=in_dims, out_dims=head_dim)
+    return split(*args, **kwargs)
+
+
 ROUTES: Routes = {
     "causal_conv1d_fn": kernels.causal_conv1d,
     "torch_chunk_gated_delta_rule": kernels.delta_rule,
@@ -130,4 +138,10 @@ ROUTES: Routes = {
     "MiniMaxLightningAttention.forward": _lightning,
     "RecurrentGemmaRglru._rnn_scan": _rg_lru,
     "RecurrentGemmaRecurrentBlock.forward": _recurrent_block,
+    "rwkv_linear_attention": functools.partial(
+        _by_heads, -1, dict.fromkeys(("time_decay", "time_first", "state"), -1)
+    ),
+    "xLSTMBackend.forward": functools.partial(
+        _by_heads, 1, dict.fromkeys(("c_initial", "n_initial", "m_initial"), 1)
+    ),
 }

@@ -36,7 +36,8 @@ def _routed(original: Callable[..., Any], route: Callable[..., Any]) -> Any:
     # With the `kernels` package the original is a module, whose attributes must not be copied.
     @functools.wraps(original, updated=())
     def routed(*args: Any, **kwargs: Any) -> Any:
-        x = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1)
+        sequences = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1]
+        x = sequences[0] if sequences else None
         if torch.compiler.is_dynamo_compiling() and sees_shards(x):
             return _uncompiled(routed, *args, **kwargs)
         if isinstance(x, Sharded) and x._split.layout.length:
