@@ -134,9 +134,7 @@ class SegmentBuilder:
             return False
         args, kwargs = _arguments(node, ChainMap(self._inner, self._outer))
         func: Any = node.target
-        name = func if node.op == "call_method" else op_name(func)
-        name = f"__{name}__" if getattr(func, "__module__", "") == "_operator" else name
-        if written_argument(name, args, kwargs) is not None or _compat.declared_writes(func, args):
+        if _written(node) is not None or _compat.declared_writes(func, args):
             return False
 
         uses_inner = any(used in self._inner for used in node.all_input_nodes)
@@ -150,7 +148,10 @@ class SegmentBuilder:
             self._outer[node] = self._segment.constants[node] = args[0].size(*args[1:], **kwargs)
         else:
             route = None if has_logits((args, kwargs)) else _route(node, args, kwargs)
-            return route is not None and self._add(node, route)
+            # Autograd refuses a write to a view that compiled code has returned.
+            if route is None or (route.meta_views and _is_written_to(node)):
+                return False
+            return self._add(node, route)
         return True
 
     def _add(self, node: fx.Node, route: LocalOp) -> bool:
@@ -227,6 +228,29 @@ class SegmentBuilder:
                 else torch.empty_strided(shape, strides, dtype=dtype, device=device)
             )
         self._operands[id(tensor), dim] = handle, fake
+
+
+def _written(node: fx.Node) -> Any:
+    """The argument that the node changes in place, or None."""
+    if node.op not in ("call_function", "call_method"):
+        return None
+    func: Any = node.target
+    name = func if node.op == "call_method" else op_name(func)
+    name = f"__{name}__" if getattr(func, "__module__", "") == "_operator" else name
+    return written_argument(name, node.args, node.kwargs)
+
+
+def _is_written_to(node: fx.Node) -> bool:
+    """Whether a later node changes this one's result, or a view of it."""
+    results = tensors_in(node.meta.get("example_value"))
+
+    def is_view(user: fx.Node) -> bool:
+        views = tensors_in(user.meta.get("example_value"))
+        return any(_compat.is_view_of(view, base) for view in views for base in results)
+
+    return any(
+        _written(user) is node or (is_view(user) and _is_written_to(user)) for user in node.users
+    )
 
 
 class _Intercepted(Exception):

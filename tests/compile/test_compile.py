@@ -167,6 +167,21 @@ class TestCompile(ProcessTest):
         for actual, expected in zip(results, function(x, weight), strict=True):
             assert_matches(actual, expected)
 
+    def test_a_new_buffer_is_filled_through_its_views(self):
+        def function(x):
+            buffer = x.new_empty(*x.shape[:2], 8)
+            buffer[..., :4].copy_(x)
+            buffer[..., 4:].unsqueeze(0).copy_(x.sin())
+            return buffer
+
+        torch.compiler.reset()
+        x = randn(2, 7, 4).requires_grad_()
+        sharded = distribute_tensor(x, self.mesh, [ZigZagShard(1)])
+        out, expected = torch.compile(function, backend="aot_eager")(sharded), function(x)
+        out.square().sum().backward(), expected.square().sum().backward()
+        assert_matches(out, expected)
+        assert_matches(sharded.grad, x.grad)
+
     def test_code_that_asks_for_the_shard_gets_it(self):
         def local(x):
             return x.to_local() if isinstance(x, DTensor) else x
