@@ -14,10 +14,11 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from datasets import Dataset
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import parallelize_module
 from transformers.trainer_utils import get_last_checkpoint
 from trl import SFTConfig, SFTTrainer
 
-from dtensor_cp import parallelize_trainer
+from dtensor_cp import ContextParallel, parallelize_trainer
 
 
 def parse_flags(argv=None):
@@ -27,6 +28,8 @@ def parse_flags(argv=None):
     flag("--data", nargs="+", type=Path, help="UTF-8 files, each one document")
     flag("--seq-len", type=positive, default=2048, help="tokens in a row")
     flag("--cp", type=positive, help="ranks that share a row (default: all)")
+    flag("--tile-tokens", type=positive, help="run each MLP on this many tokens at a time")
+    flag("--offload", action="store_true", help="keep the layers' inputs in host memory")
     flag("--steps", type=positive, default=10)
     flag("--lr", type=float, default=2e-5, help="the peak learning rate")
     flag("--output", type=Path, default="sft-run", help="a folder that all nodes share")
@@ -60,7 +63,7 @@ def train(flags, device):
     cp = flags.cp or ranks
     if ranks % cp:
         raise SystemExit(f"--cp {cp} does not divide the job's {ranks} ranks.")
-    args = SFTConfig(
+    args = SFTConfig(  # it checkpoints each layer by default
         output_dir=str(flags.output),
         model_init_kwargs={"dtype": torch.float32},
         max_length=flags.seq_len,
@@ -69,7 +72,6 @@ def train(flags, device):
         per_device_train_batch_size=1,  # for each context group
         max_steps=flags.steps,
         learning_rate=flags.lr,
-        gradient_checkpointing=True,
         fsdp=ranks > 1,
         fsdp_config={"version": 2, "state_dict_type": "FULL_STATE_DICT"},
         bf16=device == "cuda",
@@ -83,6 +85,8 @@ def train(flags, device):
     trainer = SFTTrainer(flags.model, args, train_dataset=documents(flags.data))
     if ranks > 1:
         mesh = init_device_mesh(device, (ranks // cp, cp), mesh_dim_names=("dp", "cp"))
+        style = ContextParallel(tile_tokens=flags.tile_tokens, offload_checkpoints=flags.offload)
+        parallelize_module(trainer.model, mesh["cp"], style)  # only to pass these options
         parallelize_trainer(trainer, mesh["cp"])
 
     trainer.train(get_last_checkpoint(flags.output) if flags.output.is_dir() else None)

@@ -18,9 +18,10 @@ from dtensor_cp._ops.attention import attention, report_gather, sharded_attentio
 from dtensor_cp._tensor import dispatch
 from dtensor_cp._tensor.meta import CONTIGUOUS, dense_strides, keep
 from dtensor_cp._tensor.rule_table import AlongTokens, LocalOp, OpCall, Route, rule
-from dtensor_cp._tensor.sharded import Sharded, replicate
+from dtensor_cp._tensor.sharded import Sharded, replicate, shard_as
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._padding import Padding
+from dtensor_cp.masks._rows import OwnRows
 
 _CAUSAL = Causal()  # one object, which caches find without comparing fields
 _MOST_PADDINGS = 16
@@ -56,6 +57,8 @@ def _sdpa(
     if is_usual and not is_causal and _has_all_keys(query, key, value, attn_mask):
         return _cross_attention(query, key, value, attn_mask, options)  # type: ignore[arg-type]
     if not is_causal and (rows := _rows_of(attn_mask, query, key)) is not None:
+        if is_usual and _is_selection(attn_mask, query, key):
+            return _attend_to_selection(query, key, value, attn_mask, scale, dropout_p)
         args = (
             AlongTokens(query, query.ndim - 2),
             key,
@@ -141,7 +144,7 @@ def _cross_attention(q: Sharded, k: Tensor, v: Tensor, mask: Any, options: Any) 
 def _rows_of(mask: Any, q: Tensor, k: Tensor) -> Sharded | None:
     """For a sharded mask of all pairs, as top-k attention makes: what says where its rows go.
 
-    No rank knows enough of such a mask to plan for it. See Note [Pairs of tokens].
+    Each rank attends with its own rows of it. See Note [Pairs of tokens].
     """
     lengths = q.size(-2), k.size(-2)
     if not isinstance(mask, Sharded) or mask.shape[-2:] != lengths or min(lengths) < 2:
@@ -149,6 +152,28 @@ def _rows_of(mask: Any, q: Tensor, k: Tensor) -> Sharded | None:
     return next(
         (x for x in (q, mask) if isinstance(x, Sharded) and x._split.dim == x.ndim - 2), None
     )
+
+
+def _is_selection(mask: Tensor, q: Tensor, k: Tensor) -> bool:
+    """Whether the mask only picks among sharded keys, which can then come in stages."""
+    if mask.dtype != torch.bool:
+        return False
+    scores = (*q.shape[:3], k.size(2))
+    fits = mask.ndim <= 4 and all(
+        own in (1, size) for own, size in zip(mask.shape[::-1], scores[::-1], strict=False)
+    )
+    return fits and all(isinstance(x, Sharded) and x._split.dim == 2 for x in (q, k))
+
+
+def _attend_to_selection(
+    q: Any, k: Tensor, v: Tensor, mask: Tensor, scale: float | None, dropout_p: float
+) -> Tensor:
+    context, rows = q._context, q._split.layout.ascending
+    own = shard_as(_with_dims(mask, 4), Split(2, rows), context)
+    selection = OwnRows(own, rows.runs[context.ranks.rank])
+    # The other strategies move queries, away from their rows of the mask.
+    strategy = context.strategy if context.strategy in ("ring", "all_gather") else "sparse"
+    return sharded_attention(q, k, v, selection, None, scale, strategy, dropout_p)[0]
 
 
 def _own_rows(q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
