@@ -10,6 +10,8 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._compat import aten
 from dtensor_cp._core.calls import OPERATORS, functional, ops
+from dtensor_cp._core.collectives import Split
+from dtensor_cp._core.layout import zigzag
 from dtensor_cp._tensor.meta import CONTIGUOUS, dense_strides
 from dtensor_cp._tensor.rule_table import (
     AlongTokens,
@@ -22,6 +24,7 @@ from dtensor_cp._tensor.rule_table import (
     spanning,
 )
 from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.views import resplit
 
 _MATH = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2
@@ -116,6 +119,26 @@ def where(call: OpCall, *args: Any, **kwargs: Any) -> Route:
     return pointwise(call) if len(args) + len(kwargs) == 3 else None
 
 
+@rule(ops("tril tril_ triu triu_"))
+def triangle(call: OpCall, input: Sharded, diagonal: int = 0) -> Route:
+    """The causal mask of attention that is written by hand."""
+    if input.ndim < 2 or type(diagonal) is not int or len(call.tensors) > 1:
+        return None
+    (dim, layout), in_place = input._split, call.target is input
+    if dim < input.ndim - 2:
+        return call.local(input, target=input if in_place else None)
+
+    def masked() -> Tensor:
+        indices = [torch.arange(size, device=input.device) for size in input.shape[-2:]]
+        own = dim - input.ndim
+        indices[own] = resplit(indices[own], Split(0, layout), input._context)
+        rows, columns = indices[0][:, None] + diagonal, indices[1]
+        hidden = columns > rows if "tril" in call.name else columns < rows
+        return (input if in_place else input.clone().contiguous()).masked_fill_(hidden, 0)
+
+    return masked
+
+
 @rule(
     ops("bernoulli bernoulli_ poisson rand_like randint_like randn_like"),
     ops("cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"),
@@ -175,17 +198,20 @@ def new_with_size(call: OpCall, x: Sharded, *args: Any, **kwargs: Any) -> Route:
         return None
     size = kwargs.pop("size", None)
     if size is None:
-        size, args = (args[0], args[1:]) if args and type(args[0]) is not int else (args, ())
-    dim = x._split.dim
+        size, args = (args[0], args[1:]) if args and isinstance(args[0], Sequence) else (args, ())
+    size, dim = [int(n) if isinstance(n, Tensor) else n for n in size], x._split.dim
     same_tokens = len(size) == x.ndim and tuple(size[: dim + 1]) == x.shape[: dim + 1]
     floating = (kwargs.get("dtype") or x.dtype).is_floating_point or x.is_complex()
-    if not (same_tokens and floating):
+    # A tower pools its patches into such a buffer, or collects those of images and videos.
+    other_tokens = x._context.is_tower and not dim and x.ndim == 2 and (*size[1:],) == x.shape[1:]
+    if not ((same_tokens or other_tokens) and floating):
         return partial(call.func, x._shard.detach(), size, *args, **kwargs)
+    split = x._split if same_tokens else Split(0, zigzag(size[0], x._context.ranks.size))
     func = call.func
     if call.name == "new_empty_strided":
         func, args, kwargs = Tensor.new_empty, (), {"dtype": kwargs.get("dtype")}
     shape = (*size[:dim], LocalLength, *size[dim + 1 :])
-    return LocalOp(func, (AlongTokens(x, dim), shape, *args), kwargs, x, x._split)
+    return LocalOp(func, (AlongTokens(x, dim), shape, *args), kwargs, x, split)
 
 
 @rule(ops("new new_tensor", Tensor))

@@ -3,22 +3,24 @@
 The files beside this one need Transformers 5.4, so they are imported only for one of its models.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from dtensor_cp import _compat
 from dtensor_cp._decode.cache import ShardedKVCache
-from dtensor_cp._integrations.transformers import recurrent
 from dtensor_cp._style.boundary import Boundary
 from dtensor_cp._style.integration import ForwardCall, Integration
 from dtensor_cp.masks._builtin import Builtin
 from dtensor_cp.masks._causal import Causal
 from dtensor_cp.masks._window import Window
+
+_TOWER_INPUTS = re.compile(r"\w*(pixel_values(_images|_videos)?|input_features|input_values)")
 
 
 class Transformers(Integration):
@@ -34,11 +36,28 @@ class Transformers(Integration):
         kinds = (kind for part in module.modules() for kind in type(part).__mro__)
         if sources := _sources_of(kinds):
             _install_patches(sources)
-            recurrent.install(module)
+            _hook_layers(module)
         for part in module.modules():
             # A wrapper's `generate` calls the inner model directly, past the style's hooks.
             if isinstance(part, GenerationMixin) and part is not module:
                 part._enclosing_boundary = Boundary.on(module)[0]
+
+    def main_input(self) -> str | None:
+        # Some models name their tower's input, though the language model's is the longer one.
+        return "input_ids" if hasattr(self.model, "language_model") else None
+
+    def is_grid(self, name: str, tensor: Tensor) -> bool | None:
+        from dtensor_cp._integrations.transformers.towers import is_packed_tower
+
+        is_patches = is_packed_tower(self.model) and name in ("hidden_states", "pixel_values")
+        return is_patches or (name == "input_values" and tensor.ndim == 2) or None
+
+    def is_tower_input(self, name: str) -> bool:
+        if not _TOWER_INPUTS.fullmatch(name):
+            return False
+        # These kernels take no sharded tensors, but a tower that uses them can still run whole.
+        configs = (getattr(self.model.config, key, None) for key in self.model.config.sub_configs)
+        return not any("flash" in (getattr(c, "_attn_implementation", "") or "") for c in configs)
 
     def convert_input(self, argument: Any) -> Any:
         from dtensor_cp._integrations.transformers import cache
@@ -91,21 +110,31 @@ class Transformers(Integration):
         return bool(getattr(self._config, name, False) if value is None else value)
 
 
+def _hook_layers(module: nn.Module) -> None:
+    from dtensor_cp._integrations.transformers import relative_bias, towers
+
+    for part in module.modules():
+        # Another style may have hooked it. But the hooks must follow this one's own.
+        if part is module or not vars(part).get("_dtensor_cp_hooked"):
+            vars(part)["_dtensor_cp_hooked"] = True
+            towers.hook(part)
+            relative_bias.hook(part)
+
+
 def _sources_of(kinds: Iterable[type]) -> set[str]:
     """The modules of Transformers that define these classes."""
     return {kind.__module__ for kind in kinds if kind.__module__.startswith("transformers.")}
 
 
-def _install_patches(sources: Iterable[str] = ()) -> None:
+def _install_patches(sources: Iterable[str]) -> None:
     version = import_module("transformers").__version__
     if tuple(map(int, version.split(".")[:2])) < (5, 4):
         raise ImportError(
             f"ContextParallel needs Transformers 5.4 or later, not {version}. Run "
             "`pip install -U transformers`."
         )
-    from dtensor_cp._integrations.transformers import generation, hooks, sparse
+    from dtensor_cp._integrations.transformers import generation, hooks, recurrent, routing, sparse
 
     hooks.install()
     generation.install()
-    for name in sources:
-        sparse.install(import_module(name))
+    routing.install(map(import_module, sources), {**recurrent.ROUTES, **sparse.ROUTES})
