@@ -21,6 +21,7 @@ _SHARED_DRAWS = {
 }
 # To other ops, an integer is a size or a dimension.
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "floordiv", "pow", "tensor", "as_tensor"}
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class _BlockWatcher(TorchFunctionMode):
@@ -54,7 +55,7 @@ def objection_to_tiles(
         torch.no_grad(),
         seeded(torch.device("cpu"), 0),
         seeded(device, 0),
-        _on_copies_of_buffers(parts) as changes,
+        _on_copies_of_state(parts) as changes,
     ):
         run(2, short)
         run(3, long)
@@ -67,26 +68,29 @@ def objection_to_tiles(
 
 
 @contextmanager
-def _on_copies_of_buffers(parts: Sequence[nn.Module]) -> Iterator[list[str]]:
-    """Restores the modules' tensors afterwards, and then lists those that had changed."""
+def _on_copies_of_state(parts: Sequence[nn.Module]) -> Iterator[list[str]]:
+    """Restores buffers and attributes afterwards, and lists those whose tensors had changed."""
     buffers = [_compat.tensor_slots(part)[1] for part in parts]
     before = [(slots, dict(slots)) for slots in (*buffers, *map(vars, parts))]
     with torch.inference_mode(False):  # where versions are counted
         for slots in buffers:
             slots.update({name: t.clone() for name, t in slots.items() if t is not None})
+    for slots in map(vars, parts):
+        for name in slots.keys() - _OF_EVERY_MODULE:
+            if type(slots[name]) in (list, dict):
+                slots[name] = slots[name].copy()
     given, changes = [_tensors_of(slots) for slots, _ in before], list[str]()
     try:
         yield changes
     finally:
-        for (slots, own), old in zip(before, given, strict=True):
-            for name, (tensor, version) in _tensors_of(slots).items():
-                if name not in old or old[name][0] is not tensor or old[name][1] != version:
-                    changes.append(name)
-                if name in own:
-                    slots[name] = own[name]
-                else:
-                    del slots[name]
+        for (slots, original), old in zip(before, given, strict=True):
+            changes += (name for name, _, _ in _tensors_of(slots).keys() ^ old.keys())
+            for name in slots.keys() - original.keys():
+                del slots[name]
+            slots.update(original)
 
 
-def _tensors_of(slots: dict[str, Any]) -> dict[str, tuple[Tensor, int]]:
-    return {name: (t, _compat.version(t)) for name, t in slots.items() if isinstance(t, Tensor)}
+def _tensors_of(slots: dict[str, Any]) -> dict[tuple[str, int, int], Tensor]:
+    """Each under its name, id and version. The dict keeps it alive, and so its id taken."""
+    held = ((name, tensors_in(slots[name])) for name in slots.keys() - _OF_EVERY_MODULE)
+    return {(name, id(t), _compat.version(t)): t for name, tensors in held for t in tensors}

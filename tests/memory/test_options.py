@@ -132,7 +132,7 @@ class Stateful(nn.Module):
     def __init__(self, then):
         super().__init__()
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
-        self.then, self.kept = then, torch.zeros(())
+        self.then, self.kept, self.log = then, torch.zeros(()), []
 
     def forward(self, x):
         return self.then(self, x)
@@ -148,6 +148,7 @@ NO_OP_SHOWS = {
     "log of the length": (lambda _, x: F.elu(x, math.log(x.size(1))), "its length"),
     "counter": (lambda module, x: x * module.calls.add_(1).clone(), "changes its own state"),
     "attribute": (keeps_its_input, "changes its own state"),
+    "list": (lambda module, x: module.log.append(x.detach()) or x, "changes its own state"),
     "drop path": (lambda _, x: x * (torch.rand(len(x), 1, 1) < 2), "random numbers"),
     "channels": (lambda _, x: F.dropout1d(x.mT, 1e-30).mT, "random numbers|does not give"),
 }
@@ -163,10 +164,30 @@ def test_a_block_that_would_notice_tiles_runs_whole(name):
         model = compared(mesh, reference, 13, tile_tokens=3)
         ours, theirs = (one.blocks[0].inside for one in (model, reference))
         assert model.blocks[0].lengths[-1] == 13 and ours.calls == theirs.calls
-        assert_matches(ours.kept, theirs.kept)
+        for actual, expected in zip([ours.kept, *ours.log], [theirs.kept, *theirs.log], strict=True):
+            assert_matches(actual, expected)
 
     with pytest.warns(UserWarning, match=f"tile_tokens leaves GatedMLP whole: .*({reason})"):
         on_threads(2, run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_auxiliary_loss", [False, True])
+def test_experts_run_in_tiles_unless_the_router_is_read(has_auxiliary_loss, recwarn):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    untouched = causal_lm("qwen3_moe", output_router_logits=has_auxiliary_loss, **sizes)
+
+    def run(mesh):
+        reference, model = copy.deepcopy(untouched), copy.deepcopy(untouched)
+        parallelize_module(model, mesh, ContextParallel(tile_tokens=4))
+        losses = [one(input_ids=IDS, labels=IDS).loss for one in (model, reference)]
+        for loss in losses:
+            loss.backward()
+        assert_matches(*losses)
+        assert_same_gradients(model, reference)
+
+    on_threads(2, run)
+    assert any("tile_tokens leaves" in str(one.message) for one in recwarn) == has_auxiliary_loss
 
 
 def test_a_hook_inside_a_block_sees_all_tokens():

@@ -18,7 +18,7 @@ LOCAL_PATH = r"(?<![\w<.:/])/(home|Users|root|tmp|var|opt|usr|mnt|work)\b|\b[A-Z
 # Text that is replaced before a run, to save time.
 SMALLER = {
     "1_one_line": ("SEQ_LEN = 4095", "SEQ_LEN = 255"),
-    "6_cluster_sizing": ("sizes = [16, 32, 64]", "sizes = [16, 64]"),
+    "6_cluster_sizing": ("sizes = [4, 8, 16]", "sizes = [4, 16]"),
     "7_trl": ("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"),
 }
 SLOW = {"7_trl": pytest.mark.slow, "8_video": pytest.mark.slow}
