@@ -118,7 +118,7 @@ class RankWork:
         parts = list(self._heads.parts)
         if self._request.hardware.triton:
             size = self._request.batch * len(pairs.rows) * self._request.padded_head_dim
-            parts = [few for part in parts for few in _few_heads(*part, size)]
+            parts = [few for part in parts for few in _few_heads(*part, max(size, 1))]
         for query, kv in parts:
             request = self._request._replace(heads=count((query,)), kv_heads=count((kv,)))
             launches = backend.prepare(request, pairs, self.upload)

@@ -34,7 +34,9 @@ class _BlockWatcher(TorchFunctionMode):
         kwargs, name = kwargs or {}, op_name(func).strip("_")
         is_arithmetic = name in _ARITHMETIC or name[1:] in _ARITHMETIC  # as `__rmul__`
         kinds = (int, float) if is_arithmetic else (float,)
-        map_arguments(lambda x: type(x) in kinds and self.numbers.append(x), args, kwargs)
+        given: list[Any] = []
+        map_arguments(given.append, args, kwargs)
+        self.numbers += (value for value in given if type(value) in kinds)
         if func in _SHARED_DRAWS:
             self.shares_draws |= bool(kwargs.get("training", True) and kwargs.get("p", 1))
         elif draws_random(func, args, kwargs):

@@ -164,7 +164,9 @@ def test_a_block_that_would_notice_tiles_runs_whole(name):
         model = compared(mesh, reference, 13, tile_tokens=3)
         ours, theirs = (one.blocks[0].inside for one in (model, reference))
         assert model.blocks[0].lengths[-1] == 13 and ours.calls == theirs.calls
-        for actual, expected in zip([ours.kept, *ours.log], [theirs.kept, *theirs.log], strict=True):
+        for actual, expected in zip(
+            [ours.kept, *ours.log], [theirs.kept, *theirs.log], strict=True
+        ):
             assert_matches(actual, expected)
 
     with pytest.warns(UserWarning, match=f"tile_tokens leaves GatedMLP whole: .*({reason})"):

@@ -183,6 +183,7 @@ plan
   --kv-bytes
   --plot
   --json takes 0
+  --model of llama-3.2-1b,llama-3.2-3b,llama-3-8b,llama-3-70b,mistral-7b,qwen2.5-7b,qwen3-8b,qwen3-32b
   --config
   --layers
   --hidden
@@ -199,6 +200,11 @@ plan
   --profile
   --device of cuda,cpu
   --ranks-per-node
+  --gpu-memory
+  --fsdp takes 0
+  --mixed-precision takes 0
+  --offload-checkpoints takes 0
+  --tile-tokens
 bench
   target takes ? of attention,step,decode = attention
   --mask takes +
@@ -211,6 +217,7 @@ bench
   --peers takes 0
   --emulate
   --model
+  --recurrence takes + of auto,heads,state
   --profile
   --repeats = 5
   --plot
@@ -247,6 +254,7 @@ trace
   --decode takes 0
   --iterations = 1
   --json takes 0
+  --model of llama-3.2-1b,llama-3.2-3b,llama-3-8b,llama-3-70b,mistral-7b,qwen2.5-7b,qwen3-8b,qwen3-32b
   --config
   --layers
   --hidden

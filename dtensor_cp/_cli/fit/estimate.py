@@ -131,7 +131,7 @@ def _parallelize(model: BlankModel, setup: Setup) -> None:
         offload_checkpoints=setup.offload_checkpoints,
     )
     parallelize_module(model.module, mesh, style, src_data_rank=None)
-    policy = MixedPrecisionPolicy(*(setup.dtype, torch.float32) * setup.mixed_precision)
+    policy = MixedPrecisionPolicy(setup.dtype, torch.float32 if setup.mixed_precision else None)
     for unit in (*model.layers, *_untied_ends(model), model.module) if setup.fsdp else ():
         fully_shard(unit, mesh=mesh, mp_policy=policy)
 
