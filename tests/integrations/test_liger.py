@@ -373,3 +373,7 @@ class TestTrainers(ProcessTest):
 
     def test_sft_with_fsdp(self):
         self.check("SFT", fsdp=True)
+
+    def test_dpo_and_grpo(self):
+        for kind in ("DPO", "GRPO"):
+            self.check(kind, eval_strategy="no")

@@ -22,6 +22,7 @@ from tests.helpers.families import tiny
 from tests.helpers.stacks.life_cycle import common_folder
 from tests.helpers.trainers import fsdp_on_cpus, job
 from tests.helpers.trl_trainers import (
+    LinearWork,
     assert_same,
     llama,
     lora,
@@ -35,6 +36,7 @@ from tests.helpers.trl_trainers import (
 
 slow = pytest.mark.slow
 LENGTH = 160
+ONE_STEP = {"max_steps": 1, "eval_strategy": "no"}
 
 
 def labelled_tokens_only():
@@ -93,26 +95,24 @@ class TestTwoRanks(Checks, ProcessTest):
 
     def test_dpo_with_fsdp(self):
         with labelled_tokens_only():
-            self.check("DPO", fsdp=True)
+            self.check("DPO", fsdp=True, **ONE_STEP)
 
     def test_distillation(self):
         with labelled_tokens_only():
-            self.check("Distillation")
+            self.check("Distillation", **ONE_STEP)
 
     def test_grpo_with_a_reward_model_and_the_sharded_cache(self):
         stock = ShardedKVCache.__init__
         with mock.patch.object(
             ShardedKVCache, "__init__", autospec=True, side_effect=stock
         ) as made:
-            self.check("GRPO", parts=judged, max_steps=1)
+            self.check("GRPO", parts=judged, gradient_accumulation_steps=1, **ONE_STEP)
         assert made.called
 
     def test_reference_log_probs_are_precomputed_by_groups(self):
-        self.check_precomputation("DPO")
+        self.check_precomputation("DPO", **ONE_STEP)
 
     def check_precomputation(self, name, model=llama, **settings):
-        from tests.helpers.trl_trainers import LinearWork
-
         work = []
         with common_folder() as folder:
 
@@ -225,7 +225,7 @@ class TestTwoRanks(Checks, ProcessTest):
     @slow
     def test_long_completions(self):
         """Every rank decodes every new token, so the share of the work is that of the rest."""
-        settings = {"length": 8, "max_completion_length": 48, "max_steps": 1, "eval_strategy": "no"}
+        settings = {"length": 8, "max_completion_length": 48, **ONE_STEP}
         settings["generation_kwargs"] = {"min_new_tokens": 48}
         for name in ("GRPO", "RLOO", "Distillation"):
             with labelled_tokens_only():

@@ -30,7 +30,8 @@ def parallelize_trainer(trainer: _Trainer, mesh: DeviceMesh) -> _Trainer:
     and steps are those of a job with one process for each group.
 
     `ContextParallel` is applied to ``trainer.model``, unless you have applied it already. TRL's
-    trainers work too. One that cannot be made exact raises, and so does such a setting.
+    trainers work too, and their reference, teacher and reward models get the same style. A trainer
+    that cannot be made exact raises, and so does such a setting.
 
     Args:
         trainer: A ``Trainer`` or an instance of a subclass. It is changed in place, and returned.
