@@ -12,14 +12,14 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._core.calls import functional, ops
 from dtensor_cp._core.collectives import Split
-from dtensor_cp._core.layout import concatenated, even_layout, zigzag
+from dtensor_cp._core.layout import concatenated, even_layout, tiled, zigzag
 from dtensor_cp._ops.shifts import pad_with_tokens
 from dtensor_cp._ops.tokens import one_token, slice_tokens, take_tokens
 from dtensor_cp._ops.views import on_meta
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.rule_table import OpCall, Route, axis, rule
-from dtensor_cp._tensor.sharded import Sharded, shard_as, wrap
-from dtensor_cp._tensor.views import resplit
+from dtensor_cp._tensor.sharded import Sharded, shard_as, shard_of, wrap
+from dtensor_cp._tensor.views import note_view, resplit
 
 
 @rule(ops("cat concat concatenate"))
@@ -108,6 +108,8 @@ def pad_sequence(
 def split(call: OpCall, *args: Any, **kwargs: Any) -> Route:
     x = call.sharded[0]
     dim = axis(args[2] if len(args) > 2 else kwargs.get("dim", 0), x.ndim)
+    if dim is not None and call.name == "split" and _has_tensors_for_sizes(args):
+        return lambda: x.split([int(size) for size in args[1]], dim)
     if dim is None or len(call.tensors) > 1:
         return None
     meta_views = on_meta(call, x)
@@ -117,6 +119,11 @@ def split(call: OpCall, *args: Any, **kwargs: Any) -> Route:
     if bounds[-1] != x.size(dim):  # overlapping pieces
         return None
     return lambda: tuple(slice_tokens(x, range(*run), call.name) for run in pairwise(bounds))
+
+
+def _has_tensors_for_sizes(args: Sequence[Any]) -> bool:
+    sizes = args[1] if len(args) > 1 and isinstance(args[1], (list, tuple)) else ()
+    return any(isinstance(size, Tensor) and not size.is_floating_point() for size in sizes)
 
 
 @rule(ops("narrow"))
@@ -145,9 +152,28 @@ def select(call: OpCall, input: Sharded, dim: int, index: int) -> Route:
 @rule(ops("unbind"))
 def unbind(call: OpCall, input: Sharded, dim: int = 0) -> Route:
     removed, own = axis(dim, input.ndim), input._split.dim
-    if removed is None or removed == own:
+    if removed is None:
         return None
+    if removed == own:
+        # The rows of a batch, such as images. A loop over tokens is better off with one gather.
+        return partial(_rows, input) if own == 0 and input.ndim > 2 and input.numel() else None
     return call.local(input, own - (removed < own), meta_views=on_meta(call, input))
+
+
+def _rows(x: Sharded) -> tuple[Tensor, ...]:
+    """The entries along the first dimension. Each stays with its owner."""
+    shape, context = x.shape[1:], x._context
+    dim = len(shape) - 2  # of [patches, features], and of a grid with channels first or last
+
+    def row(i: int) -> Tensor:
+        one: Any = slice_tokens(x, range(i, i + 1), "unbind")
+        split = Split(dim, tiled(one._split.layout, 1, shape[dim]))
+        shard = shard_of(one).view(split.resized(shape, split.layout.sizes[context.ranks.rank]))
+        view = wrap(shard, split, context, x.stride()[1:])
+        note_view(view, x)
+        return view
+
+    return tuple(map(row, range(len(x))))
 
 
 @rule(ops("flip"))

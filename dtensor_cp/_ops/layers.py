@@ -176,6 +176,47 @@ def group_norm(
     return over_tokens
 
 
+@rule(functional("batch_norm"))
+def batch_norm(
+    call: OpCall,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Route:
+    if len(call.sharded) > 1 or not isinstance(input, Sharded) or input.ndim < 2:
+        return None
+    channels = input.size(1)
+    if input._split.dim == 1 or not input.is_floating_point() or input.numel() <= channels:
+        return None
+    if any(t is not input and t.shape != (channels,) for t in call.tensors):
+        return None
+    if (running_mean is None) != (running_var is None) or eps <= 0:
+        return None
+    if not training and running_mean is None:
+        return None
+
+    def over_tokens() -> Tensor:
+        x, each_channel = input.to(acc_dtype(input.dtype)), (channels, *[1] * (input.ndim - 2))
+        dims, count = (0, *range(2, x.ndim)), x.numel() // channels
+        mean: Any = x.mean(dims) if training else running_mean
+        centred = x - mean.view(each_channel)
+        variance: Any = centred.square().mean(dims) if training else running_var
+        if training and running_mean is not None and running_var is not None:
+            with torch.no_grad():
+                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+                running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
+        scale = (variance.to(x.dtype) + eps).rsqrt()
+        result = centred * (scale if weight is None else scale * weight).view(each_channel)
+        return (result if bias is None else result + bias.view(each_channel)).to(input.dtype)
+
+    return over_tokens
+
+
 @rule(functional("layer_norm rms_norm"), ops("layer_norm rms_norm", torch))
 def norm_of_last(
     call: OpCall, input: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any

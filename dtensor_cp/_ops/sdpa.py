@@ -70,6 +70,9 @@ def _sdpa(
             _own_rows, args, options, rows, split, random=dropout_p > 0, pairs_tokens=True
         )
         return dispatch.run_local("scaled_dot_product_attention", route)
+    if _has_whole_rows(query, key, value, attn_mask):
+        options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
+        return _within_rows(query, key, value, attn_mask, options | {"is_causal": is_causal})
     mask = _mask(attn_mask, is_causal, query.size(-2), key.size(-2))
     if is_usual:
         if isinstance(query, Sharded) and type(mask) is Tensor:
@@ -99,6 +102,26 @@ def _sdpa(
     if ndim > 4:
         return out.unflatten(0, batch)
     return out if ndim == 4 else out[(0,) * (4 - ndim)]
+
+
+def _has_whole_rows(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
+    """Whether each rank holds whole rows of the batch, such as images."""
+    if not (isinstance(q, Sharded) and q._split.dim == 0 and min(q._split.layout.sizes) > 0):
+        return False
+    fits = mask is None or (type(mask) is Tensor and mask.shape[:-3] in ((), (1,), (len(q),)))
+    splits = (x._split if isinstance(x, Sharded) and x.ndim == 4 else None for x in (q, k, v))
+    return fits and all(split == q._split for split in splits)
+
+
+def _within_rows(q: Any, k: Tensor, v: Tensor, mask: Any, options: Any) -> Tensor:
+    """torch's own call on this rank's rows. Nothing travels."""
+    is_by_row = mask is not None and mask.ndim == 4 and len(mask) == len(q)
+    args = *(AlongTokens(x, 0) for x in (q, k, v)), AlongTokens(mask, 0) if is_by_row else mask
+    shape, is_random = (*q.shape[:3], v.size(3)), options["dropout_p"] > 0
+    strides = dense_strides(shape, q.stride(), q.shape) if all(q.stride()) else CONTIGUOUS
+    sdpa = F.scaled_dot_product_attention
+    route = LocalOp(sdpa, args, options, q, q._split, random=is_random, strides=strides)
+    return dispatch.run_local("scaled_dot_product_attention", route)
 
 
 def _has_all_keys(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
