@@ -80,7 +80,7 @@ def _routed(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 @_compat.never_compiled
-def _on_settled(function: type, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+def _on_settled(function: type, apply: "partial[Any]", args: Sequence[Any]) -> Any:
     """Tokens cannot begin inside a custom function, whose backward expects what it was given."""
     given = [settled(arg) for arg in args]
     is_ours = any(isinstance(arg, (Sharded, LocalTensor)) for arg in given)

@@ -43,9 +43,9 @@ def evened(layout: Layout) -> Layout:
         first, rest = _split_after(list(own), share)
         kept.append(first)
         spare += rest
-    for own, size in zip(kept, layout.sizes, strict=True):
+    for runs, size in zip(kept, layout.sizes, strict=True):
         added, spare = _split_after(spare, max(share - size, 0))
-        own += added
+        runs += added
     return Layout(kept)
 
 
