@@ -211,6 +211,7 @@ bench
   --peers takes 0
   --emulate
   --model
+  --recurrence takes + of auto,heads,state
   --profile
   --repeats = 5
   --plot
