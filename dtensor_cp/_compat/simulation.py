@@ -27,6 +27,7 @@ _aten = _compat.aten
 _LARGEST_REAL = 2**28  # bytes
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _DEVICE_OF = torch.ops.prim.device.default
+_ALL_TO_ALL = torch.ops.c10d.alltoall_base_.default
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CONSTANT_LIKE = {_aten.zeros_like.default, _aten.ones_like.default, _aten.full_like.default}
@@ -36,6 +37,8 @@ _FUSED_BACKWARD = {flash.varlen_flash_backward, _compat.cudnn_attention_backward
 @contextmanager
 def fake_group(rank: int, size: int) -> Iterator[None]:
     """A default process group whose other ranks do not exist."""
+    # In some versions of torch, it is this import that lets collectives take fake tensors.
+    from torch.distributed._tools import fake_collectives  # noqa: F401
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
@@ -72,6 +75,7 @@ class Simulation(TorchDispatchMode):
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._fakes._dtensor_cp_stands_for = device_type  # type: ignore[attr-defined]
         self._alive: dict[int, tuple[weakref.ref[Any], Allocation]] = {}
+        self._finished_work: Any = None
         self._resized: set[int] = set()
         self._known: dict[Any, Callable[[list[Tensor]], Any] | None] = {}
 
@@ -86,11 +90,13 @@ class Simulation(TorchDispatchMode):
         kwargs, given = kwargs or {}, list[Tensor]()
         if torch._C._get_dispatch_mode(_FAKE_MODE) is not None:  # DTensor works out a shape
             return func(*args, **kwargs)
+        if func is _ALL_TO_ALL and FakeTensor in types:
+            return self._all_to_all(args, kwargs)
+        if func.namespace == "c10d":
+            return func(*args, **kwargs)
         call: Any = func, _described((*args, *kwargs, *kwargs.values()), given)
         if func.is_view or func is _aten._unsafe_view.default:
             call += tuple(tensor.storage_offset() for tensor in given)
-        if func.namespace == "c10d":
-            return self._collective(func, args, kwargs, given)
         if (remake := self._known.get(call)) is not None:
             result = remake(given)
         else:
@@ -158,12 +164,12 @@ class Simulation(TorchDispatchMode):
         result = func(*args, **kwargs)
         return result.zero_() if "empty" in func.__name__ else result  # no message will fill it
 
-    def _collective(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
-        if "alltoall" in func.__name__:
-            for tensor in given:
-                if isinstance(tensor, FakeTensor):
-                    self.allocation_of(tensor).part = "messages"
-        return func(*args, **kwargs)
+    def _all_to_all(self, args: Any, kwargs: Any) -> Any:
+        for tensor in args[:2]:
+            self.allocation_of(tensor).part = "messages"
+        if self._finished_work is None:  # torch takes long over the sizes of many ranks
+            self._finished_work = _ALL_TO_ALL(*args, **kwargs)
+        return self._finished_work
 
     def _allocate(self, storage: torch.UntypedStorage) -> None:
         self._note_resizes()

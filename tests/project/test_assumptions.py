@@ -72,6 +72,7 @@ PRIVATE = {
     "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed._symmetric_memory": "get_symm_mem_workspace(group_name,min_size)",
+    "torch.distributed._tools.fake_collectives": "",
     "torch.distributed.distributed_c10d": """_get_process_group_store default_pg_nccl_timeout
         default_pg_timeout""",
     f"{FSDP}._fsdp_param:FSDPParam": "_unsharded_param sharded_param",
