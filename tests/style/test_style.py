@@ -446,7 +446,7 @@ def test_one_rank_runs_the_model_on_plain_tensors(mesh):
 def test_repr():
     assert_expected_inline(
         repr(ContextParallel(placement=ZigZagShard(1))),
-        """ContextParallel(placement=ZigZagShard(dim=1), strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False)""",
+        """ContextParallel(placement=ZigZagShard(dim=1), strategy='auto', seq_dim=1, input_layouts=None, output_layouts=None, use_local_output=False, profile=None, check_ranks=True, strict=False, recurrence='auto', tile_tokens=None, offload_checkpoints=False)""",
     )
 
 
