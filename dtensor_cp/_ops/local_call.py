@@ -83,9 +83,9 @@ class LocalCall:
         return self._tied(result, list(parts.values()))
 
     def summed(self, result: Tensor) -> Tensor:
+        """The sum of a result over the ranks."""
         if self.context.is_token_wise:
             raise MixesTokens
-        """The sum of a result over the ranks."""
         return all_reduce(result[None][:0].sum(0) if self._is_idle else result, self.context.ranks)
 
     def joined(self, result: Tensor, dim: int, like: Sequence[Sharded]) -> Sharded:
