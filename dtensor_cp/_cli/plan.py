@@ -75,7 +75,9 @@ def run(args: argparse.Namespace) -> int:
         if step_flags.is_step_given(args) or args.gpu_memory or any(options.values()):
             setup, parsed = step_flags.setup_of(args)
             setup, model = replace(setup, **options), setup.model
-            kv_bytes = setup.batch * model.kv_heads * 2 * model.head_dim * setup.dtype.itemsize
+            value_dim = (setup.config or {}).get("v_head_dim")
+            width = model.head_dim + (value_dim if type(value_dim) is int else model.head_dim)
+            kv_bytes = setup.batch * model.kv_heads * width * setup.dtype.itemsize
         else:
             parsed = [ParsedMask(text) for text in args.mask or ["causal"]]
         problem = [one.mask for one in parsed], step_flags.seq_len_of(args, parsed), args.ranks
@@ -106,6 +108,9 @@ def _of_step(setup: Any, gpu_bytes: int | None, is_fixed: bool) -> tuple[dict[st
     from dtensor_cp._cli.fit.report import fit_document, fit_text
 
     fit = fit_document(setup, gpu_bytes, is_fixed)
+    if setup.unlike_llama and fit:
+        no_time = f"The step's time is not predicted for this model, since {setup.unlike_llama}."
+        return {"prediction": None, "fit": fit}, [no_time, fit_text(setup, fit)]
     with bad_input():
         prediction = step_report.prediction(setup, fit)
     texts = [step_report.prediction_text(setup, prediction), fit_text(setup, fit) if fit else ""]

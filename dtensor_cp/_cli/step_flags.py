@@ -117,6 +117,7 @@ def setup_of(args: argparse.Namespace) -> tuple["Setup", list[ParsedMask]]:
         strategy=strategy,
         placement=args.placement or "auto",
         checkpointing=args.checkpointing,
+        unlike_llama=given.unlike_llama,
         config=given.document,
     )
     period = next(n for n in range(1, len(masks) + 1) if masks == masks[:n] * (len(masks) // n))
@@ -128,6 +129,11 @@ def _model_of(args: argparse.Namespace, given: config.Config) -> Model:
         most = config.MAX_LAYERS if name == "layers" else config.MAX_SIZE
         if (getattr(args, name) or 0) > most:
             raise ValueError(f"the limit for --{name.replace('_', '-')} is {most:,}.")
+        if given.unlike_llama and name in _SIZES and getattr(args, name):
+            raise ValueError(
+                f"--{name.replace('_', '-')} cannot overrule this config, since "
+                f"{given.unlike_llama}. Edit a copy of the file."
+            )
     fields: dict[str, Any] = {"layers": 32, "heads": 32, "vocab": 128256} | given.fields
     fields |= {name: size for name in _SIZES if (size := getattr(args, name))}
     heads = fields["heads"]

@@ -47,6 +47,11 @@ def run(args: argparse.Namespace) -> int:
 
     with bad_input():
         setup, masks = step_flags.setup_of(args)
+        if setup.unlike_llama:
+            raise ValueError(
+                f"this model's traffic cannot be worked out, since {setup.unlike_llama}. Capture "
+                "a real step with dtensor_cp.replay.record, or give the shape by flags."
+            )
         try:
             rows = (decoding_step if args.decode else training_step)(setup)
         except FieldError:

@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from types import FrameType
@@ -22,9 +23,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from dtensor_cp import ContextParallel, _compat
 from dtensor_cp._cli.fit.models import BlankModel, blank_model
+from dtensor_cp._cli.fit.scans import fused_scans
 from dtensor_cp._compat.simulation import Allocation, Simulation, fake_group
 from dtensor_cp._core.nodes import assume_ranks_per_node
 from dtensor_cp._memory.host import host_buffer
@@ -33,6 +36,7 @@ from dtensor_cp.replay._tracing.setup import Setup
 _STATE = "weights", "gradients", "optimizer", "fsdp"
 PARTS = *_STATE, "activations", "attention", "messages", "logits"
 _HOST = "host"
+_MOST_RESULTS = 10_000  # of one module's own ops; each takes time, though it is fake
 # By the innermost of these modules that asks for the memory.
 _PARTS_BY_MODULE = {
     "torch.distributed.fsdp": "fsdp",
@@ -52,6 +56,7 @@ class PeakMemory:
     model: str  # the name of its class
     parts: dict[str, int]  # the bytes on the device at the moment of its peak
     host: int  # the most bytes in pinned memory
+    kernels: list[str]  # the packages whose fused scans are assumed
 
     @property
     def total(self) -> int:
@@ -62,17 +67,21 @@ def peak_memory(setup: Setup, skips_layers: bool = True) -> PeakMemory:
     """Of the rank with the most tokens, in any step but the first, with a fused AdamW."""
     plan = setup.plan
     rank = max(range(setup.ranks), key=lambda r: (plan.tokens[r], plan.keys_received[r]))
-    simulation = Simulation(setup.profile.device_type, _part, "fsdp")
+    guard = _LoopGuard()
+    simulation = Simulation(setup.profile.device_type, guard.part, "fsdp")
     with fake_group(rank, setup.ranks), warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
         model = blank_model(setup)
         name = type(model.module).__name__
         kinds = [_kind(*pair) for pair in zip(model.layers, setup.masks, strict=True)]
+        skips_layers = skips_layers and not _share_weights(model.layers)
         period, kept = _period(kinds) if skips_layers else (range(0), len(kinds))
         del model.layers[kept:]
-        _parallelize(model, setup)
-        with simulation:
-            ticks = _step(model, setup, simulation)
+        is_gpu = setup.profile.device_type != "cpu"
+        with fused_scans(model.module) if is_gpu else nullcontext(set[str]()) as kernels:
+            _parallelize(model, setup)
+            with simulation, guard.watch():
+                ticks = _step(model, setup, simulation)
         log = [replace(allocation) for allocation in simulation.log]  # while the model lives
     if kept < len(kinds):
         repeated = [p for i in period for p in model.layers[i].parameters()]
@@ -82,7 +91,36 @@ def peak_memory(setup: Setup, skips_layers: bool = True) -> PeakMemory:
         log += [replace(one, size=times * one.size) for one in more]
     host = _peak(one for one in log if one.part == _HOST)[_HOST]
     parts = _peak(one for one in log if one.part != _HOST)
-    return PeakMemory(name, {part: parts[part] for part in PARTS}, host)
+    return PeakMemory(name, {part: parts[part] for part in PARTS}, host, sorted(kernels))
+
+
+class LongLoop(NotImplementedError):
+    """The model's own code goes through the sequence a few tokens at a time."""
+
+
+class _LoopGuard:
+    """Names the part of each allocation, and stops a module whose forward might take hours."""
+
+    def __init__(self) -> None:
+        self._module, self._count = "", 0
+
+    def watch(self) -> AbstractContextManager[Any]:
+        # A hook on a block's own layers would keep it from running in tiles.
+        def restart(module: nn.Module, args: Any) -> None:
+            if next(module.children(), None) is not None:
+                self._module = type(module).__name__
+            self._count = 0
+
+        return register_module_forward_pre_hook(restart)
+
+    def part(self) -> str:
+        part = _part()
+        self._count += part == "activations" and torch.is_grad_enabled()
+        if self._count > _MOST_RESULTS:
+            raise LongLoop(
+                f"{self._module} loops over the sequence, which takes too long at this length"
+            )
+        return part
 
 
 def _part() -> str:
@@ -103,6 +141,10 @@ def _part_of(module: str) -> str | None:
 
 def _kind(layer: nn.Module, mask: Any) -> Any:
     return mask, [(name, parameter.shape) for name, parameter in layer.named_parameters()]
+
+
+def _share_weights(layers: nn.ModuleList) -> bool:
+    return len(list(layers.parameters())) < sum(len(list(one.parameters())) for one in layers)
 
 
 def _period(kinds: Sequence[Any]) -> tuple[range, int]:

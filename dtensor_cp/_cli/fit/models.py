@@ -38,7 +38,8 @@ def _of_transformers(setup: Setup, document: dict[str, Any]) -> BlankModel:
     import transformers
 
     fields = {key: value for key, value in document.items() if not key.startswith(_IGNORED)}
-    fields |= config.size_fields(setup.model, fields)
+    if not setup.unlike_llama:
+        fields |= config.size_fields(setup.model, fields)
     if kinds := fields.get("layer_types"):
         fields["layer_types"] = [kinds[i % len(kinds)] for i in range(setup.model.layers)]
     settings = transformers.AutoConfig.for_model(**{"model_type": "llama"} | fields)
@@ -56,7 +57,10 @@ def _of_transformers(setup: Setup, document: dict[str, Any]) -> BlankModel:
     for layer, mask in zip(layers, setup.masks, strict=True):
         if is_eager or mask != causal():
             hook = partial(_with_mask, mask, setup.dtype if is_eager else torch.bool)
-            layer.register_forward_pre_hook(hook, with_kwargs=True)
+            # A recurrent layer's argument of that name says where the padding is.
+            attention = [part for part in layer.modules() if hasattr(part, "is_causal")]
+            for part in attention if setup.unlike_llama else [layer]:
+                part.register_forward_pre_hook(hook, with_kwargs=True)
     return BlankModel(
         model.train(), layers, lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss
     )
@@ -68,9 +72,10 @@ def _with_mask(mask: Builtin, dtype: torch.dtype, layer: nn.Module, args: Any, k
 
     if "attention_mask" not in kwargs:
         return None
-    batch, length, _ = args[0].shape
+    hidden = args[0] if args else kwargs["hidden_states"]
+    batch, length, _ = hidden.shape
     shape = batch, 1, length, length
-    lazy = LazyMask.of(mask, shape, dtype, args[0].device, _refuse_dense_mask)
+    lazy = LazyMask.of(mask, shape, dtype, hidden.device, _refuse_dense_mask)
     lazy.fully_masked_rows = _FullyMaskedRows(())  # to find them would take values
     return args, kwargs | {"attention_mask": lazy}
 

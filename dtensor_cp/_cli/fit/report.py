@@ -10,22 +10,30 @@ from tqdm import tqdm
 from dtensor_cp._cli import outputs
 from dtensor_cp._cli.fit import search
 from dtensor_cp._cli.fit.estimate import peak_memory
-from dtensor_cp._cli.flags import first_line
+from dtensor_cp._cli.flags import UserError, first_line
 from dtensor_cp.replay._plan import in_units
 from dtensor_cp.replay._tracing.setup import Setup
 
 
 def fit_document(setup: Setup, gpu_bytes: int | None, is_fixed: bool) -> dict[str, Any] | None:
-    """None, after a warning, if the model cannot run on fake tensors."""
+    """None, after a warning, if the model cannot run on fake tensors, but has a predicted time."""
     if setup.config is not None and find_spec("transformers") is None:
+        if setup.unlike_llama:
+            raise UserError(
+                f"this model needs Transformers, since {setup.unlike_llama}. Run "
+                "`pip install transformers`."
+            )
         setup = replace(setup, config=None)
     try:
         return _document(setup, gpu_bytes, is_fixed)
     except Exception as error:  # a model may do anything, such as branch on an activation
-        outputs.warn(
+        message = (
             f"there is no estimate of memory, since the step fails on fake tensors: "
             f"{first_line(error)}. Give the shape by flags to estimate a decoder like Llama."
         )
+        if setup.unlike_llama:
+            raise UserError(message) from None
+        outputs.warn(message)
         return None
 
 
@@ -36,6 +44,7 @@ def _document(setup: Setup, gpu_bytes: int | None, is_fixed: bool) -> dict[str, 
         "memory_bytes": own.total,
         "memory": own.parts,
         "host_bytes": own.host,
+        "assumed_kernels": own.kernels,
     }
     if gpu_bytes is None:
         return document
@@ -68,6 +77,11 @@ def fit_text(setup: Setup, document: dict[str, Any]) -> str:
         lines.append(
             f"Pinned host memory: {in_units(host)} for each rank, "
             f"{in_units(host * setup.ranks_per_node)} in a node"
+        )
+    if kernels := document["assumed_kernels"]:
+        lines.append(
+            f"It assumes the fused kernels of {' and '.join(kernels)}, and counts their memory by "
+            "formula.\nWithout them, Transformers' torch code takes more, often several times more."
         )
     if "options" not in document:
         return "\n".join([*lines, "Add --gpu-memory to find the longest sequence that fits."])

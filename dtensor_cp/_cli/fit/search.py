@@ -1,9 +1,10 @@
 """The options that a step needs to fit a GPU, and the longest sequence that fits with each."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from dtensor_cp._cli.fit.estimate import PeakMemory, peak_memory
+from dtensor_cp._cli.fit.estimate import LongLoop, PeakMemory, peak_memory
 from dtensor_cp.replay._tracing.setup import Setup
 
 USABLE = 0.95  # the rest is for the CUDA context, NCCL and the allocator's slack
@@ -16,7 +17,7 @@ class Attempt:
     flags: list[str]  # beyond those given
     memory: PeakMemory
     fits: bool
-    longest: int | None  # None if the mask fixes the length
+    longest: int | None  # None if the mask fixes the length, or the model loops over so many tokens
 
 
 def attempts(setup: Setup, own: PeakMemory, gpu_bytes: int, is_fixed: bool) -> Iterator[Attempt]:
@@ -30,7 +31,10 @@ def attempts(setup: Setup, own: PeakMemory, gpu_bytes: int, is_fixed: bool) -> I
 
         state = memory.parts["weights"] + memory.parts["optimizer"]
         known, most = [(0, state), (one.seq_len, memory.total)], MOST_TOKENS // one.batch
-        longest = None if is_fixed else longest_within(budget, peak, known, max(most, 1))
+        longest = None
+        with suppress(LongLoop):
+            longest = None if is_fixed else longest_within(budget, peak, known, max(most, 1))
+        is_fixed = longest is None  # a further option makes the loop only longer
         yield Attempt(flags, memory, memory.total <= budget, longest)
 
 
@@ -43,7 +47,9 @@ def _with_more_options(setup: Setup, gpu_bytes: int) -> Iterator[tuple[list[str]
         yield ["--checkpointing"], (setup := replace(setup, checkpointing=True))
     if not setup.tile_tokens and setup.ranks > 1:
         # In backward, a tile holds about eight tensors of the MLP's width. Give them an eighth.
-        token = 8 * setup.batch * setup.model.intermediate * setup.dtype.itemsize
+        model = setup.model  # each of a token's experts also gets a copy of it
+        width = model.active_experts * (model.intermediate + model.hidden // 2)
+        token = 8 * setup.batch * max(width, model.intermediate) * setup.dtype.itemsize
         size = _power_of_two_within(gpu_bytes // 8 // token)
         yield ["--tile-tokens", str(size)], (setup := replace(setup, tile_tokens=size))
     if not setup.offload_checkpoints and setup.ranks > 1:

@@ -20,10 +20,16 @@ _SIZES = {
     "head_dim": ("head_dim",),
     "intermediate": ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"),
     "vocab": ("vocab_size",),
-    "experts": ("num_local_experts", "num_experts"),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
     "active_experts": ("num_experts_per_tok",),
 }
 _REQUIRED = ("layers", "hidden", "heads", "vocab")
+_LAYER_LISTS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
+# Sizes of recurrent and convolutional layers, for configs that list no kinds of layers.
+_OF_HYBRIDS = (
+    *("mamba_d_state", "ssm_state_size", "state_size", "linear_key_head_dim", "linear_attn_config"),
+    *("conv_L_cache", "block_types", "attn_type_list"),
+)
 # Every so many layers, one has no window, in configs from before ``layer_types``.
 _PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2}
 # The family; the MLP's size, layers, hidden size, heads, KV heads, head size, vocabulary; if tied.
@@ -46,6 +52,7 @@ class Config:
     dtype: str | None = None
     warning: str = ""
     document: dict[str, Any] | None = None  # of the language model alone
+    unlike_llama: str = ""  # why `Model` gives neither its times nor its traffic
 
 
 def read(path: str) -> Config:
@@ -54,11 +61,17 @@ def read(path: str) -> Config:
     with open(path, "rb") as file:
         text = file.read(_LARGEST_FILE)
     try:
-        return _config(json.loads(text))
+        return _config(json.loads(text, object_hook=_untagged))
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{shown(path)} is not a usable config.json: {error}. Give the shape by flags instead."
         ) from None
+
+
+def _untagged(entries: dict[str, Any]) -> Any:
+    """Transformers writes an infinite float as an object."""
+    is_float = entries.keys() == {"__float__"} and isinstance(entries["__float__"], str)
+    return float(entries["__float__"]) if is_float else entries
 
 
 def built_in(name: str) -> Config:
@@ -75,10 +88,12 @@ def _config(document: Any) -> Config:
     own = document
     if isinstance(inner := document.get("text_config"), dict):
         document, own = document | inner, inner
-    if document.get("kv_lora_rank") or document.get("is_encoder_decoder"):
-        raise ValueError("latent attention and encoder-decoders cannot be described")
+    if document.get("is_encoder_decoder"):
+        raise ValueError("an encoder-decoder cannot be described")
     found = {name: _size(document, *keys) for name, keys in _SIZES.items()}
     fields: dict[str, Any] = {name: size for name, size in found.items() if size}
+    if unlike_llama := _unlike_llama(document):
+        fields = _rough_fields(document, fields)
     for name in (*_REQUIRED, *["active_experts"] * ("experts" in fields)):
         if name not in fields:
             raise ValueError(f"it lacks {_SIZES[name][0]}")
@@ -100,7 +115,31 @@ def _config(document: Any) -> Config:
     )
     windows = _windows(document, family, fields["layers"])
     dtype = dtype if dtype in DTYPES else None
-    return Config(fields, windows, dtype, warning * (family not in EXACT), own)
+    warning *= family not in EXACT and not unlike_llama
+    return Config(fields, windows, dtype, warning, own, unlike_llama)
+
+
+def _unlike_llama(document: dict[str, Any]) -> str:
+    if document.get("kv_lora_rank"):
+        return "it has latent attention"
+    kinds = document.get("layer_types")
+    is_mixed = isinstance(kinds, list) and any(
+        kind not in ("full_attention", "sliding_attention") for kind in kinds
+    )
+    if is_mixed or any(document.get(key) for key in (*_LAYER_LISTS[1:], *_OF_HYBRIDS)):
+        return "it has layers with neither full nor sliding attention"
+    return ""
+
+
+def _rough_fields(document: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Enough to place the tokens of a model that Transformers builds from ``document`` alone."""
+    fields = {"heads": 1, "active_experts": int("experts" in fields)} | fields
+    for kinds in map(document.get, _LAYER_LISTS):
+        if kinds and isinstance(kinds, (list, str)):
+            fields.setdefault("layers", len(kinds))
+    if size := sum(_size(document, f"qk_{part}_head_dim") or 0 for part in ("nope", "rope")):
+        fields["head_dim"] = size
+    return fields
 
 
 def size_fields(model: Model, document: dict[str, Any]) -> dict[str, int]:
@@ -129,9 +168,7 @@ def _windows(document: dict[str, Any], family: str, layers: int) -> list[int | N
     if (kinds := document.get("layer_types")) is not None:
         if not isinstance(kinds, list) or len(kinds) != layers:
             raise ValueError("layer_types must have an entry for each layer")
-        if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-            raise ValueError("layer_types has layers with neither full nor sliding attention")
-        return [size if kind == "sliding_attention" else None for kind in kinds]
+        return [size if "sliding" in str(kind) else None for kind in kinds]
     if family in _PERIODS:
         period = _size(document, "sliding_window_pattern") or _PERIODS[family]
         return [size if (layer + 1) % period else None for layer in range(layers)]

@@ -33,6 +33,7 @@ class Setup:
     strategy: str = "auto"
     placement: str = "auto"
     checkpointing: bool = False
+    unlike_llama: str = ""  # why `model` gives neither the times nor the traffic
     # These bear only on memory.
     config: dict[str, Any] | None = None  # for Transformers to build the model from
     fsdp: bool = False
