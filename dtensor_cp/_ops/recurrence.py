@@ -155,7 +155,7 @@ class _StateScan:
         first = received.new_zeros(1, *received.shape[1:])
         if initial is not None:
             start = sum(self._by_head.layout.sizes[:rank])
-            own = initial.reshape(heads, -1)[start : start + first.size(1)]
+            own = initial.expand(like.shape).reshape(heads, -1)[start : start + first.size(1)]
             first[0, :, : shapes[0].numel()] = own
         parts = torch.cat([first, received]).split([shape.numel() for shape in shapes], 2)
         states, transitions = (

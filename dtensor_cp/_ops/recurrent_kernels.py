@@ -27,9 +27,10 @@ from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
 
 Kernel = Callable[..., Any]
-_PROBE_STEP = 2.0**-20  # so short that a state hardly decays
+_PROBE_STEP = 2.0**-40  # so short that a state hardly decays, even at the fastest rates
 # By the whole sequence's offsets: their version and values, and those of each run.
 _OFFSETS = WeakTensorKeyDictionary()
+_FROM_OFFSETS = "cu_seqlens_cpu", "chunk_indices"  # a kernel derives these if they are left out
 
 
 def split_heads(
@@ -97,21 +98,43 @@ def delta_rule(
     (batch, _, heads, width), keys = v.shape, k.size(-1)
     offsets = cu_seqlens if cu_seqlens is None else replicate(cu_seqlens)
 
-    def delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, **given: Any) -> Any:
-        given = {"output_final_state": output_final_state, "cu_seqlens": offsets, **given}
-        return kernel(q, k, v, g=g, beta=beta, initial_state=state, **given, **options)
+    for_runs = {name: value for name, value in options.items() if name not in _FROM_OFFSETS}
 
-    def delta_rule_run(run: Run, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Summary:
+    def delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> Any:
+        given = {"output_final_state": output_final_state, "cu_seqlens": offsets, **options}
+        return kernel(q, k, v, g=g, beta=beta, initial_state=state, **given)
+
+    def scan(q: Any, k: Any, v: Any, g: Any, beta: Any, **given: Any) -> Any:
+        return kernel(q, k, v, g=g, beta=beta, output_final_state=True, **given, **for_runs)
+
+    def from_any_state(q: Any, k: Any, v: Any, g: Any, beta: Any, own: Any = None) -> Summary:
         # The state's columns evolve alone. Further ones, which start as the identity and get no
         # values, end as the transition, and their outputs are what each query reads of a state.
-        own, continues = (None, True) if offsets is None else _offsets_in(offsets, run)
-        shape = batch if own is None else len(own) - 1, heads, keys, width + keys
-        start = v.new_zeros(shape, dtype=acc_dtype(v.dtype))
-        start[:batch, ..., width:].diagonal(dim1=-2, dim2=-1).fill_(continues)
-        wide = F.pad(v, (0, keys))
-        out, end = delta_rule(q, k, wide, g, beta, start, output_final_state=True, cu_seqlens=own)
-        state, transition = end[-batch:].split([width, keys], -1)
+        start = v.new_zeros(batch, heads, keys, width + keys, dtype=acc_dtype(v.dtype))
+        start[..., width:].diagonal(dim1=-2, dim2=-1).fill_(1)
+        out, end = scan(q, k, F.pad(v, (0, keys)), g, beta, initial_state=start, cu_seqlens=own)
+        state, transition = end.split([width, keys], -1)
         return Summary(state, transition, partial(_read_state, *out.split([width, keys], -1)))
+
+    def delta_rule_run(run: Run, *tensors: Tensor) -> Summary:
+        if offsets is None:
+            return from_any_state(*tensors)
+        # Only a run's first document can see the state before it. One call of each run gets
+        # offsets, so that a kernel that refuses them raises on every rank.
+        size, continues, own = _documents_in(offsets, run)
+        rest = run[1] - run[0] - size
+        if rest:
+            firsts, others = zip(*(t.split([size, rest], 1) for t in tensors), strict=True)
+            first, (later, ends) = from_any_state(*firsts), scan(*others, cu_seqlens=own)
+        else:
+            first = from_any_state(*tensors, own=own)
+
+        def output(before: Tensor) -> Tensor:
+            out = first.output(before * continues)
+            return torch.cat([out, later], 1) if rest else out
+
+        state = ends[-1:] if rest else first.state
+        return Summary(state, first.transition * (continues and not rest), output)
 
     # With packing, the kernel takes and gives a state for each document.
     has_one_state = offsets is None or not (output_final_state or initial_state is not None)
@@ -130,20 +153,23 @@ def _read_state(out: Tensor, queries: Tensor, state: Tensor) -> Tensor:
     return out + torch.einsum("blhk,bhkv->blhv", queries, state.to(out.dtype)).to(out.dtype)
 
 
-def _offsets_in(cu_seqlens: Tensor, run: Run) -> tuple[Tensor, bool]:
-    """The documents' offsets within ``run``, and whether the first began before it.
+@_compat.outside_modes
+def _documents_in(cu_seqlens: Tensor, run: Run) -> tuple[int, bool, Tensor]:
+    """The size of the first document in ``run``, whether it began before, and the others' offsets.
 
-    The host reads ``cu_seqlens`` once for all layers, as the kernel itself would.
+    If there are no others, the offsets are its own. The host reads ``cu_seqlens`` as often as the
+    kernel itself would: once for all layers, unless it keeps no count of its changes.
     """
     version = _compat.version(cu_seqlens)
-    if _OFFSETS.get(cu_seqlens, (None,))[0] != version:
+    if _OFFSETS.get(cu_seqlens, (None,))[0] != version or cu_seqlens.is_inference():
         _OFFSETS[cu_seqlens] = version, cu_seqlens.tolist(), {}
     (_, starts, known), (start, stop) = _OFFSETS[cu_seqlens], run
     if run not in known:
-        own = sorted({0, stop - start, *(s - start for s in starts if start < s < stop)})
-        with _compat.outside_selective_checkpoint():
-            known[run] = sent_to(cu_seqlens.device, cu_seqlens.new_tensor(own, device="cpu"))
-    return known[run], start not in starts
+        ends = sorted({stop, *(s for s in starts if start < s < stop)})
+        own = [end - ends[0] for end in ends] if len(ends) > 1 else [0, stop - start]
+        sent = sent_to(cu_seqlens.device, torch.tensor(own, dtype=cu_seqlens.dtype, device="cpu"))
+        known[run] = ends[0] - start, start not in starts, sent
+    return known[run]
 
 
 def mamba2_scan(
@@ -177,9 +203,10 @@ def mamba2_scan(
         _, dt, _, C, A, _, dt_bias = tensors
         own = documents if documents is None else documents[:, slice(*run)].contiguous()
         out, state = mamba2_scan(*tensors, None, None, seq_idx=own, final=True)
-        steps = dt.to(state.dtype) + (0 if dt_bias is None else dt_bias)
+        steps = dt.to(acc_dtype(state.dtype)) + (0 if dt_bias is None else dt_bias)
         steps = F.softplus(steps) if options.get("dt_softplus") else steps
-        decay = (steps.clamp(*options.get("dt_limit", (0, None))) * A).cumsum(1).exp()
+        # CUDA scans the last dimension in parallel, and any other one entry at a time.
+        decay = (steps.clamp(*options.get("dt_limit", (0, None))) * A).mT.cumsum(2).mT.exp()
         if documents is not None:  # the kernel counts an initial state to document 0
             before = documents[:, run[0] - 1, None] if run[0] else 0
             decay = decay * documents[:, slice(*run)].eq(before).cumprod(1)[..., None]
@@ -268,11 +295,12 @@ def _scan_from(
     later_steps = torch.arange(size - 1, -1, -1, device=A.device) * _PROBE_STEP
     written = (state * (-A * later_steps).exp() / _PROBE_STEP).to(u.dtype)
     zeros, unused = torch.zeros_like(written), torch.zeros_like(one_each)
-    out = kernel(
-        torch.cat([written, u, zeros], 2),
-        torch.cat([zeros + _PROBE_STEP, delta, zeros], 2),
-        A,
-        torch.cat([one_each, B, unused], 2),
-        torch.cat([unused, C, one_each], 2),
-    )
+    with torch.autocast(u.device.type, enabled=False):  # it would round the state on its way out
+        out = kernel(
+            torch.cat([written, u, zeros], 2),
+            torch.cat([zeros + _PROBE_STEP, delta, zeros], 2),
+            A,
+            torch.cat([one_each, B, unused], 2),
+            torch.cat([unused, C, one_each], 2),
+        )
     return out[..., size:-size], out[..., -size:]

@@ -63,6 +63,7 @@ def chunk_gated_delta_rule(
     output_final_state=False,
     use_qk_l2norm_in_kernel=False,
     cu_seqlens=None,
+    cu_seqlens_cpu=None,
 ):
     """It also stands for ``chunk_kda``, whose ``g`` has an entry for each key channel."""
     _in_memory(q, k, v, g, beta, initial_state, cu_seqlens)
@@ -71,6 +72,9 @@ def chunk_gated_delta_rule(
     assert beta.shape == g.shape[:3] == v.shape[:3] and g.shape[3:] in [(), (keys,)]
     bounds = [0, length] if cu_seqlens is None else cu_seqlens.tolist()
     assert cu_seqlens is None or (batch == 1 and bounds[0] == 0 and bounds[-1] == length)
+    assert cu_seqlens_cpu is None or cu_seqlens_cpu.tolist() == bounds
+    if cu_seqlens is not None and q.requires_grad:  # it is saved for backward
+        assert not cu_seqlens.is_inference()
     shape = batch * (len(bounds) - 1), heads, keys, width
     starts = v.new_zeros(shape, dtype=dtype) if initial_state is None else initial_state
     assert starts.shape == shape and starts.dtype == dtype

@@ -1,12 +1,14 @@
 """Transformers' hybrid models train and generate as in one process, and gather nothing."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from dtensor_cp import ContextParallel
 from dtensor_cp._compat.experimental import TensorMemory
@@ -23,6 +25,10 @@ NAMES = """
     bamba zamba2 mamba2 mamba jamba lfm2 minimax recurrent_gemma
 """
 FAMILIES = NAMES.split()
+RELATIVES = """
+    falcon_mamba zamba lfm2_moe lfm3 qwen3_5_moe_text bailing_hybrid lara_mini inkling_text
+    inkling2_text zaya
+"""
 USUAL = ["qwen3_5_text", "falcon_h1", "mamba", "minimax", "recurrent_gemma"]
 # So that each has an attention layer beside a recurrent one, and rows that the fused kernels take.
 _BOTH, _HEADS = ["linear_attention", "full_attention"], {"mamba_n_heads": 8, "mamba_d_head": 8}
@@ -35,6 +41,14 @@ OPTIONS = {
     "mamba2": {"num_heads": 8, "head_dim": 8},
     "nemotron_h": {"layers_block_type": [*_BOTH, "moe"], "mamba_num_heads": 8, "mamba_head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "inkling2_text": {"unpadded_vocab_size": 64},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+        "attention_head_dim": 16,
+        "attention_hidden_size": 64,
+    },
+    "zaya": {"num_experts_per_tok": 1},
 }
 TOKEN_BY_TOKEN = ["mamba", "jamba", "recurrent_gemma"]  # so their torch code is slow
 LENGTH = 37
@@ -90,6 +104,47 @@ def test_fused_kernels_restart_at_each_document(family, recurrence, monkeypatch)
     model = hybrid(family)
     fused_kernels.install(monkeypatch, model)
     assert not compare(model, packed(model, with_offsets=True), 3, style(recurrence))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", RELATIVES.split())
+def test_families_on_the_same_functions_follow(family):
+    model = hybrid(family)
+    assert not compare(model, batch_for(model, "CausalLM", 21, "left"), 2, style("state"))
+    check_generation(family, length=11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "falcon_h1", "jamba", "minimax"])
+@pytest.mark.parametrize("kind", ["reentrant", "selective", "offloaded", "frozen"])
+def test_passing_the_state_beside_ways_to_save_memory(family, kind):
+    model, saved = hybrid(family), [torch.ops.aten.mm.default, torch.ops.aten.bmm.default]
+    options = {"use_reentrant": kind == "reentrant"}
+    if kind == "selective":
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, saved)
+    model.gradient_checkpointing_enable(options)
+    for name, weight in model.named_parameters() if kind == "frozen" else ():
+        weight.requires_grad_("in_proj" in name or "qkv_proj" in name)
+    lean = {"tile_tokens": 4, "offload_checkpoints": True} if kind == "offloaded" else {}
+    plan = ContextParallel(strict=True, recurrence="state", **lean)
+    assert not compare(model, batch_for(model, "CausalLM", 21, "left"), 2, plan)
+
+
+def test_autocast_does_not_round_the_state_that_mamba_caches():
+    models = [hybrid("mamba").eval() for _ in range(3)]
+
+    def state_of(model):
+        with torch.no_grad(), torch.autocast("cpu"):
+            out = model(torch.arange(3, 12)[None], use_cache=True)
+        cache = next(value for value in out.values() if isinstance(value, transformers.Cache))
+        return cache.layers[0].recurrent_states[0]
+
+    def run(mesh):
+        model = parallelize_module(models[mesh.get_local_rank()], mesh, style("state"))
+        assert_matches(state_of(model), expected, 2**-6 * float(expected.abs().max()))
+
+    expected = state_of(models[2])
+    on_threads(2, run)
 
 
 def peak_bytes(model, batch):
@@ -180,6 +235,29 @@ def test_generate_with_guesses_that_are_taken_back(family):
     if family in NO_BEAMS:
         pytest.skip("Transformers cannot take its states back")
     check_generation(family, rows=1, prompt_lookup_num_tokens=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "falcon_h1", "minimax"])
+@pytest.mark.parametrize("recurrence", ["heads", "state"])
+def test_a_second_turn_goes_on_from_the_cache(family, recurrence):
+    models = [hybrid(family).eval() for _ in range(3)]
+    ids = batch_for(models[0], "CausalLM", 30, None)["input_ids"]
+    options = {"max_new_tokens": 2, "min_new_tokens": 2}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+
+    def chat(model):
+        first = model.generate(ids[:, :11], **options)
+        prompt = torch.cat([first.sequences, ids[:, 11:]], 1)
+        second = model.generate(prompt, past_key_values=first["past_key_values"], **options)
+        return torch.stack(second.logits)
+
+    def run(mesh):
+        model = parallelize_module(models[mesh.get_local_rank()], mesh, style(recurrence))
+        assert_matches(chat(model), expected)
+
+    expected = chat(models[2])
+    on_threads(2, run)
 
 
 @pytest.mark.parametrize("family", ["rwkv", pytest.param("xlstm", marks=pytest.mark.slow)])

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,6 +143,76 @@ def test_the_fused_convolution(spread, is_packed):
     check(partial(layer, fused.causal_conv1d_fn), ours, tensors, [1], spread)
 
 
+def delta_inputs(mesh, length):
+    """Queries, keys, values and gates, whole and for passing the state."""
+    q, k, v, g = randoms(*[(1, length, 2, 4)] * 3, (1, length, 2))
+    tensors = q, k / 4, v, -g.sigmoid(), g.sigmoid()
+    sharded = [distribute_tensor(t, mesh, [ZigZagShard(1)], src_data_rank=None) for t in tensors]
+    sharded[0]._context.recurrence = "state"
+    return tensors, sharded
+
+
+def test_only_the_first_document_of_a_run_is_given_a_state():
+    calls = []
+
+    def kernel(q, k, v, initial_state=None, **options):
+        calls.append((v.shape[1:], initial_state is not None and len(initial_state)))
+        return fused.chunk_gated_delta_rule(q, k, v, initial_state=initial_state, **options)
+
+    def run(mesh):
+        kernels.delta_rule(kernel, *delta_inputs(mesh, 20)[1], cu_seqlens=torch.arange(0, 21, 2))
+
+    on_threads(1, run)
+    assert calls == [((2, 2, 8), 1), ((18, 2, 4), False)]
+
+
+def test_a_kernel_that_refuses_offsets_raises_on_ranks_without_a_boundary_too():
+    def kernel(*args, cu_seqlens=None, **options):
+        if cu_seqlens is not None:
+            raise ValueError("no packing")
+        return fused.chunk_gated_delta_rule(*args, **options)
+
+    def run(mesh):
+        with pytest.raises(ValueError, match="no packing"):
+            kernels.delta_rule(
+                kernel, *delta_inputs(mesh, 12)[1], cu_seqlens=offsets(12)[[0, 1, -1]]
+            )
+
+    on_threads(2, run)
+
+
+def test_offsets_with_a_copy_on_the_host_and_in_and_out_of_inference_mode():
+    def run(mesh):
+        tensors, sharded = delta_inputs(mesh, 17)
+
+        def compare(bounds):
+            kernel, options = fused.chunk_gated_delta_rule, {"cu_seqlens": bounds}
+            out = kernels.delta_rule(kernel, *sharded, **options, cu_seqlens_cpu=bounds.clone())[0]
+            assert_matches(out, kernel(*tensors, **options)[0])
+
+        bounds = offsets(17)
+        with torch.inference_mode():
+            compare(bounds)
+            compare(reused := bounds.clone())
+            reused[-2] += 2
+            compare(reused)
+        sharded[0].requires_grad_()
+        compare(bounds)
+
+    on_threads(2, run)
+
+
+def test_mamba_with_entries_that_forget_at_once():
+    def layer(kernel, u, delta, B, C, A):
+        return kernel(u, delta, -A.exp() * torch.tensor([1e10, 1]), B, C, delta_softplus=True)
+
+    ours = partial(layer, partial(kernels.selective_scan, fused.selective_scan_fn))
+    tensors = randoms(*[(1, 2, 9)] * 4, (2, 2))
+    check(
+        partial(layer, fused.selective_scan_fn), ours, tensors, [2] * 4, (2, 9, "zigzag"), "state"
+    )
+
+
 def gated_scan(x, gate, initial_state=None):
     state, outs = 0 if initial_state is None else initial_state, []
     for t in range(x.size(1)):
@@ -165,6 +236,50 @@ def test_state_wise(spread):
     tensors = randoms((1, spread[1], 1, 5), (1, spread[1], 1, 3))
     ours = state_wise(delta_scan, transition="matrix", state="state")
     check(delta_scan, ours, tensors, [1, 1], spread)
+
+
+def test_state_wise_takes_a_state_by_position_and_one_that_all_rows_share():
+    tensors = randoms(*[(2, 7, 3, 2)] * 2, (3, 2))
+    check(gated_scan, state_wise(gated_scan), tensors, [1, 1], (2, 7, "zigzag"))
+
+
+def test_state_wise_drops_the_same_in_each_of_its_calls():
+    def dropping(x, initial_state=None):
+        return gated_scan(F.dropout(x), x, initial_state)
+
+    def run(mesh):
+        x = distribute_tensor(randn(2, 7, 3), mesh, [ZigZagShard(1)], src_data_rank=None)
+        results = []
+        for scan, given in ((state_wise(dropping), x), (dropping, randn(2, 7, 3))):
+            torch.manual_seed(0)
+            results.append([*scan(given), torch.rand(())])
+        for actual, expected in zip(*results, strict=True):
+            assert_matches(actual, expected)
+
+    on_threads(1, run)
+
+
+def test_state_wise_does_not_take_rounding_for_a_fault():
+    def turned(x, initial_state=None):
+        state = torch.zeros_like(x[:, 0]) if initial_state is None else initial_state
+        outs = [state := (0.9 * torch.eye(3)) @ state + token for token in x.unbind(1)]
+        return torch.stack(outs, 1), state
+
+    def total(x, initial_state=None):
+        state = torch.zeros(1) if initial_state is None else initial_state
+        sums = np.cumsum(torch.cat([state[:, None], x], 1).numpy(), 1)  # adds in fp32, in order
+        return torch.from_numpy(sums[:, 1:]), torch.from_numpy(sums[:, -1])
+
+    def run(mesh):
+        place = partial(distribute_tensor, device_mesh=mesh, placements=[ZigZagShard(1)])
+        x = randn(1, 8, 3, 3).float()
+        with torch.autocast("cpu"):
+            out = state_wise(turned, transition="matrix")(place(x))[0]
+        assert_matches(out, turned(x)[0], 0.05)  # a few roundings to bf16, of values up to 6
+        last = state_wise(total)(place(torch.full((1, 400_000), 0.1)))[1]
+        assert abs(last / 40_000 - 1) < 200_000 * 2**-24  # half a unit for each addition
+
+    on_threads(2, run)
 
 
 class Gated(nn.Module):
