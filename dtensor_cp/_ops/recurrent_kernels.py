@@ -18,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from dtensor_cp import _compat
 from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.halos import fetch, pick
+from dtensor_cp._core.layout import chunked
 from dtensor_cp._core.runs import Run, as_index, joined
 from dtensor_cp._core.states import acc_dtype
 from dtensor_cp._core.uploads import sent_to
@@ -25,6 +26,7 @@ from dtensor_cp._ops.recurrence import Summary, pass_state, prefers_state
 from dtensor_cp._ops.user_functions import on_heads, run_split
 from dtensor_cp._tensor.meta import CONTIGUOUS
 from dtensor_cp._tensor.sharded import Sharded, replicate, shard_of, wrap
+from dtensor_cp._tensor.views import resplit
 
 Kernel = Callable[..., Any]
 _PROBE_STEP = 2.0**-40  # so short that a state hardly decays, even at the fastest rates
@@ -62,6 +64,8 @@ def causal_conv1d(
     **options: Any,
 ) -> Tensor:
     """For ``x`` of ``[batch, channels, tokens]``. One call takes all runs, each behind its halo."""
+    if x._split.dim != 2:
+        x = resplit(x, Split(2, chunked(x.size(2), x._context.ranks.size)), x._context)
     layout, context = x._split.layout, x._context
     reach, rank = (weight.size(-1) - 1) * options.get("dilation", 1), context.ranks.rank
     # A rank without tokens reads a zero, since kernels take no empty tensor.

@@ -143,6 +143,12 @@ def test_the_fused_convolution(spread, is_packed):
     check(partial(layer, fused.causal_conv1d_fn), ours, tensors, [1], spread)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_fused_convolution_of_a_tensor_that_is_not_split_by_tokens(dim):
+    ours = partial(kernels.causal_conv1d, fused.causal_conv1d_fn)
+    check(fused.causal_conv1d_fn, ours, randoms((4, 4, 4), (4, 3)), [dim], (2, 4, "zigzag"))
+
+
 def delta_inputs(mesh, length):
     """Queries, keys, values and gates, whole and for passing the state."""
     q, k, v, g = randoms(*[(1, length, 2, 4)] * 3, (1, length, 2))
