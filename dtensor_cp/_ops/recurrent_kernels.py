@@ -111,7 +111,7 @@ def delta_rule(
     def scan(q: Any, k: Any, v: Any, g: Any, beta: Any, **given: Any) -> Any:
         return kernel(q, k, v, g=g, beta=beta, output_final_state=True, **given, **for_runs)
 
-    def from_any_state(q: Any, k: Any, v: Any, g: Any, beta: Any, own: Any = None) -> Summary:
+    def from_any_state(q: Any, k: Any, v: Any, g: Any, beta: Any, *, own: Any = None) -> Summary:
         # The state's columns evolve alone. Further ones, which start as the identity and get no
         # values, end as the transition, and their outputs are what each query reads of a state.
         start = v.new_zeros(batch, heads, keys, width + keys, dtype=acc_dtype(v.dtype))
