@@ -181,8 +181,9 @@ def _split_after_reshape(x: Sharded, shape: Sequence[int]) -> Split | None:
     if shape == x.shape:
         return x._split
     outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
-    if not (outer and inner):
-        return None
+    if not (outer and inner):  # without elements, any dimension of the tokens' number will do
+        fitting = [i for i, size in enumerate(shape) if size == layout.length > 1]
+        return Split(dim if dim in fitting else fitting[-1], layout) if fitting else None
     around = [(math.prod(shape[:i]), math.prod(shape[i + 1 :])) for i in range(len(shape))]
 
     def unlikelihood(i: int) -> tuple[bool, ...]:

@@ -18,7 +18,7 @@ from tests.helpers.traffic import received  # noqa: F401
 
 transformers = pytest.importorskip("transformers")
 
-from tests.helpers.families import batch_for, compare, tiny  # noqa: E402
+from tests.helpers.families import batch_for, compare, shrunk, tiny  # noqa: E402
 
 NAMES = """
     qwen3_5_text qwen3_next qwen4_text kimi_linear olmo_hybrid nemotron_h granitemoehybrid falcon_h1
@@ -112,6 +112,21 @@ def test_families_on_the_same_functions_follow(family):
     model = hybrid(family)
     assert not compare(model, batch_for(model, "CausalLM", 21, "left"), 2, style("state"))
     check_generation(family, length=11)
+
+
+@pytest.mark.slow
+def test_glm5_next_whose_rotary_keys_have_no_width():
+    default = transformers.AutoConfig.for_model("glm5_next")
+    text, vision = default.text_config, default.vision_config
+    sizes = {"qk_rope_head_dim": 0, "linear_head_dim": 8, "linear_num_heads": 4}
+    sizes |= {"index_topk": 8, "index_kpool": 2, "index_head_dim": 16, "index_n_heads": 24}
+    small = {"depth": 1, "out_hidden_size": 32, "projection_intermediate_size": 32}
+    model = tiny(
+        *("glm5_next", "ImageTextToText"),
+        text_config=type(text)(**shrunk(text) | sizes),
+        vision_config=type(vision)(**shrunk(vision) | small),
+    )
+    assert not compare(model, batch_for(model, "CausalLM", 21, "left"), 2, style("state"))
 
 
 @pytest.mark.slow

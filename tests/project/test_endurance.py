@@ -26,6 +26,7 @@ FEW_KEYS = {
     "_compat.body_of",
     "_attention.buffers._libc",
     "_integrations.peft._watch_for_wrappers",
+    "_integrations.transformers.cache._replacements",
     "_integrations.transformers.generation.install",
     "_integrations.transformers.hooks.install",
     "_kernels.native.build.kernels",
