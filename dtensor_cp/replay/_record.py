@@ -59,6 +59,8 @@ def record(mesh: "DeviceMesh") -> Iterator[Recording]:
 
     from dtensor_cp._compat.watching import watching
     from dtensor_cp._core.failures import log_of
+    from dtensor_cp._core.nodes import ranks_per_node
+    from dtensor_cp._tensor.context import ranks_of
     from dtensor_cp.replay import _world
     from dtensor_cp.replay._recorder import CollectiveRecorder
 
@@ -71,7 +73,9 @@ def record(mesh: "DeviceMesh") -> Iterator[Recording]:
             "Python. Record on gloo or NCCL."
         )
     device = _world.device_of(group)
-    log_of(group)  # its collectives run once, and belong to no step
+    # The collectives of these two run once, and belong to no step.
+    log_of(group)
+    ranks_per_node(ranks_of(mesh), device)
     recorder = CollectiveRecorder(dist.get_process_group_ranks(group), device)
     recording = Recording(recorder.end_iteration)
     with watching(recorder):

@@ -23,16 +23,19 @@ from tests.helpers.models import Block, initialized
 
 # The caches without a bound, whose keys are a few devices, functions or names.
 FEW_KEYS = {
+    "_cli.fit.estimate._part_of",
     "_compat.body_of",
     "_attention.buffers._libc",
     "_integrations.peft._watch_for_wrappers",
     "_integrations.transformers.cache._replacements",
     "_integrations.transformers.generation.install",
     "_integrations.transformers.hooks.install",
+    "_integrations.trl.models.install_precomputation",
     "_kernels.native.build.kernels",
     "_kernels.triton.launching._supports",
     "_kernels.triton.launching.kernel",
     "_kernels.triton.launching.processors",
+    "_memory.host._copy_stream",
 }
 
 
