@@ -147,6 +147,10 @@ class Simulation(TorchDispatchMode):
     def _result(
         self, func: Any, args: Any, kwargs: Any, given: list[Tensor], has_fakes: bool
     ) -> Any:
+        if has_fakes and func is _aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+            a, b = args[:2]  # the kernels take other dtypes, but their rule for shapes does not
+            groups = [len(a if a.ndim == 3 else given[2])] if a.ndim == b.ndim else []
+            return a.new_empty(*groups, a.size(-2), b.size(-1))
         if has_fakes:
             result = func(*args, **kwargs)
             if func in _CONSTANT_LIKE and _is_real(result):

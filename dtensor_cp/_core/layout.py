@@ -112,6 +112,9 @@ def untiled(layout: Layout, outer: int, inner: int) -> Layout | None:
         return None
     first_period = []
     for own, size in zip(layout.runs, layout.sizes, strict=True):
+        # Each period gives such a rank a run. The check below would list them, maybe millions.
+        if len(own) < outer and 0 < size < layout.length:
+            return None
         runs, left = [], size // outer
         for start, stop in own:
             if not left:

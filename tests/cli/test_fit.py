@@ -80,15 +80,18 @@ def test_a_longer_table_of_positions_does_not_hide_the_head(tmp_path):
     assert memory.total < 0.5 * 4096 * 32000 * 4
 
 
-def real_peak(mesh, length, checkpointing=False, fsdp=False, mixed_precision=False, **options):
+def real_peak(
+    mesh, length, fields=SMALL, checkpointing=False, fsdp=False, mixed_precision=False, **options
+):
     """By the allocator's own events, over the model's life up to the end of its second step."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
+        config = transformers.AutoConfig.for_model(**fields)
+        model = transformers.AutoModelForCausalLM.from_config(config)
         if checkpointing:
             model.gradient_checkpointing_enable()
         parallelize_module(model, mesh, ContextParallel(**options))
         policy = MixedPrecisionPolicy(*(torch.bfloat16, torch.float32) * mixed_precision)
-        for unit in (*model.model.layers, model.model.embed_tokens, model.lm_head, model) * fsdp:
+        for unit in (*model.model.layers, model.get_input_embeddings(), model.lm_head, model) * fsdp:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for tokens in (8, length):
@@ -131,6 +134,74 @@ def test_the_estimate_is_within_a_tenth_of_a_real_run(tmp_path, cases):
 
 WINDOWS = {"model_type": "gemma2", "sliding_window": 512, "tie_word_embeddings": True}
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+DELTA = {"model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_key_head_dim": 16}
+DELTA |= {"linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+MAMBA = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M*ME", "mamba_num_heads": 8}
+MAMBA |= {"mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 64}
+MAMBA |= {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64}
+LATENT = {"model_type": "deepseek_v3", "kv_lora_rank": 16, "q_lora_rank": 32, "v_head_dim": 16}
+LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "num_key_value_heads": 4, "head_dim": 8}
+LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LATENT |= {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+
+
+@slow
+def test_hybrids_latent_attention_and_experts_are_within_a_tenth_of_a_real_run(tmp_path):
+    cases = [(one, options) for one in (DELTA, MAMBA, LATENT) for options in ({}, CHECKPOINTED)]
+    by_rank = on_processes(
+        2, lambda mesh: [real_peak(mesh, 2048, SMALL | one, **options) for one, options in cases]
+    )
+    ratios = []
+    for (fields, options), peaks in zip(cases, zip(*by_rank, strict=True), strict=True):
+        line = f"--config {config_file(tmp_path, **fields)} --device cpu --ranks 2 --seq-len 2048"
+        ratios.append(peak_memory(setup_of(line, **options)).total / max(peaks))
+        print(fields["model_type"], options, f"estimate / real: {ratios[-1]:.3f}")
+    assert ratios == pytest.approx([1] * len(cases), rel=0.1)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fields", "kernels"),
+    [
+        (DELTA, ["causal-conv1d", "flash-linear-attention"]),
+        (MAMBA | {"num_hidden_layers": None}, ["causal-conv1d", "mamba-ssm"]),
+        ({"model_type": "mamba", "state_size": 16}, ["causal-conv1d", "mamba-ssm"]),
+        (LATENT, []),
+    ],
+)
+def test_a_model_unlike_llama_gets_its_memory_and_no_time(planned, tmp_path, fields, kernels):
+    fields = {key: value for key, value in (SMALL | fields).items() if value is not None}
+    transformers.AutoConfig.for_model(**fields).save_pretrained(tmp_path)
+    line = f"--config {tmp_path} --ranks 2 --dtype bf16 --checkpointing --seq-len"
+    short, long = (planned(f"{line} {length} --json") for length in (2**19, 2**20))
+    assert long["prediction"] is None and long["fit"]["assumed_kernels"] == kernels
+    assert 1.7 < long["fit"]["memory_bytes"] / short["fit"]["memory_bytes"] < 2.1
+    text = planned(f"{line} 1024 --mask documents:1000,24 --gpu-memory 1")
+    assert "time is not predicted" in text and ("fused kernels" in text) == bool(kernels)
+    assert text.endswith("1,024 tokens fit in 95% of 1 GiB as given.\n")
+
+
+@slow
+def test_the_stand_ins_for_scans_are_taken_out_again(tmp_path):
+    line = f"--config {config_file(tmp_path, **DELTA)} --ranks 1 --seq-len 512 --dtype bf16"
+    fused, plain = (peak_memory(setup_of(f"{line} --device {kind}")) for kind in ("cuda", "cpu"))
+    assert fused.kernels and not plain.kernels
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as file
+
+    assert file.torch_chunk_gated_delta_rule.__module__ == file.__name__
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--layers 2", "--layers cannot overrule this config"),
+        pytest.param("--device cpu", "loops over the sequence", marks=slow),
+    ],
+)
+def test_what_has_no_estimate_is_refused(tmp_path, capsys, flags, message):
+    folder = config_file(tmp_path, model_type="mamba", state_size=16)
+    assert main(["plan", "--config", str(folder), "--seq-len", "1048576", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -143,6 +214,8 @@ EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok
         pytest.param({}, 2**14, CHECKPOINTED | {"tile_tokens": 2048}, marks=slow),
         pytest.param(WINDOWS, 2**14, CHECKPOINTED, marks=slow),
         pytest.param(EXPERTS, 2**14, CHECKPOINTED, marks=slow),
+        pytest.param(DELTA, 2**14, CHECKPOINTED, marks=slow),
+        pytest.param(LATENT, 2**14, {}, marks=slow),
     ],
 )
 def test_layers_that_are_skipped_count_as_if_they_ran(tmp_path, fields, length, options):

@@ -36,7 +36,8 @@ from dtensor_cp.replay._tracing.setup import Setup
 _STATE = "weights", "gradients", "optimizer", "fsdp"
 PARTS = *_STATE, "activations", "attention", "messages", "logits"
 _HOST = "host"
-_MOST_RESULTS = 10_000  # of one module's own ops; each takes time, though it is fake
+_MOST_RESULTS = 5_000  # of one module's own ops; each takes time, though it is fake
+_RESULTS_OF_NORM = 50  # for each tile, since our own loop over them is wanted
 # By the innermost of these modules that asks for the memory.
 _PARTS_BY_MODULE = {
     "torch.distributed.fsdp": "fsdp",
@@ -67,7 +68,7 @@ def peak_memory(setup: Setup, skips_layers: bool = True) -> PeakMemory:
     """Of the rank with the most tokens, in any step but the first, with a fused AdamW."""
     plan = setup.plan
     rank = max(range(setup.ranks), key=lambda r: (plan.tokens[r], plan.keys_received[r]))
-    guard = _LoopGuard()
+    guard = _LoopGuard(setup)
     simulation = Simulation(setup.profile.device_type, guard.part, "fsdp")
     with fake_group(rank, setup.ranks), warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
@@ -101,8 +102,9 @@ class LongLoop(NotImplementedError):
 class _LoopGuard:
     """Names the part of each allocation, and stops a module whose forward might take hours."""
 
-    def __init__(self) -> None:
-        self._module, self._count = "", 0
+    def __init__(self, setup: Setup) -> None:
+        tiles = max(setup.plan.tokens) // (setup.tile_tokens or setup.seq_len)
+        self._module, self._count, self._most = "", 0, _MOST_RESULTS + _RESULTS_OF_NORM * tiles
 
     def watch(self) -> AbstractContextManager[Any]:
         # A hook on a block's own layers would keep it from running in tiles.
@@ -116,7 +118,7 @@ class _LoopGuard:
     def part(self) -> str:
         part = _part()
         self._count += part == "activations" and torch.is_grad_enabled()
-        if self._count > _MOST_RESULTS:
+        if self._module and self._count > self._most:
             raise LongLoop(
                 f"{self._module} loops over the sequence, which takes too long at this length"
             )
