@@ -1,5 +1,6 @@
 """``dtensor-cp plan``'s estimate of memory."""
 
+import gc
 import json
 import shlex
 from dataclasses import replace
@@ -84,6 +85,7 @@ def real_peak(
     mesh, length, fields=SMALL, checkpointing=False, fsdp=False, mixed_precision=False, **options
 ):
     """By the allocator's own events, over the model's life up to the end of its second step."""
+    gc.collect()  # an earlier model's memory would be counted as freed
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         config = transformers.AutoConfig.for_model(**fields)
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -175,7 +177,8 @@ def test_a_model_unlike_llama_gets_its_memory_and_no_time(planned, tmp_path, fie
     line = f"--config {tmp_path} --ranks 2 --dtype bf16 --checkpointing --seq-len"
     short, long = (planned(f"{line} {length} --json") for length in (2**19, 2**20))
     assert long["prediction"] is None and long["fit"]["assumed_kernels"] == kernels
-    assert 1.7 < long["fit"]["memory_bytes"] / short["fit"]["memory_bytes"] < 2.1
+    # Above two if the recurrence is split in the other way. Mamba 2's torch code is quadratic.
+    assert 1.7 < long["fit"]["memory_bytes"] / short["fit"]["memory_bytes"] < 3
     text = planned(f"{line} 1024 --mask documents:1000,24 --gpu-memory 1")
     assert "time is not predicted" in text and ("fused kernels" in text) == bool(kernels)
     assert text.endswith("1,024 tokens fit in 95% of 1 GiB as given.\n")
