@@ -194,14 +194,14 @@ def survey(model, inputs, world_size=3, plan=None):
     """The ops that gather, and whether "all", "some" or "none" of the linear layers run on shards."""
     sharded = set()
 
-    def note(layer, args):
+    def note(layer, args, output):
         if args[0].shape[:-1].numel() > 2:  # more than a pooled row for each sample
-            sharded.add(isinstance(args[0], DTensor))
+            sharded.add(isinstance(args[0], DTensor) or isinstance(output, DTensor))
 
     def watch(model):
         for part in model.modules():
             if isinstance(part, (torch.nn.Linear, transformers.Conv1D)):
-                part.register_forward_pre_hook(note)
+                part.register_forward_hook(note)
 
     gathers = compare(model, inputs, world_size, plan, watch)
     return gathers, "none" if True not in sharded else "some" if False in sharded else "all"

@@ -1,6 +1,9 @@
 """Transformers' models with several sequences: towers, sound, and encoders with decoders."""
 
+import ast
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -44,6 +47,12 @@ def test_images_beside_videos_with_deepstack():
 def test_stacked_images(family, count):
     model = multimodal(family)
     assert_split(model, stacked_batch(model, count), ["model.vision_tower"])
+
+
+def test_gemma3s_mask_over_its_images_is_not_searched_for(monkeypatch):
+    monkeypatch.delattr("dtensor_cp.masks._function.FunctionMask._search")
+    model = multimodal("gemma3")
+    work_shares(model, stacked_batch(model, 3), 2)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"])
@@ -280,3 +289,24 @@ def test_generate_splits_the_encoder(family):
         assert own <= 1.25 / 3 * whole
 
     on_threads(3, run)
+
+
+@slow
+def test_layers_that_loop_over_documents_use_their_ends_for_nothing_else():
+    allowed = re.compile(
+        r"lengths = cu_seqlens\[1:\] - cu_seqlens\[:-1\]|if cu_seqlens is None:"
+        r"|.*torch.split\(tensor, lengths.tolist\(\), dim=2\).*|.*(get_max_seqlen|cu_seq_lens_q=).*"
+    )
+    checked = 0
+    for path in Path(transformers.__path__[0]).glob("models/*/modeling_*.py"):
+        source = path.read_text(encoding="utf-8")
+        for node in ast.walk(ast.parse(source)) if "cu_seqlens" in source else ():
+            if not (isinstance(node, ast.FunctionDef) and node.name == "forward"):
+                continue
+            code = ast.unparse(node.body[ast.get_docstring(node) is not None :])
+            takes_ends = "cu_seqlens" in [argument.arg for argument in node.args.args]
+            if takes_ends and "ALL_ATTENTION_FUNCTIONS" in code and ".tolist()" in code:
+                uses = re.findall(r"^ *(.*\b(?:cu_seqlens|lengths)\b.*)$", code, re.M)
+                assert all(map(allowed.fullmatch, uses)), (path.name, uses)
+                checked += 1
+    assert checked

@@ -138,11 +138,24 @@ def _as_builtin(function: Any) -> Builtin | None:
         numbers = replicate(closure["packed_sequence_mask"])
         ascending = bool((numbers.diff() >= 0).all())
         return documents_of(numbers.diff() != 0, causal=False) if ascending else None
+    if name == "blockwise_overlay" and "block_sequence_ids" in closure:
+        return _within_blocks(replicate(closure["block_sequence_ids"]).cpu())
     if name == "remap_positions_for_packed_sequence":
         # Within a document, positions and indices differ by a constant, which these masks ignore.
         inner = _as_builtin(closure.get("mask_function"))
         return inner if inner is not None and _is_relative(inner) else None
     return None
+
+
+def _within_blocks(numbers: Tensor) -> Builtin | None:
+    """Tokens with the same number, such as an image's, see each other. Those of -1 see nothing."""
+    if numbers.ndim != 2 or not numbers.numel():
+        return None
+    is_first = F.pad(numbers.diff() != 0, (1, 0), value=True)
+    for row, starts in zip(numbers, is_first & (numbers >= 0), strict=True):
+        if len(row[starts].unique()) < starts.sum():  # a block lies in several places
+            return None
+    return documents_of(is_first[:, 1:], causal=False) & Padding.of(numbers >= 0)
 
 
 def _is_relative(mask: Builtin) -> bool:
