@@ -61,7 +61,7 @@ class TestTowers(ProcessTest):
 
     @pytest.mark.slow
     def test_ddp(self):
-        for family in ("qwen2_5_vl", "llava", "t5"):
+        for family in ("qwen2_5_vl", "gemma3", "t5"):
             self.check(family, lambda m: DistributedDataParallel(m, find_unused_parameters=True))
 
     @pytest.mark.slow
