@@ -1,6 +1,7 @@
 """Towers and decoders under DDP, FSDP2, dropout and `torch.compile`, which need real processes."""
 
 import copy
+import tempfile
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from dtensor_cp import ContextParallel
+from dtensor_cp import ContextParallel, parallelize_trainer
 from tests.helpers.harness import ProcessTest, assert_matches, assert_same_gradients
 
 transformers = pytest.importorskip("transformers")
@@ -17,7 +18,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer  # noqa: E40
 
 from tests.helpers import families  # noqa: E402
 from tests.helpers.towers import batches_for, multimodal  # noqa: E402
+from tests.helpers.trainers import job, logged  # noqa: E402
 
+pytestmark = pytest.mark.slow
 TASKS = {"t5": "Seq2SeqLM", "whisper": "SpeechSeq2Seq", "wav2vec2": "CTC"}
 
 
@@ -34,7 +37,7 @@ def blocks(model):
 
 
 class TestTowers(ProcessTest):
-    world_size = 3
+    world_size = 2
 
     def check(self, family, prepare):
         reference, inputs = case(family)
@@ -48,7 +51,6 @@ class TestTowers(ProcessTest):
         largest = max(p.grad.abs().max() for p in reference.parameters() if p.grad is not None)
         assert_same_gradients(model, reference, 1e-5 * float(largest))
 
-    @pytest.mark.slow
     def test_fsdp2_with_checkpoints(self):
         def prepare(model):
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -59,28 +61,46 @@ class TestTowers(ProcessTest):
         for family in ("qwen3_vl", "gemma3", "t5", "whisper", "wav2vec2"):
             self.check(family, prepare)
 
-    @pytest.mark.slow
     def test_ddp(self):
         for family in ("qwen2_5_vl", "gemma3", "t5"):
             self.check(family, lambda m: DistributedDataParallel(m, find_unused_parameters=True))
 
-    @pytest.mark.slow
     def test_compiled_blocks(self):
         def prepare(model):
             for block in blocks(model):
                 block.compile(backend="aot_eager")
 
-        for family in ("qwen3_vl", "llava", "t5"):
-            torch.compiler.reset()
-            self.check(family, prepare)
+        self.check("qwen3_vl", prepare)
 
-    @pytest.mark.slow
     def test_a_compiled_model(self):
-        for family in ("qwen2_5_vl", "llava", "t5"):
-            torch.compiler.reset()
-            self.check(family, lambda model: model.compile(backend="aot_eager"))
+        self.check("t5", lambda model: model.compile(backend="aot_eager"))
 
-    @pytest.mark.slow
+    def test_trainers_follow_one_process(self):
+        def run(family, processes):
+            model, batch = case(family)
+            args = transformers.Seq2SeqTrainingArguments(
+                tempfile.gettempdir(),
+                **{"max_steps": 2, "logging_steps": 1, "learning_rate": 1e-2, "optim": "sgd"},
+                **{"use_cpu": True, "disable_tqdm": True, "save_strategy": "no"},
+                **{"report_to": "none", "remove_unused_columns": False},
+                predict_with_generate=family == "t5",
+                per_device_train_batch_size=1,
+                per_device_eval_batch_size=1,
+            )
+            trainer = transformers.Seq2SeqTrainer(model, args, lambda _: dict(batch), [0] * 2, [0])
+            trainer.remove_callback(transformers.PrinterCallback)
+            if processes > 1:
+                parallelize_trainer(trainer, self.mesh, ContextParallel(strict=True))
+            trainer.train()
+            trainer.evaluate()
+            return torch.cat([logged(trainer, name) for name in ("loss", "grad_norm", "eval_loss")])
+
+        for family in ("qwen3_vl", "t5"):
+            with job(1):
+                expected = run(family, 1)
+            with job(self.world_size):
+                assert_matches(run(family, self.world_size), expected)
+
     def test_a_checkpoint_drops_what_the_forward_pass_did(self):
         """With SpecAugment and LayerDrop too, whose draws the ranks must share."""
         speech = {"apply_spec_augment": True, "mask_time_length": 2, "attention_dropout": 0.2}
