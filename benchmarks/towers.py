@@ -40,9 +40,8 @@ def qwen2_5_vl() -> Case:
 
 def qwen3_vl() -> Case:
     options = {"out_hidden_size": 128, "deepstack_visual_indexes": []}
-    return AutoModel.from_config(
-        AutoConfig.for_model("qwen3_vl_vision", **SIZES, **options)
-    ), encode
+    config = AutoConfig.for_model("qwen3_vl_vision", **SIZES, **options)
+    return AutoModel.from_config(config), encode
 
 
 def t5() -> Case:

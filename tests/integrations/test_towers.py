@@ -55,7 +55,7 @@ def test_gemma3s_mask_over_its_images_is_not_searched_for(monkeypatch):
     work_shares(model, stacked_batch(model, 3), 2)
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("llava", marks=slow)])
 def test_eager_towers(family):
     model = multimodal(family, "eager")
     work_shares(model, stacked_batch(model, 3) if family == "llava" else packed_batch(model))
@@ -81,7 +81,7 @@ def test_checkpointing(family, reentrant):
     work_shares(model, inputs | {"use_cache": False}, style=style)
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "llava"])
+@pytest.mark.parametrize("family", [pytest.param("qwen2_5_vl", marks=slow), "qwen3_vl", "llava"])
 def test_whole_images_send_no_keys_and_their_features_travel_once(family, received):  # noqa: F811
     reference, is_packed = multimodal(family), family != "llava"
     images = [(1, 8, 12), (1, 6, 16), (1, 4, 24)]
@@ -162,7 +162,7 @@ def test_layouts_of_outputs_leave_a_towers_alone():
     on_threads(2, run)
 
 
-@pytest.mark.parametrize("part_first", [False, True])
+@pytest.mark.parametrize("part_first", [False, pytest.param(True, marks=slow)])
 def test_a_styled_tower_in_a_styled_model(part_first):
     def style(model, mesh):
         plans = [ContextParallel(strict=True), {"model.visual": ContextParallel(strategy="ring")}]
@@ -184,7 +184,7 @@ def test_whisper():
     assert_split(model, inputs, ["model.encoder", "model.decoder"])
 
 
-@pytest.mark.parametrize("norm", ["group", "layer"])
+@pytest.mark.parametrize("norm", ["group", pytest.param("layer", marks=slow)])
 def test_wav2vec2_with_padding_and_masked_frames(norm):
     options = {"feat_extract_norm": norm, "do_stable_layer_norm": norm == "layer"}
     model, inputs = sound("wav2vec2", "CTC", apply_spec_augment=True, **options)
@@ -194,8 +194,10 @@ def test_wav2vec2_with_padding_and_masked_frames(norm):
     assert_split(model, inputs, ["wav2vec2.feature_extractor", "wav2vec2.encoder"])
 
 
-@pytest.mark.parametrize("loading", [None, EAGER])
-@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize(
+    ("loading", "padding"),
+    [(None, None), (None, "left"), (EAGER, "left"), pytest.param(EAGER, None, marks=slow)],
+)
 def test_t5(loading, padding):
     model = families.tiny("t5", "Seq2SeqLM", loading)
     inputs = families.batch_for(model, "Seq2SeqLM", 47, padding)
@@ -261,7 +263,9 @@ def test_a_decoders_local_logits_are_in_zigzag_order():
     on_threads(2, run)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "llava", "t5", "whisper"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", "t5", *(pytest.param(one, marks=slow) for one in ("llava", "whisper"))]
+)
 def test_generate_splits_the_encoder(family):
     if family in ("t5", "whisper"):
         reference, inputs = sound(family, "Seq2SeqLM" if family == "t5" else "SpeechSeq2Seq")

@@ -90,7 +90,7 @@ class TestTowers(ProcessTest):
             trainer = transformers.Seq2SeqTrainer(model, args, lambda _: dict(batch), [0] * 2, [0])
             trainer.remove_callback(transformers.PrinterCallback)
             if processes > 1:
-                parallelize_trainer(trainer, self.mesh, ContextParallel(strict=True))
+                parallelize_trainer(trainer, self.mesh)
             trainer.train()
             trainer.evaluate()
             return torch.cat([logged(trainer, name) for name in ("loss", "grad_norm", "eval_loss")])
