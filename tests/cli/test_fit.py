@@ -93,7 +93,12 @@ def real_peak(
             model.gradient_checkpointing_enable()
         parallelize_module(model, mesh, ContextParallel(**options))
         policy = MixedPrecisionPolicy(*(torch.bfloat16, torch.float32) * mixed_precision)
-        for unit in (*model.model.layers, model.get_input_embeddings(), model.lm_head, model) * fsdp:
+        for unit in (
+            *model.model.layers,
+            model.get_input_embeddings(),
+            model.lm_head,
+            model,
+        ) * fsdp:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for tokens in (8, length):

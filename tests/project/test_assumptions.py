@@ -100,7 +100,7 @@ PRIVATE = {
     "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _modules _parameters",
     "torch.nn.parallel:DistributedDataParallel": "_get_active_ddp_module",
     "torch.distributed:Reducer": "_get_zeros_like_grad_buckets",
-    "torch:ops.aten": "_is_any_true _to_copy _unsafe_view",
+    "torch:ops.aten": "_grouped_mm _is_any_true _to_copy _unsafe_view",
     "torch:ops.c10d": "_allgather_base_ _reduce_scatter_base_",
     "torch.testing._internal.distributed.fake_pg": "FakeStore",
     "torch.testing._internal.distributed.multi_threaded_pg": """_install_threaded_pg

@@ -92,7 +92,9 @@ def _selective_scan(
     states = 8 * batch * math.ceil(length / _SELECTIVE_CHUNK) * A.numel()
     held = _Held(states + (0 if z is None else u.nbytes), 0, 4 * (B.numel() + C.numel()))
     # It needs the tokens to be last in memory.
-    by_token = [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in (u, delta, B, C, z)]
+    by_token = [
+        t if t is None or t.stride(-1) == 1 else t.contiguous() for t in (u, delta, B, C, z)
+    ]
     others = A, options.get("D"), options.get("delta_bias")
     out, state = _BlankKernel.apply(held, (batch, channels, A.size(1)), *by_token, *others)
     return (out, state) if options.get("return_last_state") else out
