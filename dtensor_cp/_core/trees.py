@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import UserDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +34,9 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
         if (new := map_tensors(function, old)) is not old:
             result = copy.copy(tree) if result is tree else result
             store(result, key, new)
+    if result is not tree and isinstance(result, OrderedDict):
+        for key in entries:  # a copy of Transformers' outputs has the order of their fields
+            result.move_to_end(key)
     return result
 
 

@@ -25,5 +25,6 @@ from dtensor_cp._ops import (  # noqa: F401
     scattering,
     sdpa,
     shifts,
+    unpatching,
     views,
 )

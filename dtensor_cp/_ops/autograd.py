@@ -10,6 +10,7 @@ from torch import Tensor
 from dtensor_cp import _compat
 from dtensor_cp._core.calls import op_name, ops
 from dtensor_cp._memory.deferred import DeferredLogits, always_passed, gradient_holder
+from dtensor_cp._tensor.grids import PatchTensor, settled
 from dtensor_cp._tensor.sharded import (
     HANDLERS,
     Sharded,
@@ -123,7 +124,7 @@ def _listed(values: Any) -> list[Any]:
 
 def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
     """The shards that backward starts from, and their gradients."""
-    outputs = _listed(outputs)
+    outputs = [settled(x) if isinstance(x, PatchTensor) else x for x in _listed(outputs)]
     roots, root_grads = [], []
     for x, grad in zip(
         outputs, [None] * len(outputs) if grads is None else _listed(grads), strict=True
@@ -145,8 +146,12 @@ def _roots(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
     return roots, root_grads
 
 
+def _in_graph(inputs: Any) -> list[Any]:
+    return [x.in_graph() if isinstance(x, PatchTensor) else x for x in _listed(inputs)]
+
+
 def _holders(inputs: Any) -> list[Any]:
-    return [_retaining(x) if isinstance(x, Sharded) else x for x in _listed(inputs)]
+    return [_retaining(x) if isinstance(x, Sharded) else x for x in _in_graph(inputs)]
 
 
 def _backward(
@@ -168,9 +173,13 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
     roots, root_grads = _roots(outputs, grad_outputs)
     holders = _holders(inputs)
     grads = _compat.body_of(torch.autograd.grad)(roots, holders, root_grads, **options)
-    return tuple(
+    grads = [
         _as_gradient_of(x, grad, holder is not x) if isinstance(x, Sharded) else grad
-        for x, holder, grad in zip(_listed(inputs), holders, grads, strict=True)
+        for x, holder, grad in zip(_in_graph(inputs), holders, grads, strict=True)
+    ]
+    return tuple(
+        grad.reshape(x.shape) if isinstance(x, PatchTensor) and grad is not None else grad
+        for x, grad in zip(_listed(inputs), grads, strict=True)
     )
 
 

@@ -47,6 +47,8 @@ def norm(
 def _on_sequence(func: Any, x: GridTensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """Shards ``[batch, tokens, features]`` or ``[tokens, features]``, but not a pooled batch."""
     start = x._origin.start
+    if x.ndim == 3 and x.size(0) > x.size(1) == start.batch:  # [tokens, batch, features]
+        return func(start.shard(x, 0), *args, **kwargs)
     if x.ndim == 3 or (x.ndim == 2 and x.size(0) != start.batch):
         return func(start.shard(x, x.ndim - 2), *args, **kwargs)
     return None
@@ -80,6 +82,16 @@ def attention(func: Any, query: GridTensor, *args: Any, **kwargs: Any) -> Tensor
     keys = [start.shard(t, t.ndim - 2) if isinstance(t, GridTensor) else t for t in args[:2]]
     args, kwargs = map_tensors(settled, (args[2:], kwargs))
     return func(start.shard(query, query.ndim - 2), *keys, *args, **kwargs)
+
+
+@_first_layer([F.multi_head_attention_forward])
+def multi_head_attention(func: Any, query: GridTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """``nn.MultiheadAttention`` passes the tokens first, whatever its ``batch_first``."""
+    if query._origin.entries is not None:
+        return None
+    tokens = query._origin.start.shard(query, 0)
+    args, kwargs = map_tensors(lambda t: tokens if t is query else settled(t), (args, kwargs))
+    return func(tokens, *args, **kwargs)
 
 
 @_first_layer(ops("conv1d conv2d conv3d", torch))

@@ -13,6 +13,8 @@ from dtensor_cp._core.uploads import sent_to
 from dtensor_cp._ops.indexing import INDEX_DTYPES
 from dtensor_cp._ops.tokens import in_range, take_tokens
 from dtensor_cp._tensor import dispatch
+from dtensor_cp._tensor.gathering import run_gathered
+from dtensor_cp._tensor.grids import restart_tokens
 from dtensor_cp._tensor.rule_table import (
     WIDEST_KEY,
     AlongTokens,
@@ -108,10 +110,19 @@ def gather(
     if along == own:
         # Adding up the ranks' picks pays only while there are few of them.
         few = index.size(own) <= max(layout.length // layout.world_size, 1)
-        return partial(_gather_tokens, anchor, index) if few else None
+        pick = partial(_gather_tokens, anchor, index) if few else partial(run_gathered, call)
+        return lambda: _as_kept_patches(pick(), anchor)
     if index.size(own) < input.size(own):  # the rest of the input is not read
         return lambda: input.narrow(own, 0, index.size(own)).gather(dim, index)
     return _aligned_with_index(call, input, dim, index)
+
+
+def _as_kept_patches(picked: Tensor, x: Sharded) -> Tensor:
+    """The patches that a masked autoencoder keeps are the sequence of its next layers."""
+    call, is_sequence = x._context.call, picked.ndim == 3 and picked.size(1) > 1
+    if call and call.takes_grid and is_sequence and type(picked) is Tensor and x._split.dim == 1:
+        restart_tokens(picked, x._context)
+    return picked
 
 
 def _gather_tokens(x: Sharded, index: Tensor) -> Tensor:

@@ -50,6 +50,7 @@ class ModuleCall:
     layout: Layout  # of the main input
     is_running: Callable[[], bool]
     buckets: GradientBuckets | None  # while it runs
+    takes_grid: bool = False  # see Note [Where tokens begin]
     names: dict[int, str] = field(default_factory=dict)
     paddings: dict[Any, Any] = field(default_factory=dict)  # see _ops/sdpa.py
 

@@ -25,7 +25,7 @@ from dtensor_cp._core.collectives import Split
 from dtensor_cp._core.layout import Layout, even_layout
 from dtensor_cp._core.trees import map_tensors, tensors_in
 from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.sharded import Sharded
+from dtensor_cp._tensor.sharded import HANDLERS, Sharded
 from dtensor_cp._tensor.views import resplit
 
 # ``layer(func, *args, **kwargs)`` gives the op's result, or None if no tokens begin there.
@@ -40,6 +40,7 @@ _FACTORIES = set(ops("new new_empty new_full new_ones new_tensor new_zeros", Ten
 _RESHAPES = set(ops("flatten reshape view unflatten squeeze unsqueeze"))
 _PERMUTES = set(ops("permute transpose movedim moveaxis swapaxes"))
 _CASTS = set(ops("bfloat16 contiguous double float half to", Tensor))
+_BACKWARDS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 
 
 @dataclass(eq=False)
@@ -87,6 +88,8 @@ class GridTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not all(kind is Tensor or kind is cls for kind in types):
+            if func in _BACKWARDS:  # a settled alias would be no part of the graph
+                return NotImplemented
             args, kwargs = map_tensors(settled, (args, kwargs))
             return func(*args, **kwargs)
         if func in FIRST_LAYERS and args and isinstance(args[0], cls):
@@ -123,11 +126,11 @@ def as_grid(tensor: Tensor, origin: Origin) -> Tensor:
 def pass_on(results: Sequence[Any], operands: Sequence[Tensor], embeds: bool = False) -> None:
     """Makes an op's new results `GridTensor`s in place. A view would forbid some in-place ops."""
     origins = [tensor._origin for tensor in operands if isinstance(tensor, GridTensor)]
+    if not _compat.in_backward():  # a model may keep something from an earlier call
+        origins = [one for one in origins if one.start.is_running()]
     if not origins:
         return
     origin = min(origins, key=lambda one: (one.entries is not None, not one.is_embedded))
-    if not (origin.start.is_running() or _compat.in_backward()):
-        return
     if embeds:
         origin = Origin(origin.start, True, origin.entries)
     for result in results:
@@ -138,7 +141,7 @@ def pass_on(results: Sequence[Any], operands: Sequence[Tensor], embeds: bool = F
 def restart_tokens(buffer: Tensor, context: Context) -> None:
     """Lets sharding start again at a replicated ``buffer`` that a sequence was gathered into.
 
-    Models join text and image so, and would otherwise run all their layers whole.
+    Models join text and image so, or drop patches, and would otherwise run all their layers whole.
     """
     if (call := context.call) is None:
         return
@@ -161,6 +164,8 @@ class PatchTensor(Tensor):
     _tokens: Sharded
     _grid: tuple[int, ...]
     _by_rows: Tensor | None
+    _first_state: tuple[int, bool]  # of `_by_rows`
+    _is_used_as_tokens = False
 
     @staticmethod
     def __new__(cls: Any, tokens: Sharded, grid: Sequence[int]) -> Any:
@@ -178,15 +183,35 @@ class PatchTensor(Tensor):
     @_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func == Tensor.requires_grad.__get__ and args[0]._by_rows is not None:  # type: ignore[attr-defined]
+            return args[0]._by_rows.requires_grad
         if func in _QUESTIONS:
             with _compat.without_subclass_overrides():
                 return func(*args, **kwargs)
+        if func in _BACKWARDS:
+            return HANDLERS[func](func, *args, **kwargs)
+        if func is Tensor.retain_grad:
+            return args[0].in_graph().retain_grad()
+        if func == Tensor.grad.__get__:  # type: ignore[union-attr]
+            grad = args[0].in_graph().grad
+            return grad if grad is None else grad.reshape(args[0].shape)
         x, *others = tensors_in((args, kwargs))
-        is_alone = isinstance(x, cls) and not others and bool(args) and x._by_rows is None
+        is_alone = isinstance(x, cls) and not others and bool(args)
+        is_alone = is_alone and (x._by_rows is None or x.in_graph() is x._tokens)  # type: ignore[attr-defined]
         if is_alone and (result := _on_tokens(func, *args, **kwargs)) is not None:
+            x._is_used_as_tokens |= isinstance(result, Tensor)  # type: ignore[attr-defined]
             return result
         args, kwargs = map_tensors(settled, (args, kwargs))
         return func(*args, **kwargs)
+
+    def in_graph(self) -> Tensor:
+        """The tensor that all uses of this one pass through, and so gets its gradient.
+
+        Reading the rows does not change the answer, or a checkpoint would recompute other ops.
+        """
+        rows = self._by_rows
+        is_changed = rows is not None and (rows.is_inference() or _state(rows) != self._first_state)
+        return self._tokens if self._is_used_as_tokens and not is_changed else settled(self)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -199,6 +224,11 @@ class PatchTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Patches(grid={self._grid}, tokens={self._tokens!r})"
+
+
+def _state(rows: Tensor) -> tuple[int, bool]:
+    with _compat.without_subclass_overrides():
+        return _compat.version(rows), rows.requires_grad
 
 
 def _on_tokens(func: Any, x: PatchTensor, *args: Any, **kwargs: Any) -> Any:
@@ -248,6 +278,7 @@ def settled(tensor: Tensor) -> Tensor:
         return tensor
     if tensor._by_rows is None:
         # It is kept for later ops, which may need a gradient even if this one does not.
-        with torch.set_grad_enabled(tensor._tokens.requires_grad):
+        with torch.enable_grad():
             tensor._by_rows = tensor._tokens.reshape(tensor.shape)
+        tensor._first_state = _state(tensor._by_rows)
     return tensor._by_rows
