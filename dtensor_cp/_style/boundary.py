@@ -183,7 +183,9 @@ class Boundary:
             bridge_tensor_parallel(module, parts)
             self._save_memory(parts, context, call)
             buckets, layout = buckets_for(module, parts, context), split.layout
-            context.call = ModuleCall(weakref.ref(module), layout, call.is_running, buckets, is_grid)
+            context.call = ModuleCall(
+                weakref.ref(module), layout, call.is_running, buckets, is_grid
+            )
             call.scopes.enter_context(running(context))
             for tensor in tensors_in(inputs.values):
                 if type(tensor) is Tensor:

@@ -19,13 +19,20 @@ from dtensor_cp._style.inputs import Inputs, configure
 from dtensor_cp._style.options import StyleOptions
 from dtensor_cp._style.outputs import OutputLayout, once_each
 from dtensor_cp._tensor.context import Context, GatherWarning, LastOpCache
-from dtensor_cp._tensor.grids import Origin, TokenStart, as_grid, settled
+from dtensor_cp._tensor.grids import GridTensor, Origin, TokenStart, as_grid, settled
 from dtensor_cp._tensor.placing import placed
 from dtensor_cp._tensor.sharded import Sharded, replicate
 from dtensor_cp._tensor.views import resplit
-from dtensor_cp.placements import ZigZagShard, _along, _layout_of
+from dtensor_cp.placements import LoadBalancedShard, ZigZagShard, _along, _layout_of
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+
+def may_be_grid(x: Any) -> bool:
+    """Pixels may be bytes that the model scales itself, and latents a parameter that is trained."""
+    if type(x) not in (Tensor, nn.Parameter, GridTensor) or x.ndim < 2:
+        return False
+    return x.is_floating_point() or (x.dtype == torch.uint8 and x.ndim > 3)
 
 
 def takes_grid(module: nn.Module, inputs: Inputs, options: StyleOptions) -> bool:
@@ -33,12 +40,12 @@ def takes_grid(module: nn.Module, inputs: Inputs, options: StyleOptions) -> bool
     if options.seq_dim != 1 or options.input_layouts is not None:
         return False
     key, x = inputs.main(1)
-    if type(x) is not Tensor or x.ndim < 2 or not x.is_floating_point():
+    if not may_be_grid(x):
         return False
     answers = (one.is_grid(inputs.name(key), x) for one in inputs.integrations)
     if (answer := next((one for one in answers if one is not None), None)) is not None:
         return answer
-    if x.ndim == 2:
+    if x.ndim == 2 or (x.ndim > 4 and _describes_frames(module, inputs, options)):
         return False
     if x.ndim > 3 and inputs.name(key).startswith("pixel_values"):
         return True
@@ -56,6 +63,19 @@ def takes_grid(module: nn.Module, inputs: Inputs, options: StyleOptions) -> bool
         width = first.in_features
         return width not in (x.size(-1), x.shape[2:].numel()) and not width % max(x.size(1), 1)
     return isinstance(first, _CONVOLUTIONS[1:]) and first.in_channels in channels
+
+
+def _describes_frames(module: nn.Module, inputs: Inputs, options: StyleOptions) -> bool:
+    """Whether the input is ``[batch, frames, *image]``, and the caller relies on split frames."""
+    x = inputs.main(1)[1]
+    first = next((part for part in module.modules() if isinstance(part, _CONVOLUTIONS)), None)
+    if not isinstance(first, nn.Conv2d) or first.in_channels != x.size(-3):
+        return False
+    plan = Hints(inputs.by_name(), x.shape, 1, inputs.integrations).plan
+    table = options.placement
+    if isinstance(table, LoadBalancedShard):
+        return sum(map(len, table.assignment)) == -(-x.size(1) // table.block_size)
+    return options.returns_unlabelled_shards if plan is None else plan.seq_len == x.size(1)
 
 
 def start_tokens(
@@ -102,12 +122,13 @@ def mark_grids(inputs: Inputs, start: TokenStart) -> None:
 
     @once_each
     def marked(x: Tensor) -> Tensor:
-        is_grid = type(x) is Tensor and x.ndim > 3 and x.is_floating_point() and x.size(-1) > 1
+        is_grid = may_be_grid(x) and x.ndim > 3 and x.size(-1) > 1
         return as_grid(x, origin) if x is main or is_grid else x
 
     key = inputs.main(1)[0]
     for name, value in inputs.values.items():
-        if name == key or "mask" not in inputs.name(name):
+        # A list or a dict would become a copy, and the model may keep its cache in one.
+        if name == key or (isinstance(value, Tensor) and "mask" not in inputs.name(name)):
             inputs.values[name] = map_tensors(marked, value)
 
 

@@ -16,10 +16,11 @@ from torch.distributed.tensor import Shard
 from dtensor_cp._core.layout import Layout, even_layout, tiled
 from dtensor_cp._core.trees import map_tensors
 from dtensor_cp._planning.plan import placement_for
+from dtensor_cp._style.grids import may_be_grid
 from dtensor_cp._style.hints import leaves
 from dtensor_cp._style.inputs import Inputs
 from dtensor_cp._tensor.context import Context
-from dtensor_cp._tensor.grids import Origin, TokenStart, as_grid
+from dtensor_cp._tensor.grids import GridTensor, Origin, TokenStart, as_grid
 from dtensor_cp._tensor.meta import OpCache
 from dtensor_cp.masks._documents import documents
 from dtensor_cp.placements import _layout_of
@@ -29,10 +30,9 @@ _FEWEST_PLANNED = 10  # tokens a rank; below that, the planner does not promise 
 
 def mark_towers(inputs: Inputs, context: Context, is_running: Callable[[], bool]) -> None:
     """Lets the inputs of the model's towers become tokens."""
-    given = [(name, x) for name, x in leaves("", inputs.by_name()) if type(x) is Tensor]
     grids: dict[int, Tensor] = {}
-    for name, x in given:
-        is_media = x.is_floating_point() and x.ndim > 1 and x.numel()
+    for name, x in leaves("", inputs.by_name()):
+        is_media = may_be_grid(x) and not isinstance(x, GridTensor) and x.numel()
         if is_media and any(one.is_tower_input(name) for one in inputs.integrations):
             own = replace(context, placement=Shard(1), length=0, cache=OpCache(), is_tower=True)
             own.cache.vocabulary = context.cache.vocabulary

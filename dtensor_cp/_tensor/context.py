@@ -53,6 +53,7 @@ class ModuleCall:
     takes_grid: bool = False  # see Note [Where tokens begin]
     names: dict[int, str] = field(default_factory=dict)
     paddings: dict[Any, Any] = field(default_factory=dict)  # see _ops/sdpa.py
+    lengths: dict[int, Any] = field(default_factory=dict)  # of a tower's images, read from a device
 
     def end(self) -> None:
         self.is_running, self.buckets = lambda: False, None

@@ -9,6 +9,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dtensor_cp import ContextParallel, ZigZagShard
+from dtensor_cp._core.trees import map_tensors
 from tests.helpers.harness import assert_matches, assert_same_gradients, on_threads, randint, randn
 from tests.helpers.traffic import received  # noqa: F401
 from tests.helpers.work import LinearWork
@@ -280,3 +281,27 @@ def test_generate_splits_the_encoder(family):
         assert own <= 1.25 / 3 * whole
 
     on_threads(3, run)
+
+
+def test_a_towers_outputs_keep_their_order():
+    outputs = transformers.modeling_outputs.BaseModelOutput(randn(1), attentions=(randn(2),))
+    outputs["hidden_states"] = (randn(3),)  # as `output_hidden_states` adds them
+    assert list(map_tensors(torch.neg, outputs)) == list(outputs)
+
+
+@slow
+def test_a_towers_layers_share_one_reading_of_the_lengths(monkeypatch):
+    from dtensor_cp._integrations.transformers import towers
+
+    model, read, packed = multimodal("qwen3_vl"), [], towers.PackedCall
+    monkeypatch.setattr(towers, "PackedCall", lambda *args: read.append(args[0]) or packed(*args))
+    work_shares(model, packed_batch(model), 2)
+    assert len(read) == 4 and len(set(map(id, read))) == 2  # one on each rank, for two layers
+
+
+@slow
+def test_a_towers_pixels_may_be_a_parameter():
+    model = multimodal("llava")
+    inputs = stacked_batch(model, 2)
+    inputs["pixel_values"] = torch.nn.Parameter(inputs["pixel_values"])
+    assert_split(model, inputs, ["model.vision_tower"])

@@ -92,19 +92,29 @@ def _loops_over_documents(module: nn.Module) -> bool:
 def _join_documents(names: list[str], module: Any, args: Any, kwargs: Any) -> Any:
     """Turns the loop into one call with a mask. A tower may have thousands of windows."""
     given = HookArguments(names, args, kwargs)
-    return _joined(given, module) if any_sharded(given.get(names[0])) else None
+    x = given.get(names[0])
+    return _joined(given, module, x) if any_sharded(x) else None
 
 
 @torch.compiler.disable
-def _joined(given: HookArguments, module: Any) -> Any:
+def _joined(given: HookArguments, module: Any, x: Any) -> Any:
     ends = given.get("cu_seqlens")
     if not isinstance(ends, Tensor) or "flash" in module.config._attn_implementation:
         return None
     if given.get(PACKING) or given.get("output_attentions") or module.config.output_attentions:
         return None
-    packing = PackedCall(ends.diff().tolist(), ends)
+    packing = PackedCall(_lengths(ends, x), ends)
     whole = torch.tensor([0, sum(packing.lengths)], dtype=ends.dtype, device="cpu")
     return given.replaced(cu_seqlens=whole, **{PACKING: packing})
+
+
+def _lengths(ends: Tensor, x: Any) -> list[int]:
+    """The host waits to read them, so the layers of a call share one reading."""
+    call = x._context.call if isinstance(x, Sharded) else None
+    known = {} if call is None else call.lengths
+    if id(ends) not in known:
+        known[id(ends)] = ends.diff().tolist(), ends  # while it is held, no other gets its id
+    return known[id(ends)][0]
 
 
 def _check_joined(names: list[str], module: Any, args: Any, kwargs: Any, output: Any) -> Any:
