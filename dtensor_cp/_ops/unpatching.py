@@ -19,7 +19,7 @@ _INTO_PATCHES = 0, 1, 3, 5, 2, 4
 
 def _rearranged(x: Tensor, parts: Sequence[int], order: Sequence[int], shape: Any) -> Tensor:
     # A clone, since the op's result never shares its input's memory.
-    return x.reshape(-1, *parts).permute(order).reshape(shape).clone()
+    return x.reshape(-1, *parts).permute(*order).reshape(shape).clone()
 
 
 @rule(ops("pixel_shuffle", torch))

@@ -80,10 +80,6 @@ def read_after_a_checkpoint(model, x):
     return checkpoint(model.encode, grid, use_reentrant=False) + grid.sin().mean()
 
 
-def tokens_first(model, x):
-    return model.encode(model.stem(x))[:1]
-
-
 def attention_first(model, x):
     tokens = model.stem(x).flatten(2).permute(2, 0, 1)
     return model.layer.linear1(model.layer.self_attn(*[tokens] * 3, need_weights=False)[0])
@@ -109,7 +105,6 @@ def folded_back(model, x):
     [
         frozen_and_changed_in_place,
         read_after_a_checkpoint,
-        tokens_first,
         attention_first,
         masked_autoencoder,
         shuffled_back,
@@ -117,7 +112,7 @@ def folded_back(model, x):
     ],
 )
 def test_it_is_exact_and_split(function):
-    stem = 0.2 * (function in (tokens_first, attention_first))  # it runs whole
+    stem = 0.2 * (function is attention_first)  # it runs whole
     assert check(function) < stem + (1 - stem) * 1.25 / 3
 
 
@@ -146,6 +141,11 @@ def test_the_gradient_of_the_patch_embedding(how):
         return seen[1] if how == "hook" else grid.grad
 
     check(twice, step)
+
+
+def test_tokens_may_come_before_the_batch():
+    image = randn(1, *IMAGES[1:])
+    assert check(lambda model, x: model.encode(model.stem(x)), lambda m: train(m, image)) < 0.5
 
 
 def test_pixels_may_be_a_parameter():
