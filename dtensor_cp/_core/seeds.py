@@ -6,14 +6,14 @@ rank draws once for each op, however many tokens it holds: generators that were 
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from hashlib import blake2b
 
 import torch
 
 from dtensor_cp._core.uploads import is_capturing
 
-_swap_lock = threading.RLock()
+_swap_lock = threading.RLock()  # threaded ranks share the generators
 
 
 def derive_seed(*parts: object) -> int:
@@ -36,8 +36,11 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 @contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Runs the body with the default generator of ``device`` set to ``seed``, then restores it."""
+def seeded(device: torch.device, seed: int, communicates: bool = False) -> Iterator[None]:
+    """Runs the body with the default generator of ``device`` set to ``seed``, then restores it.
+
+    A body that ``communicates`` takes no lock, or a threaded rank would shut out the others.
+    """
     if device.type == "meta":
         yield
         return
@@ -47,7 +50,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
             "the host. Capture a step without dropout, or run it without a graph."
         )
     generator = default_generator(device)
-    with _swap_lock:
+    with nullcontext() if communicates else _swap_lock:
         state = generator.get_state()
         generator.manual_seed(seed)
         try:

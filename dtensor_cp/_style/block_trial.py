@@ -55,8 +55,8 @@ def objection_to_tiles(
     with (
         _compat.outside_selective_checkpoint(),
         torch.no_grad(),
-        seeded(torch.device("cpu"), 0),
-        seeded(device, 0),
+        seeded(torch.device("cpu"), 0, communicates=True),
+        seeded(device, 0, communicates=True),
         _on_copies_of_state(parts) as changes,
     ):
         run(2, short)

@@ -44,6 +44,12 @@ def test_exact_without_a_gather(family, implementation):
     assert compare(model, batch_for(model, "CausalLM")) == []
 
 
+def test_a_router_that_communicates_runs_in_tiles():
+    model, style = mixture("deepseek_v3"), ContextParallel(strict=True, tile_tokens=4)
+    batch = batch_for(model, "CausalLM") | {"output_router_logits": False}
+    assert compare(model, batch, 2, style) == []
+
+
 def test_a_style_on_each_layer():
     model = mixture()
     plan = {"model.layers.*": ContextParallel()}
