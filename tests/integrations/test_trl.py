@@ -129,10 +129,10 @@ class TestOneGroup(ProcessTest):
                 refused = pytest.raises(NotImplementedError, match=f"not work with {name}")
                 with mock.patch.object(trainer, field, True), refused:
                     parallelize_trainer(trainer, self.mesh)
-            from trl.experimental.online_dpo import OnlineDPOTrainer
+            from trl.experimental.gold import GOLDTrainer
 
-            trainer.__class__ = type("Mine", (OnlineDPOTrainer,), {})
-            with pytest.raises(NotImplementedError, match="TRL's OnlineDPOTrainer"):
+            trainer.__class__ = type("Mine", (GOLDTrainer,), {})
+            with pytest.raises(NotImplementedError, match="TRL's GOLDTrainer"):
                 parallelize_trainer(trainer, self.mesh)
 
 
