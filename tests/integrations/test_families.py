@@ -59,6 +59,8 @@ def test_a_family_is_exact_and_as_sharded_as_the_docs_say(family, task, share, g
     inputs = batch_for(model, task)
     if family == "swiftformer":  # some of its running means are zero but for rounding
         model, inputs["pixel_values"] = model.double(), inputs["pixel_values"].double()
+    if family.startswith("gemma4"):  # its scores are unscaled, so one process is 1e-5 off in fp32
+        model = model.double()
     found, found_share = survey(model, inputs)
     assert set(found) <= set(gathers) and found_share == share
 

@@ -195,11 +195,11 @@ def test_the_collectives_do_not_grow_in_number_with_the_length(family, recurrenc
     def run(mesh):
         model = parallelize_module(models[mesh.get_local_rank()], mesh, style(recurrence))
         counts = []
-        for length in (16, 40):
+        for length in (16, 16, 40):  # the first step also finds the nodes
             with received() as count:
                 model(**batch_for(model, "CausalLM", length, None)).loss.backward()
             counts.append(count.calls)
-        assert 0 < counts[0] == counts[1]
+        assert 0 < counts[1] == counts[2]
 
     on_threads(2, run)
 
