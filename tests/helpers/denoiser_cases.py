@@ -238,6 +238,16 @@ CASES = {
             "indicator": 2 + _PACKED["token_tags"].expand(BATCH, -1),
         },
     ),
+    "Ideogram46Transformer2DModel": Case(
+        noise(BATCH, _JOINT, CHANNELS),
+        {"mrope_section": (4, 2, 2), "ref_in_channels": CHANNELS},
+        {
+            "reference_hidden_states": noise(BATCH, TEXT + 9, CHANNELS),
+            "position_ids": ids(_JOINT).long().expand(BATCH, -1, -1),
+            "segment_ids": torch.ones(BATCH, _JOINT, dtype=torch.int64),
+            "indicator": torch.tensor([[3] * TEXT + [5] * 9 + [2] * (PATCHES - 9)] * BATCH),
+        },
+    ),
     "JoyImageEditPlusTransformer3DModel": Case(
         noise(BATCH, PATCHES, CHANNELS, 1, 2, 2), {}, {"shape_list": _SHAPES["img_shapes"]}
     ),

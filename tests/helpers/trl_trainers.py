@@ -190,7 +190,9 @@ def assert_same(actual, expected, logs=True):
         for name in names:
             value = wanted[name]  # None for a teacher that had no row
             near = None if value is None else pytest.approx(value, rel=1e-4, abs=1e-5)
-            assert entry[name] == near, name
+            # While the model equals its reference, rounding alone says which reward is larger.
+            is_tie = name == "rewards/accuracies" and wanted["rewards/margins"] == 0
+            assert is_tie or entry[name] == near, name
 
 
 def pairs(length):

@@ -305,11 +305,10 @@ class TestOnProcesses(ProcessTest):
             reference, mesh = hybrid(family), self.mesh
             reference.gradient_checkpointing_enable()
             batch = batch_for(reference, "CausalLM", LENGTH)
+            models = {recurrence: copy.deepcopy(reference) for recurrence in ("heads", "state")}
             reference(**batch).loss.backward()
             largest = max(p.grad.abs().max() for p in reference.parameters() if p.grad is not None)
-            for recurrence in ("heads", "state"):
-                model = copy.deepcopy(reference)
-                model.zero_grad()
+            for recurrence, model in models.items():
                 parallelize_module(model, mesh, style(recurrence))
                 for layer in [*model.base_model.layers, model]:
                     fully_shard(layer, mesh=mesh)
