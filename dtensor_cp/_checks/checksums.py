@@ -21,7 +21,7 @@ from dtensor_cp._core.failures import collective
 from dtensor_cp._core.uploads import is_capturing
 from dtensor_cp.masks._dense import without_repeats
 
-_CHUNK, _DEVICE_CHUNK = 2**18, 2**21  # words
+_CHUNK, _DEVICE_CHUNK = 2**15, 2**21  # words
 _PIECE = 2**26  # bytes that are copied at once: an expanded mask may not fit in memory
 _LARGEST_BROADCAST = 2**25  # bytes
 _GOLDEN = 0x1E3779B97F4A7C15
