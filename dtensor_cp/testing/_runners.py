@@ -97,6 +97,8 @@ def on_threads(
     results: list[Any] = [None] * world_size
     errors: list[BaseException] = []
     store = dist.HashStore()
+    # If threads race to MKL's first vector function, one of them may get half the digits.
+    torch.ones(1, device="cpu").log()
 
     def run(rank: int) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import math
 import socket
+import threading
 from collections import Counter
 from contextlib import nullcontext
 
@@ -141,7 +142,7 @@ def test_each_difference_in_a_state(mesh):
     torch.testing.assert_close(state, merged([out] * 3, [lse] * 3))
 
 
-def check_late_fault(mesh, changes, message):
+def check_late_fault(mesh, changes, message, all_here):
     assert_matches(decoded(mesh), attended(Q, K, K))
     with collectives_run() as calls:
         out = decoded(mesh, **changes if is_last(mesh) else {})
@@ -149,6 +150,7 @@ def check_late_fault(mesh, changes, message):
     assert out[1, 5].isnan().all()
     assert_matches(out.where(~out.isnan(), attended(Q, K, K)), attended(Q, K, K))
     with pytest.raises(RuntimeError, match=f"(?s)disagreed in an earlier call.*{message}"):
+        all_here.wait(60)  # or the first rank to raise would stop the others in the call before
         decoded(mesh)
 
 
@@ -165,7 +167,8 @@ def no_waiting(monkeypatch):
 def test_a_host_that_may_not_wait_gets_nan_and_then_an_error(
     no_waiting, world_size, changes, message
 ):
-    on_threads(world_size, lambda mesh: check_late_fault(mesh, changes, message))
+    all_here = threading.Barrier(world_size)
+    on_threads(world_size, lambda mesh: check_late_fault(mesh, changes, message, all_here))
 
 
 def test_a_rank_whose_device_is_behind_raises_too(no_waiting):
@@ -228,5 +231,6 @@ def test_the_kernels_find_the_same(monkeypatch, request, scattered):
     with gpu() as launches:
         on_threads(5 if scattered else 3, run, DEVICE)
         monkeypatch.setattr(checksums, "is_compared_late", lambda tensor: True)
-        on_threads(3, lambda mesh: check_late_fault(mesh, *LATE[0]), DEVICE)
+        all_here = threading.Barrier(3)
+        on_threads(3, lambda mesh: check_late_fault(mesh, *LATE[0], all_here), DEVICE)
     assert {"fingerprint.take", "fingerprint.compare"} <= {name for name, _ in launches}
