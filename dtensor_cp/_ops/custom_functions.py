@@ -82,6 +82,8 @@ def _routed(function: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 @_compat.never_compiled
 def _on_settled(function: type, apply: "partial[Any]", args: Sequence[Any]) -> Any:
     """Tokens cannot begin inside a custom function, whose backward expects what it was given."""
+    if function.__module__ == CheckpointFunction.__module__ and function is not CheckpointFunction:
+        return apply(*args)  # in torch 2.11 it keeps a checkpoint's inputs for the recomputation
     given = [settled(arg) for arg in args]
     is_ours = any(isinstance(arg, (Sharded, LocalTensor)) for arg in given)
     result = _around(function, apply, given) if is_ours else apply(*given)

@@ -26,6 +26,7 @@ from dtensor_cp._kernels import flex as flex_backend
 from dtensor_cp._kernels.triton import launching
 from dtensor_cp.masks._causal import Causal
 from tests.attention.test_score_mod_functions import Clipped, Scaled
+from tests.helpers import stand_ins
 from tests.helpers.harness import on_threads, randn
 from tests.helpers.stand_ins import HOPPER, INTERPRETED, gpu
 
@@ -48,7 +49,7 @@ def driver(monkeypatch, tmp_path, capability):
         get_current_stream=lambda device: 0,
     )
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("stand_ins._gradients", lambda _, *tensors: tensors[:3])  # no kernel runs
+    monkeypatch.setattr(stand_ins, "_gradients", lambda _, *tensors: tensors[:3])  # no kernel runs
     monkeypatch.setattr(triton.runtime.driver, "_active", fake)
 
 
