@@ -142,16 +142,21 @@ def test_each_difference_in_a_state(mesh):
     torch.testing.assert_close(state, merged([out] * 3, [lse] * 3))
 
 
-def check_late_fault(mesh, changes, message, all_here):
-    assert_matches(decoded(mesh), attended(Q, K, K))
-    with collectives_run() as calls:
-        out = decoded(mesh, **changes if is_last(mesh) else {})
-    assert len(calls) <= 4  # those of the merge, and none to find the cause
-    assert out[1, 5].isnan().all()
-    assert_matches(out.where(~out.isnan(), attended(Q, K, K)), attended(Q, K, K))
-    with pytest.raises(RuntimeError, match=f"(?s)disagreed in an earlier call.*{message}"):
-        all_here.wait(60)  # or the first rank to raise would stop the others in the call before
-        decoded(mesh)
+def check_late_fault(world_size, changes, message, device="cpu"):
+    all_here = threading.Barrier(world_size)
+
+    def run(mesh):
+        assert_matches(decoded(mesh), attended(Q, K, K))
+        with collectives_run() as calls:
+            out = decoded(mesh, **changes if is_last(mesh) else {})
+        assert len(calls) <= 4  # those of the merge, and none to find the cause
+        assert out[1, 5].isnan().all()
+        assert_matches(out.where(~out.isnan(), attended(Q, K, K)), attended(Q, K, K))
+        with pytest.raises(RuntimeError, match=f"(?s)disagreed in an earlier call.*{message}"):
+            all_here.wait(60)  # or the first rank to raise would stop the others a call early
+            decoded(mesh)
+
+    on_threads(world_size, run, device)
 
 
 LATE = [({"q": ONE_ROW}, "q differs"), ({"scale": 0.5}, "an option.*scale is 0.5")]
@@ -167,8 +172,7 @@ def no_waiting(monkeypatch):
 def test_a_host_that_may_not_wait_gets_nan_and_then_an_error(
     no_waiting, world_size, changes, message
 ):
-    all_here = threading.Barrier(world_size)
-    on_threads(world_size, lambda mesh: check_late_fault(mesh, changes, message, all_here))
+    check_late_fault(world_size, changes, message)
 
 
 def test_a_rank_whose_device_is_behind_raises_too(no_waiting):
@@ -231,6 +235,5 @@ def test_the_kernels_find_the_same(monkeypatch, request, scattered):
     with gpu() as launches:
         on_threads(5 if scattered else 3, run, DEVICE)
         monkeypatch.setattr(checksums, "is_compared_late", lambda tensor: True)
-        all_here = threading.Barrier(3)
-        on_threads(3, lambda mesh: check_late_fault(mesh, *LATE[0], all_here), DEVICE)
+        check_late_fault(3, *LATE[0], DEVICE)
     assert {"fingerprint.take", "fingerprint.compare"} <= {name for name, _ in launches}
